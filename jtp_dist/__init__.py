@@ -1,0 +1,1 @@
+"""Train and refresh tag extensions for JTP-3 and Hydra 3.5."""

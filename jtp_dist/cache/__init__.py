@@ -1,0 +1,1 @@
+"""Features on disk: WebDataset shards, keyed by content."""

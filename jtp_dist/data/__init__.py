@@ -1,0 +1,1 @@
+"""What the user has: sources, labels, images and splits."""

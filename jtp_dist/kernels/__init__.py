@@ -1,0 +1,1 @@
+"""The two ragged operations of the training step."""

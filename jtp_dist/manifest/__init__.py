@@ -1,0 +1,1 @@
+"""The manifest: its settings, and the reader of its YAML."""

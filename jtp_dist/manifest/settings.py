@@ -1,0 +1,182 @@
+"""Every key of a manifest, with its type, limits and default. docs/manifest.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator, model_validator
+
+Category = Literal["general", "artist", "copyright", "character", "species", "meta", "lore"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class FoldersSource(Settings):
+    kind: Literal["folders"] = "folders"
+    path: Path
+
+
+class TreeSource(Settings):
+    kind: Literal["tree"] = "tree"
+    path: Path
+
+
+class CaptionsSource(Settings):
+    kind: Literal["captions"] = "captions"
+    path: Path
+    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
+
+
+class Columns(Settings):
+    """Names of a table's columns, where they are not the usual ones."""
+
+    path: str | None = None
+    tags: str | None = None
+    id: str | None = None
+    md5: str | None = None
+    parent: str | None = None
+    deleted: str | None = None
+
+
+class TableSource(Settings):
+    kind: Literal["table"] = "table"
+    path: Path
+    images: Path | None = None
+    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
+    columns: Columns = Columns()
+
+
+class DemoSource(Settings):
+    kind: Literal["demo"] = "demo"
+    count: int = Field(600, ge=1, le=100_000)
+
+
+Source = Annotated[FoldersSource | TreeSource | CaptionsSource | TableSource | DemoSource, Field(discriminator="kind")]
+
+
+class CacheSettings(Settings):
+    max_seqlen: int = Field(1024, ge=64, le=2048)
+    path: Path | None = None
+    tag: str = ""
+    batch: int | None = Field(None, ge=1)
+    workers: int = Field(-1, ge=-1)
+
+
+class TrainSettings(Settings):
+    """How a part uses its machine. None of these changes a head, apart from rounding."""
+
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    pack: int = Field(8, ge=1)
+    backend: Literal["auto", "torch", "triton"] = "auto"
+
+
+class ReportSettings(Settings):
+    thumbnails: bool = True
+
+
+class Recipe(Settings):
+    """How one head starts and is stepped. A candidate may override any of these."""
+
+    init_from_tag: str | None = None
+    init_from_file: Path | None = None
+    init_from_rank: int | None = Field(None, ge=1, le=16)
+    query: Literal["random", "even", "seeking"] = "random"
+    solve: bool = False
+    optimizer: Literal["schedulefree", "adamw"] = "schedulefree"
+    lr: float = Field(1e-4, gt=0)
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    beta1_c: float = Field(200, ge=0)
+    weight_decay: float = Field(0.01, ge=0)
+    weight_decay_end: float = Field(0, ge=0)
+    warmup_steps: int = Field(20, ge=0)
+    decay_fraction: float = Field(0.2, ge=0, le=1)
+    grad_clip: float | None = Field(None, ge=0)
+    ema_decay: Fraction | None = None
+    max_epochs: int = Field(20, ge=1)
+    patience: int = Field(5, ge=0)
+
+    @model_validator(mode="after")
+    def _one_start(self) -> "Recipe":
+        given = [key for key in STARTS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+        return self
+
+
+STARTS = ("init_from_tag", "init_from_file", "init_from_rank")
+
+
+class TagSettings(Recipe):
+    """What `defaults` may hold: every setting of a tag but its name."""
+
+    category: Category = "general"
+    implies: tuple[str, ...] = ()
+    positive: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    hard_negatives: tuple[str, ...] = ()
+    negatives_per_positive: float = Field(2, gt=0)
+    max_positives: int | None = Field(None, ge=1)
+    validation_samples: int = Field(20, ge=1)
+    validation_fraction: Fraction = 0.1
+    test_fraction: Fraction = 0
+    test_negatives_per_positive: float | None = Field(None, gt=0)
+    seed: int = Field(3407, ge=0, lt=2**63)
+    batch: int = Field(16, ge=1)
+    accumulate: int = Field(1, ge=1)
+    precision: Precision = "auto"
+    candidates: tuple[Recipe, ...] | None = None
+    checkpoint_interval: int = Field(0, ge=0)
+    validation_thresholds: int = Field(99, ge=1, le=9999)
+    force: bool = False
+
+    @field_validator("implies", "positive", "ignore", "hard_negatives", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("implies")
+    @classmethod
+    def _implies_are_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted({_exportable(name) for name in names}))
+
+    @model_validator(mode="after")
+    def _some_left_to_train(self) -> "TagSettings":
+        if self.validation_fraction + self.test_fraction >= 1:
+            raise ValueError("validation_fraction and test_fraction leave nothing to train on; lower them")
+        return self
+
+
+class Tag(TagSettings):
+    name: str
+
+    @field_validator("name")
+    @classmethod
+    def _name_is_exportable(cls, name: str) -> str:
+        return _exportable(name)
+
+
+def _exportable(name: str) -> str:
+    """The clients split lists of tags at whitespace and refuse a backslash."""
+    name = "_".join(name.split())
+    if not name or "\\" in name or any(ord(letter) < 32 or 0xD800 <= ord(letter) <= 0xDFFF for letter in name):
+        raise ValueError(f"{name!r} cannot be a tag: a tag is not empty, and has no backslash or control character")
+    return name
+
+
+class Manifest(Settings):
+    """A whole job. Paths are absolute, and `defaults` are merged into `tags` already."""
+
+    model: str
+    workspace: Path
+    sources: tuple[Source, ...] = Field(min_length=1)
+    aliases: Path | None = None
+    implications: Path | None = None
+    cache: CacheSettings = CacheSettings()
+    train: TrainSettings = TrainSettings()
+    report: ReportSettings = ReportSettings()
+    defaults: TagSettings = TagSettings()
+    tags: tuple[Tag, ...] = Field(min_length=1)

@@ -1,0 +1,1 @@
+"""The arithmetic of the bases, and their file formats."""

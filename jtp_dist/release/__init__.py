@@ -1,0 +1,1 @@
+"""Releases: deciding, publishing and reporting."""

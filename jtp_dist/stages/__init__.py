@@ -1,0 +1,1 @@
+"""Plan, extract, train and gather."""

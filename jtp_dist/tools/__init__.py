@@ -1,0 +1,1 @@
+"""Commands that use or maintain what a workspace holds."""
