@@ -42,6 +42,15 @@ def read_bytes(path: Path) -> bytes:
     return retried(path.read_bytes, path)
 
 
+def read_range(path: Path, start: int, size: int) -> bytes:
+    def read() -> bytes:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    return retried(read, path)
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,0 +1,36 @@
+"""What this process may use of its machine: cores and memory, within the job's cgroup."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
+    """A control file's words, in our cgroup and those above it. In cgroup v2 the controller is the empty name."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                path = CGROUPS / controller / folder / name
+                if os.access(path, os.R_OK) and (words := path.read_text().split())[0] != "max":
+                    yield words
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_values("", "cpu.max")]
+    return min([allowed, *quotas])
+
+
+def memory() -> int:
+    """Bytes. The total and not what is free, so that the same job forms the same packs on every run."""
+    limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
+    granted = [int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]  # A cluster may count memory without cgroups.
+    return min(psutil.virtual_memory().total, *(int(words[0]) for words in limits), *filter(None, granted), 2**62)

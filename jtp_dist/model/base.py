@@ -1,0 +1,182 @@
+"""A base file: what it is, how large, and which weights it holds. Nothing here needs torch."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from jtp_dist import files, tensorfile
+from jtp_dist.data.images import BACKGROUNDS, RESIZES
+from jtp_dist.errors import InputError
+from jtp_dist.tensorfile import Extent
+
+JTP3 = "naflexvit_so400m_patch16_siglip+rr_hydra"
+HYDRA35 = "naflexvit_so400m_patch16_siglip+rr_hydra2"
+OUTPUTS = {JTP3: "attn_pool.out_proj.weight", HYDRA35: "head.weight"}
+KEYS_AND_VALUES = "attn_pool.kv.weight"
+EPS = 1e-5
+PATCH_NUMBERS = 768
+
+Shapes = dict[str, tuple[int, ...]]
+_WRAPPERS = ("module.", "backbone.", "_orig_mod.", "model.")
+
+
+def bare(name: str) -> str:
+    """A tensor's name without the prefixes that DistributedDataParallel, torch.compile and the like leave."""
+    while name.startswith(_WRAPPERS):
+        name = name.partition(".")[2]
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    width: int
+    blocks: int
+    mlp: int
+    heads: int  # The pool's attention heads.
+    head_size: int
+    hidden: int  # The pool's feed-forward.
+    tags: int
+
+    @property
+    def pooled(self) -> int:
+        return self.heads * self.head_size
+
+
+def trunk_shapes(sizes: Sizes) -> Shapes:
+    width = sizes.width
+    weights: Shapes = {"embeds.proj": (width, PATCH_NUMBERS), "norm": (width,)}
+    block: Shapes = {
+        "norm1": (width,),
+        "attn.qkv": (3 * width, width),
+        "attn.proj": (width, width),
+        "norm2": (width,),
+        "mlp.fc1": (sizes.mlp, width),
+        "mlp.fc2": (width, sizes.mlp),
+    }
+    weights |= {f"blocks.{number}.{name}": shape for number in range(sizes.blocks) for name, shape in block.items()}
+    shapes: Shapes = {"embeds.pos_embed": (1, 16, 16, width)}
+    for name, shape in weights.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
+def pool_shapes(architecture: str, sizes: Sizes) -> Shapes:
+    pooled = sizes.pooled
+    up, down, square = (2 * sizes.hidden, pooled), (pooled, sizes.hidden), (pooled, pooled)
+    own: Shapes
+    if architecture == JTP3:
+        own = {"ff_norm.weight": (pooled,), "ff_norm.bias": (pooled,), "ff_in.weight": up, "ff_out.weight": down}
+    else:
+        own = {"mid_blocks.0.q_proj.weight": square, "mid_blocks.0.o_proj.weight": square}
+        for name in ("ff", "mid_blocks.0.ff"):
+            own |= {f"{name}.proj_in.weight": up, f"{name}.proj_out.weight": down}
+    return {f"attn_pool.{name}": shape for name, shape in own.items()} | {
+        KEYS_AND_VALUES: (2 * pooled, sizes.width),
+        "attn_pool.q": (sizes.heads, sizes.tags, sizes.head_size),
+        OUTPUTS[architecture]: (sizes.tags, pooled, 2) if architecture == JTP3 else (sizes.tags, pooled),
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Base:
+    path: Path
+    architecture: str
+    title: str
+    labels: tuple[str, ...]  # The built-in tags.
+    background: str
+    resize: str
+    trunk_heads: int
+    sizes: Sizes
+    extents: dict[str, Extent]  # By bare name.
+
+    @property
+    def head_shape(self) -> tuple[int, int]:
+        """A head is its query in row 0, then its output weights: a and b for JTP-3, one row for Hydra 3.5."""
+        return (3 if self.architecture == JTP3 else 2, self.sizes.pooled)
+
+    @classmethod
+    def open(cls, path: Path) -> "Base":
+        """Read and check the header. No weights are read."""
+        try:
+            return files.retried(lambda: cls._parse(path), path)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+            reason = error.strerror
+        except ValueError as error:
+            reason = str(error)
+        raise InputError(f"model: cannot use {path}: {reason}. Give a whole JTP-3 or Hydra 3.5 base file.")
+
+    @classmethod
+    def _parse(cls, path: Path) -> "Base":
+        with path.open("rb") as file:
+            named, metadata = tensorfile.read_header(file)
+        extents = {bare(name): extent for name, extent in named.items()}
+        architecture = _choice(metadata, "modelspec.architecture", "absent", tuple(OUTPUTS))
+        if "classifier.label" in metadata:
+            raise ValueError("it is an extension, not a base")
+        sizes = _sizes(architecture, extents)
+        wanted = trunk_shapes(sizes) | pool_shapes(architecture, sizes)
+        if missing := [name for name in wanted if name not in extents]:
+            raise ValueError(f"it lacks {', '.join(missing[:5])}{' and more' if missing[5:] else ''}")
+        for name, shape in wanted.items():
+            if extents[name].shape != shape:
+                raise ValueError(f"{name} has the shape {extents[name].shape}, where {shape} fits the rest")
+        if unknown := [name for name in extents if name.startswith("attn_pool.mid_blocks.") and name not in wanted]:
+            raise ValueError(f"its pool has a layer that jtp_dist does not know, {unknown[0]}")
+        labels = tuple(line.split()[0] for line in metadata.get("classifier.labels", "").split("\n") if line.strip())
+        if len(labels) != sizes.tags:
+            raise ValueError(f"classifier.labels names {len(labels)} tags, and the weights hold {sizes.tags}")
+        trunk_heads = int(metadata.get("jtp_dist.trunk_heads", 16))
+        if trunk_heads < 1 or sizes.width % trunk_heads:
+            raise ValueError(f"{trunk_heads} attention heads (jtp_dist.trunk_heads) do not divide its width")
+        if "modelspec.title" not in metadata:
+            raise ValueError("it has no modelspec.title, by which the clients match an extension to it")
+        return cls(
+            path=path,
+            architecture=architecture,
+            title=metadata["modelspec.title"],
+            labels=labels,
+            background=_choice(metadata, "classifier.background", "black", tuple(BACKGROUNDS)),
+            resize=_choice(metadata, "classifier.resize", "lanczos", tuple(RESIZES)),
+            trunk_heads=trunk_heads,
+            sizes=sizes,
+            extents={name: extents[name] for name in wanted},
+        )
+
+    def hash_weights(self) -> tuple[str, str]:
+        """Hashes of what features depend on (the trunk and the keys), and of the whole pool."""
+        trunk = {name: self.extents[name] for name in trunk_shapes(self.sizes)}
+        pool = {name: extent for name, extent in self.extents.items() if name not in trunk}
+        both = pool[KEYS_AND_VALUES]
+        keys = Extent(both.dtype, (self.sizes.heads, self.sizes.head_size), both.start, (both.start + both.end) // 2)
+        return self._hash(trunk | {"keys": keys}), self._hash(pool)
+
+    def _hash(self, extents: dict[str, Extent]) -> str:
+        digest = hashlib.sha256()
+        for name, extent in sorted(extents.items()):
+            digest.update(f"{name} {extent.dtype} {extent.shape}".encode())
+            digest.update(files.read_range(self.path, extent.start, extent.end - extent.start))
+        return digest.hexdigest()[:32]
+
+
+def _choice(metadata: dict[str, str], key: str, default: str, known: tuple[str, ...]) -> str:
+    value = metadata.get(key, default)
+    if value not in known:
+        raise ValueError(f"its {key} is {value}, and jtp_dist knows {', '.join(known)}")
+    return value
+
+
+def _sizes(architecture: str, extents: dict[str, Extent]) -> Sizes:
+    def size(name: str, axis: int) -> int:
+        if name not in extents or len(extents[name].shape) <= axis:
+            raise ValueError(f"it lacks {name}")
+        return extents[name].shape[axis]
+
+    return Sizes(
+        width=size("embeds.proj.weight", 0),
+        mlp=size("blocks.0.mlp.fc1.weight", 0),
+        blocks=1 + max(int(name.split(".")[1]) for name in extents if name.startswith("blocks.")),
+        heads=size("attn_pool.q", 0),
+        tags=size("attn_pool.q", 1),
+        head_size=size("attn_pool.q", 2),
+        hidden=size("attn_pool.ff_out.weight" if architecture == JTP3 else "attn_pool.ff.proj_out.weight", 1),
+    )

@@ -1,0 +1,48 @@
+"""Bases with seeded random weights: the demo's, the benchmarks', and the pool of a stand-in."""
+
+import numpy as np
+
+from jtp_dist import tensorfile
+from jtp_dist.model.base import HYDRA35, JTP3, Shapes, Sizes, pool_shapes, trunk_shapes
+
+DEMO = Sizes(width=128, blocks=1, mlp=256, heads=8, head_size=16, hidden=192, tags=4)
+
+
+def _random(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
+    generator = np.random.RandomState(seed)  # The one generator whose stream NumPy promises to keep.
+    weights = {}
+    for name, shape in shapes.items():
+        values = generator.standard_normal(shape).astype(np.float32)
+        if len(shape) == 1:
+            values = 0.02 * values + name.endswith(".weight")
+        elif name == "embeds.pos_embed":
+            values *= 0.1
+        elif name != "attn_pool.q":
+            values /= np.float32(shape[1] ** 0.5)
+        weights[name] = values
+    return weights
+
+
+def random_pool(
+    architecture: str, width: int, heads: int, head_size: int, hidden: int, tags: int, seed: int
+) -> dict[str, np.ndarray]:
+    """A pool and its built-in tags, in float32, under their names in a base."""
+    sizes = Sizes(width=width, blocks=0, mlp=0, heads=heads, head_size=head_size, hidden=hidden, tags=tags)
+    return _random(pool_shapes(architecture, sizes), seed)
+
+
+def random_base(architecture: str, sizes: Sizes, title: str, seed: int = 0) -> bytes:
+    weights = _random(trunk_shapes(sizes) | pool_shapes(architecture, sizes), seed)
+    metadata = {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": architecture,
+        "modelspec.title": title,
+        "classifier.labels": "\n".join(f"random_{number}" for number in range(sizes.tags)),
+    }
+    if architecture == HYDRA35:
+        metadata |= {"classifier.background": "white", "classifier.resize": "mks2013-linear"}
+    return tensorfile.dumps(weights, metadata, bf16=weights)
+
+
+def demo_base() -> bytes:
+    return random_base(JTP3, DEMO, "jtp_dist demo")

@@ -1,0 +1,131 @@
+"""The frozen trunk: pixels to features, for images laid end to end without padding."""
+
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jtp_dist.compute import upload
+from jtp_dist.data.grid import PATCH
+from jtp_dist.model.base import EPS, PATCH_NUMBERS, Base
+from jtp_dist.model.weights import Frozen, Weights
+
+log = logging.getLogger(__name__)
+
+# Takes q, k and v as [patches, 3, heads, size] to [patches, heads, size]. Each image attends to itself.
+Attention = Callable[[Tensor], Tensor]
+
+
+def attention_by_image(lengths: Sequence[int], device: torch.device) -> Attention:
+    def attend(qkv: Tensor) -> Tensor:
+        images = (image.permute(1, 2, 0, 3)[:, None] for image in qkv.split(list(lengths)))
+        return torch.cat([F.scaled_dot_product_attention(*image)[0].transpose(0, 1) for image in images])
+
+    return attend
+
+
+def attention_in_one_launch(lengths: Sequence[int], device: torch.device) -> Attention:
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds = upload(np.array([0, *itertools.accumulate(lengths)], np.int32), device)
+    longest = max(lengths)
+
+    def attend(qkv: Tensor) -> Tensor:
+        q, k, v = qkv.unbind(1)
+        output = varlen_attn(q, k, v, bounds, bounds, longest, longest)
+        assert isinstance(output, Tensor)
+        return output
+
+    return attend
+
+
+@dataclass(frozen=True)
+class Block:
+    norm1: Callable[[Tensor], Tensor]
+    qkv: Frozen
+    proj: Frozen
+    norm2: Callable[[Tensor], Tensor]
+    fc1: Frozen
+    fc2: Frozen
+
+
+class Trunk:
+    """Products run in the compute type. The residual stream stays in float32, so rounding does not pile up."""
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        def linear(name: str, gelu: bool = False) -> Frozen:
+            return Frozen(weights.get(f"{name}.weight", dtype), weights.get(f"{name}.bias", dtype), gelu)
+
+        def norm(name: str) -> Callable[[Tensor], Tensor]:
+            weight, bias = weights.get(f"{name}.weight"), weights.get(f"{name}.bias")
+            return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=EPS)
+
+        base, self.device = weights.base, weights.device
+        self._heads, self._pool_heads = base.trunk_heads, base.sizes.heads
+        self._embed = linear("embeds.proj")
+        # Channels last: on a CPU, antialiased resizing of a contiguous tensor to one column gives wrong values.
+        self._positions = weights.get("embeds.pos_embed").permute(0, 3, 1, 2)
+        self._blocks = [
+            Block(
+                norm(f"{at}.norm1"),
+                linear(f"{at}.attn.qkv"),
+                linear(f"{at}.attn.proj"),
+                norm(f"{at}.norm2"),
+                linear(f"{at}.mlp.fc1", gelu=True),
+                linear(f"{at}.mlp.fc2"),
+            )
+            for at in (f"blocks.{number}" for number in range(base.sizes.blocks))
+        ]
+        self._norm = norm("norm")
+        self._keys = Frozen(weights.keys_and_values(dtype)[0].flatten(0, 1))
+        self._attention = _choose_attention(self.device, dtype, self._heads, base.sizes.width // self._heads)
+
+    @classmethod
+    def load(cls, base: Base, device: torch.device, dtype: torch.dtype) -> "Trunk":
+        return cls(Weights(base, device), dtype)
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
+        """Images, each uint8 [height, width, 3] on the grid, to their features end to end: float32 [patches, width]."""
+        grids = [(image.shape[0] // PATCH, image.shape[1] // PATCH) for image in images]
+        patches = [
+            image.reshape(rows, PATCH, columns, PATCH, 3).swapaxes(1, 2).reshape(-1, PATCH_NUMBERS)
+            for image, (rows, columns) in zip(images, grids, strict=True)
+        ]
+        x = torch.cat([self._position(grid) for grid in grids])
+        x += self._embed(upload(np.concatenate(patches), self.device).div(127.5).sub_(1))
+        attend = self._attention([len(image) for image in patches], self.device)
+        for block in self._blocks:
+            x += block.proj(attend(block.qkv(block.norm1(x)).unflatten(1, (3, self._heads, -1))).flatten(1))
+            x += block.fc2(block.fc1(block.norm2(x)))
+        return self._norm(x)
+
+    def key_scale(self, features: Tensor) -> Tensor:
+        """What the pool's key normalisation multiplies by: float32 [patches, pool heads]. No head changes it."""
+        keys = self._keys(features).unflatten(1, (self._pool_heads, -1))
+        return keys.float().square_().mean(2).add_(EPS).rsqrt_()
+
+    def _position(self, grid: tuple[int, int]) -> Tensor:
+        return F.interpolate(self._positions, grid, mode="bilinear", antialias=True)[0].permute(1, 2, 0).flatten(0, 1)
+
+
+def _choose_attention(
+    device: torch.device, dtype: torch.dtype, heads: int, size: int
+) -> Callable[[Sequence[int], torch.device], Attention]:
+    if device.type != "cuda" or dtype == torch.float32:
+        return attention_by_image
+    lengths = (1, 70, 33)
+    qkv = torch.randn(sum(lengths), 3, heads, size, device=device, dtype=dtype)
+    try:
+        found, wanted = (attention(lengths, device)(qkv) for attention in (attention_in_one_launch, attention_by_image))
+        torch.testing.assert_close(found, wanted, atol=0.03, rtol=0.03)
+    except Exception as error:
+        log.warning("variable-length attention fails on %s, so each image is attended by itself: %s", device, error)
+        return attention_by_image
+    return attention_in_one_launch

@@ -1,0 +1,88 @@
+"""Safetensors files without torch.
+
+The safetensors library orders metadata differently in each process and has no bf16 for NumPy. Releases share files
+that are equal byte for byte, and plan and gather import no torch, so the small files go through here.
+"""
+
+import io
+import json
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "I32": "<i4", "I64": "<i8", "U8": "u1"}
+_NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
+_MAX_HEADER = 100_000_000  # The format's own limit.
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor lies, in bytes from the start of the file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+def to_bf16(values: np.ndarray) -> np.ndarray:
+    """The bits of the nearest bf16, ties to even, as uint16."""
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+
+
+def from_bf16(bits: np.ndarray) -> np.ndarray:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def dumps(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str], bf16: Collection[str] = ()) -> bytes:
+    """A file of `arrays`, with those named in `bf16` rounded. An array of uint16 is bf16 already."""
+    stored = {name: to_bf16(array) if name in bf16 else array for name, array in arrays.items()}
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    chunks, offset = [], 0
+    for name, array in sorted(stored.items(), key=lambda item: (-item[1].itemsize, item[0])):  # Keeps them aligned.
+        span = [offset, offset + array.nbytes]
+        header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
+        chunks.append(array.tobytes())
+        offset += array.nbytes
+    text = json.dumps(header, sort_keys=True, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, *chunks])
+
+
+def read_header(file: BinaryIO) -> tuple[dict[str, Extent], dict[str, str]]:
+    """The tensors' places and the metadata. Raises ValueError, with the reason, for any other kind of file."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    start = 8 + int.from_bytes(file.read(8), "little")
+    if start > min(size, _MAX_HEADER):
+        raise ValueError("it is not a safetensors file")
+    try:
+        header = json.loads(file.read(start - 8))
+        metadata = dict(header.pop("__metadata__", None) or {})
+        extents = {
+            name: Extent(entry["dtype"], tuple(entry["shape"]), *(start + at for at in entry["data_offsets"]))
+            for name, entry in header.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError("it is not a safetensors file") from None
+    if any(extent.end > size for extent in extents.values()):
+        raise ValueError("it is cut short")
+    return extents, metadata
+
+
+def view(content: bytes, extent: Extent) -> np.ndarray:
+    """A tensor as it is stored, without a copy: bf16 as uint16."""
+    if extent.dtype not in _DTYPES:
+        raise ValueError(f"it holds a tensor of the unexpected type {extent.dtype}")
+    return np.frombuffer(content, _DTYPES[extent.dtype], math.prod(extent.shape), extent.start).reshape(extent.shape)
+
+
+def loads(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays, with bf16 widened to float32, and the metadata."""
+    extents, metadata = read_header(io.BytesIO(content))
+    arrays = {name: view(content, extent) for name, extent in extents.items()}
+    return {name: from_bf16(a) if a.dtype == np.uint16 else a.copy() for name, a in arrays.items()}, metadata
