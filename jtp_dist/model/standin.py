@@ -1,0 +1,145 @@
+"""A stand-in base in the JTP-3 format: a public ViT's trunk under a seeded random pool.
+
+The format has no class token, and fixes the tanh GELU, the LayerNorm's eps and pixels scaled to ±1. So the features
+are near the ViT's own, not equal to them.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
+
+from jtp_dist import files, tensorfile
+from jtp_dist.data.grid import PATCH
+from jtp_dist.errors import InputError
+from jtp_dist.model.base import JTP3, Sizes, trunk_shapes
+from jtp_dist.model.synthetic import random_pool
+
+_POOL = {"heads": 16, "head_size": 64, "hidden": 3072, "tags": 8}
+_POSITIONS = 16  # A side of the format's position embedding.
+_PROJECTION = "embeddings.patch_embeddings.projection"
+_BLOCK = {
+    "norm1": ["layernorm_before"],
+    "attn.qkv": ["attention.attention.query", "attention.attention.key", "attention.attention.value"],
+    "attn.proj": ["attention.output.dense"],
+    "norm2": ["layernorm_after"],
+    "mlp.fc1": ["intermediate.dense"],
+    "mlp.fc2": ["output.dense"],
+}
+
+
+def make_base(source: str, out: Path, seed: int = 0) -> None:
+    """Write a base from `source`: a Hugging Face repo, or a folder with config.json and model.safetensors."""
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name the file to write, such as {out / 'standin.safetensors'}.")
+    if not 0 <= seed < 2**32:
+        raise InputError(f"the seed is {seed}. Give one from 0 to {2**32 - 1}.")
+    try:
+        # The configuration first, so that a wrong model is refused before its weights are downloaded.
+        sizes, trunk_heads = _read_config(_fetch(source, "config.json"))
+        weights = _read_trunk(_fetch(source, "model.safetensors"), sizes)
+    except ValueError as error:
+        raise InputError(
+            f"cannot make a base from {source}: {error}. "
+            f"Give the repo or folder of a ViT with {PATCH}-pixel patches, such as google/vit-base-patch16-224."
+        ) from None
+    weights |= random_pool(JTP3, sizes.width, seed=seed, **_POOL)
+    metadata = {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": JTP3,
+        "modelspec.title": f"jtp_dist stand-in ({Path(source).resolve().name}, seed {seed})",
+        "classifier.labels": "\n".join(f"standin_{number}" for number in range(sizes.tags)),
+        # On JTP-3's black, a fifth of the clipart would be blank: black lines on a clear ground.
+        "classifier.background": "white",
+        "jtp_dist.trunk_heads": str(trunk_heads),
+    }
+    try:
+        files.write_bytes(out, tensorfile.dumps(weights, metadata, bf16=weights))
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}. Choose another place.") from None
+
+
+def _fetch(source: str, name: str) -> bytes:
+    if Path(source).is_dir():
+        path = Path(source, name)
+    elif repo := re.fullmatch(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)/?", source):
+        try:
+            path = Path(hf_hub_download(repo[1], name))
+        except Exception as error:  # The hub's, its HTTP library's and its storage client's errors share no base.
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise ValueError(f"there is no such folder, and downloading its {name} failed ({reason})") from None
+    else:
+        raise ValueError("it is neither a folder nor a Hugging Face repo, org/name")
+    try:
+        return files.read_bytes(path)
+    except OSError as error:
+        raise ValueError(f"its {name} cannot be read ({error.strerror})") from None
+
+
+def _read_config(content: bytes) -> tuple[Sizes, int]:
+    """The base's sizes, and the trunk's number of attention heads."""
+    try:
+        config = dict(json.loads(content))
+    except (ValueError, TypeError):
+        raise ValueError("its config.json is not a JSON object") from None
+    for key, wanted in (("model_type", "vit"), ("patch_size", PATCH)):
+        if config.get(key) != wanted:
+            raise ValueError(f"its {key} is {config.get(key)}, not {wanted}")
+    if not str(config.get("hidden_act", "gelu")).startswith("gelu"):
+        raise ValueError(f"its hidden_act is {config['hidden_act']}, not gelu")
+
+    def size(key: str) -> int:
+        if not isinstance(config.get(key), int) or config[key] < 1:
+            raise ValueError(f"its config.json gives no positive {key}")
+        return config[key]
+
+    width, heads = size("hidden_size"), size("num_attention_heads")
+    if width % heads:
+        raise ValueError(f"its {heads} attention heads do not divide its width, {width}")
+    return Sizes(width=width, blocks=size("num_hidden_layers"), mlp=size("intermediate_size"), **_POOL), heads
+
+
+def _read_trunk(content: bytes, sizes: Sizes) -> dict[str, np.ndarray]:
+    """The ViT's weights in float32, under their names in a base."""
+    try:
+        vit = {name.removeprefix("vit."): array for name, array in tensorfile.loads(content)[0].items()}
+    except ValueError as error:
+        raise ValueError(f"its model.safetensors cannot be read ({error})") from None
+
+    def take(name: str) -> np.ndarray:
+        if name not in vit:
+            raise ValueError(f"its weights lack {name}")
+        return vit[name].astype(np.float32, copy=False)
+
+    projection = take(f"{_PROJECTION}.weight")
+    if projection.shape != (sizes.width, 3, PATCH, PATCH):
+        raise ValueError(f"its patch projection is {projection.shape}, not {(sizes.width, 3, PATCH, PATCH)}")
+    trunk = {
+        "embeds.proj.weight": projection.transpose(0, 2, 3, 1).reshape(sizes.width, -1),
+        "embeds.proj.bias": take(f"{_PROJECTION}.bias"),
+        "embeds.pos_embed": _resize_positions(take("embeddings.position_embeddings")),
+    }
+    for kind in ("weight", "bias"):
+        trunk[f"norm.{kind}"] = take(f"layernorm.{kind}")
+        for block in range(sizes.blocks):
+            for ours, theirs in _BLOCK.items():
+                pieces = [take(f"encoder.layer.{block}.{name}.{kind}") for name in theirs]
+                trunk[f"blocks.{block}.{ours}.{kind}"] = np.concatenate(pieces)
+    for name, shape in trunk_shapes(sizes).items():
+        if trunk[name].shape != shape:
+            raise ValueError(f"its weights give {name} the shape {trunk[name].shape}, and its config.json {shape}")
+    return trunk
+
+
+def _resize_positions(positions: np.ndarray) -> np.ndarray:
+    """[1, 1 + side², width], with the class token first, to [1, 16, 16, width]."""
+    side = math.isqrt(max(1, positions.shape[1] - 1)) if positions.ndim == 3 else 0
+    if positions.shape[:-1] != (1, 1 + side * side):
+        raise ValueError(f"its position embedding, {positions.shape}, is not a class token and a square of patches")
+    square = torch.from_numpy(positions[:, 1:]).unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return F.interpolate(square, _POSITIONS, mode="bicubic", antialias=True).permute(0, 2, 3, 1).numpy()
