@@ -1,0 +1,114 @@
+"""One spelling for each label, and the styles in which people write lists of labels."""
+
+import difflib
+import functools
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+
+from jtp_dist.decoding import loosely
+
+# Hydrus's and the boorus' categories. `rating:` stays, since "safe" or "e" alone would mean something else.
+NAMESPACES = (
+    "artist",
+    "character",
+    "contributor",
+    "copyright",
+    "creator",
+    "general",
+    "lore",
+    "medium",
+    "meta",
+    "person",
+    "series",
+    "species",
+    "studio",
+)
+
+_NAMESPACE = re.compile(rf"^(?:(?:{'|'.join(NAMESPACES)}):_*(?=[^_]))+")
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")
+_ESCAPE = re.compile(r"\\+(?=[()\[\]])")
+# A semicolon counts only between words and before a space: `;)` and `steins;gate` are labels.
+_COMMA = re.compile(r"[,，、\t\n]|(?<=\w\w); ")
+_INNER_UNDERSCORE = re.compile(r"\S_\S")
+_MOST_WORDS_IN_A_LABEL = 5
+
+
+@functools.lru_cache(maxsize=2**20)
+def normalise(label: str) -> str:
+    """Lower case, composed accents, underscores for spaces, no escapes and no known namespace."""
+    label = _ESCAPE.sub("", _INVISIBLE.sub("", label))
+    return sys.intern(_NAMESPACE.sub("", "_".join(loosely(label).split())))
+
+
+def distinct(written: Iterable[str]) -> tuple[str, ...]:
+    """Normalised labels in their order, without repeats or blanks."""
+    labels = dict.fromkeys(map(normalise, written))
+    labels.pop("", None)
+    return tuple(labels)
+
+
+def split(text: str, style: str) -> tuple[str, ...]:
+    if style == "spaces":
+        return distinct(text.split())
+    if style == "lines":
+        return distinct(text.split("\n"))
+    usual = text.isascii() and ";" not in text and "\t" not in text  # Several times faster than the pattern.
+    return distinct(text.replace("\n", ",").split(",") if usual else _COMMA.split(text))
+
+
+def detect_style(texts: Mapping[str, str], tag_names: Collection[str]) -> tuple[str, list[str]]:
+    """The style of one source's texts, which are keyed by where they stand, and warnings if it is in doubt."""
+    votes = {where: style for where, text in texts.items() if (style := _evident_style(text.strip()))}
+    if votes:
+        style = Counter(votes.values()).most_common(1)[0][0]
+        odd = [w for w, vote in votes.items() if vote != style and split(texts[w], vote) != split(texts[w], style)]
+        if not odd:
+            return style, []
+        return style, [
+            f'labels are read in the style "{style}", but {len(odd):,} of {len(texts):,} lists look different, '
+            f'such as {odd[0]} ("{votes[odd[0]]}"). Set "style" on the source, or keep one style per source.'
+        ]
+
+    # What is left is "arctic fox" against "fox solo", which only the manifest's tags can tell apart.
+    phrases = {text.strip(): where for where, text in texts.items() if len(text.split()) > 1}
+    tags = set(map(normalise, tag_names))
+    if not phrases or not tags.isdisjoint(map(normalise, phrases)):
+        return "commas", []
+    phrase, where = next(iter(phrases.items()))
+    return "spaces", [
+        f'"{phrase}" in {where} is read as several labels. Set "style" on the source: '
+        '"spaces" if that is right, or "commas" if it is one label.'
+    ]
+
+
+def _evident_style(text: str) -> str | None:
+    if "\n" not in text:
+        return _style_of_line(text)
+    lines = [line for line in map(str.strip, text.split("\n")) if line]
+    # A title with a comma does not make a list of one label per line something else.
+    styles = Counter(_style_of_line(line) if " " in line or "," in line else None for line in lines[:8])
+    style, count = styles.most_common(1)[0]
+    return style if style and count > styles.total() / 2 else "lines"
+
+
+def _style_of_line(line: str) -> str | None:
+    if ", " in line:
+        return "commas"
+    if " " in line and _INNER_UNDERSCORE.search(line):
+        return "spaces"
+    if _COMMA.search(line.replace(",_", "")):
+        return "commas"
+    return "spaces" if len(line.split()) > _MOST_WORDS_IN_A_LABEL else None
+
+
+def nearest(label: str, known: Iterable[str]) -> list[str]:
+    """Up to three of the normalised labels in `known` that may have been meant, the likeliest first."""
+    label = normalise(label)
+    # A slip rarely changes both ends, and comparing with every label of a booru would take seconds for each tag.
+    likely = {other for other in known if other[:1] == label[:1] or other[-2:] == label[-2:] or label in other}
+    likely.discard(label)
+    close = difflib.get_close_matches(label, likely, n=3, cutoff=0.65)
+    longer = sorted((other for other in likely if f"_{label}_" in f"_{other}_"), key=lambda other: (len(other), other))
+    return list(dict.fromkeys(close + longer))[:3]

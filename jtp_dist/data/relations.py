@@ -1,0 +1,78 @@
+"""Aliases and implications between labels, as the boorus export them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jtp_dist.data.labels import normalise
+from jtp_dist.data.rows import Rows
+
+_COLUMNS = {
+    "antecedent": ("antecedent_name", "antecedent"),
+    "consequent": ("consequent_name", "consequent"),
+    "status": ("status",),
+}
+
+
+class Relations:
+    """All labels, given and returned, are in the form that `labels.normalise` gives."""
+
+    def __init__(self, aliases: dict[str, str], implications: Iterable[tuple[str, str]]) -> None:
+        self._canonical = _ends_of_chains(aliases)
+        self._implies: dict[str, set[str]] = {}
+        for antecedent, consequent in implications:
+            self._implies.setdefault(self.canonical(antecedent), set()).add(self.canonical(consequent))
+        self._closures: dict[str, frozenset[str]] = {}
+
+    @classmethod
+    def load(cls, aliases: Path | None, implications: Path | None) -> "Relations":
+        targets: dict[str, tuple[str, int]] = {}
+        for alias, target, rows in _active(aliases):
+            first, line = targets.setdefault(alias, (target, rows.line))
+            if first != target:
+                raise rows.error(
+                    f'"{alias}" is an alias of "{target}" here, and of "{first}" on line {line}. Keep one.'
+                )
+        implied = ((antecedent, consequent) for antecedent, consequent, _ in _active(implications))
+        return cls({alias: target for alias, (target, _) in targets.items()}, implied)
+
+    def canonical(self, label: str) -> str:
+        return self._canonical.get(label, label)
+
+    def expand(self, labels: Iterable[str]) -> frozenset[str]:
+        """The canonical labels, and all that they imply."""
+        if not self._canonical and not self._implies:
+            return frozenset(labels)
+        closures = self._closures
+        return frozenset[str]().union(*[closures.get(label) or self._closure(label) for label in labels])
+
+    def _closure(self, label: str) -> frozenset[str]:
+        reached, waiting = set(), [self.canonical(label)]
+        while waiting:
+            if (one := waiting.pop()) not in reached:
+                reached.add(one)
+                waiting.extend(self._implies.get(one, ()))
+        self._closures[label] = frozenset(reached)
+        return self._closures[label]
+
+
+def _active(path: Path | None) -> Iterator[tuple[str, str, Rows]]:
+    if path is None:
+        return
+    rows = Rows(path, _COLUMNS, required=[["antecedent"], ["consequent"]])
+    for cells in rows:
+        antecedent, consequent, status = (normalise("" if cell is None else str(cell)) for cell in cells)
+        if status in ("active", "") and antecedent and consequent and antecedent != consequent:
+            yield antecedent, consequent, rows
+
+
+def _ends_of_chains(aliases: dict[str, str]) -> dict[str, str]:
+    """Where each alias leads in the end. The labels of a cycle all lead to the first of them in the alphabet."""
+    ends: dict[str, str] = {}
+    for label in aliases:
+        trail: dict[str, int] = {}
+        while label in aliases and label not in ends and label not in trail:
+            trail[label] = len(trail)
+            label = aliases[label]
+        end = min(list(trail)[trail[label] :]) if label in trail else ends.get(label, label)
+        ends.update(dict.fromkeys(trail, end))
+    return ends

@@ -1,0 +1,152 @@
+"""Stream chosen columns from CSV, TSV or JSON Lines, as spreadsheets and exports write them."""
+
+import csv
+import functools
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from jtp_dist import decoding
+from jtp_dist.errors import InputError
+
+MAX_LINES_ABOVE_HEADER = 100
+MAX_COLUMNS = 100_000
+
+_DELIMITERS = ",\t;|"
+_MAX_HEADER = 2**16  # Characters.
+_END = "\0end"
+
+
+class Rows:
+    """A table's rows, as tuples with one cell for each role in `columns`. A role without a column gets "".
+
+    `columns` gives each role the headers that it goes by, the likeliest first. The table must have one role of each
+    group in `required`. If `last` is the role of the last column, it also takes the cells to the right of it.
+    Cells are text, except in JSON Lines.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        columns: Mapping[str, Sequence[str]],
+        required: Sequence[Collection[str]],
+        last: str | None = None,
+        cure: str = "Add or rename the headers.",
+    ) -> None:
+        self.path, self._columns, self._required, self._last = path, columns, required, last
+        self._cure = cure
+        self.headers: dict[str, str] = {}  # By role, for the columns that the table has.
+        self.delimiter = ""
+        self.line = 0  # Where the row that was given last begins.
+        self._lines = decoding.read_lines(path)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        seen: list[str] = []
+        for line in islice(self._lines, MAX_LINES_ABOVE_HEADER + 1):
+            self.line += 1
+            if re.match(r'\s*\{\s*"', line):
+                return self._json(line)
+            if re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", line) and not seen:
+                raise self.error("this is one JSON document. Write one object per line, as `jq -c '.[]'` does.")
+            for delimiter in _DELIMITERS:
+                header = next(csv.reader([line[:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
+                if not self._lacks(self._find(header)):
+                    self.delimiter = delimiter
+                    return self._delimited(header)
+            if line.strip():
+                seen.append(line.strip()[:200])
+        if not seen:
+            raise InputError(f"{self.path} is empty. Export or download it again.")
+        likeliest = max(seen[:5], key=lambda line: len(self._find(re.split(f"[{_DELIMITERS}]", line))))
+        raise InputError(f"{self.path}: {self._needs()}, and the nearest to a header is `{likeliest}`. {self._cure}")
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.path}:{self.line}: {message}")
+
+    def _find(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """For each role that the header has, the columns with its likeliest name."""
+        positions: dict[str, list[int]] = {}
+        for index, name in enumerate(header):
+            positions.setdefault(_key(name), []).append(index)
+        found = {}
+        for role, names in self._columns.items():
+            if indices := next((positions[_key(name)] for name in names if _key(name) in positions), None):
+                found[role] = indices
+        return found
+
+    def _lacks(self, found: Collection[str]) -> bool:
+        return any(not any(role in found for role in group) for group in self._required)
+
+    def _needs(self) -> str:
+        groups = (" or ".join(f'"{self._columns[role][0]}"' for role in group) for group in self._required)
+        return f"expected the columns {', and '.join(groups)}"
+
+    def _indices(self, header: Sequence[str]) -> list[int]:
+        """Each role's column, or -1."""
+        found = self._find(header)
+        for role, indices in found.items():
+            if len(indices) > 1:
+                raise self.error(f'{len(indices)} columns are named "{header[indices[0]].strip()}". Keep one.')
+            self.headers[role] = header[indices[0]].strip()
+        return [found[role][0] if role in found else -1 for role in self._columns]
+
+    def _delimited(self, header: list[str]) -> Iterator[tuple[Any, ...]]:
+        indices = self._indices(header)
+        width = max(index + 1 for index, name in enumerate(header) if name.strip())
+        spills = dict(zip(self._columns, indices, strict=True)).get(self._last or "") == width - 1
+        pick, first = itemgetter(*indices), self.line + 1
+        csv.field_size_limit(decoding.MAX_LINE)  # Descriptions of posts pass the default.
+        # Strict mode would refuse a space after a closing quote. An open quote shows by swallowing _END instead.
+        reader = csv.reader(chain(self._lines, [_END]), delimiter=self.delimiter, skipinitialspace=True)
+        self.line = first
+        try:
+            for cells in reader:
+                if cells and cells[-1].endswith(_END):
+                    if cells == [_END]:
+                        return
+                    raise self.error("a quote opens in this row and never closes. Close it, or fetch the file again.")
+                if len(cells) != width:
+                    cells = self._fitted(cells, width, spills)
+                if any(cells):
+                    cells.append("")
+                    yield pick(cells)
+                self.line = first + reader.line_num
+        except csv.Error as error:
+            raise self.error(f"this row cannot be read ({error}). Look for a quote that never closes.") from None
+
+    def _fitted(self, cells: list[str], width: int, spills: bool) -> list[str]:
+        if len(cells) < width:
+            return cells + [""] * (width - len(cells))
+        extra = [cell for cell in cells[width:MAX_COLUMNS] if cell.strip()]
+        if len(cells) > MAX_COLUMNS or (extra and not spills):
+            raise self.error(
+                f"this row has {len(cells):,} cells and the header has {width}. "
+                f"Put a cell that holds {self.delimiter!r} in double quotes."
+            )
+        return [*cells[: width - 1], ", ".join([cells[width - 1], *extra])]
+
+    def _json(self, first: str) -> Iterator[tuple[Any, ...]]:
+        # Each record is its own header, since some writers leave out the keys that have no value.
+        picker = functools.lru_cache(maxsize=256)(lambda keys: itemgetter(*self._indices(keys)))
+        for number, line in enumerate(chain([first], self._lines), self.line):
+            self.line = number
+            if line.isspace():
+                continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or too long"
+                raise self.error(f"this is not valid JSON ({cause}). Write one whole object per line.") from None
+            if not isinstance(record, dict):
+                raise self.error("this is not a JSON object. Write one object per line.")
+            yield picker(tuple(record))([*record.values(), ""])
+        if self._lacks(self.headers):
+            raise InputError(f"{self.path}: {self._needs()}, and no record has such keys. {self._cure}")
+
+
+def _key(header: str) -> str:
+    return re.sub(r"[\W_]", "", decoding.loosely(header)) or header.strip() or "\0"

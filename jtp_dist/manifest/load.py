@@ -1,0 +1,107 @@
+"""Read a manifest file and the overrides of the command line."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jtp_dist import decoding
+from jtp_dist.manifest import settings, values
+from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
+from jtp_dist.manifest.overrides import override
+from jtp_dist.manifest.settings import STARTS, Manifest, Settings, Tag, TagSettings
+
+MAX_BYTES = 8 * 2**20
+MAX_MERGED_VALUES = 10_000_000  # The values in `defaults`, once for each tag.
+
+_SOURCES: dict[str, type[Settings]] = {
+    "folders": settings.FoldersSource,
+    "tree": settings.TreeSource,
+    "captions": settings.CaptionsSource,
+    "table": settings.TableSource,
+    "demo": settings.DemoSource,
+}
+_REQUIRED = {
+    "model": "model: builtin:demo",
+    "sources": "sources: [{kind: folders, path: train}]",
+    "tags": "tags: [arctic_fox]",
+}
+
+
+def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: str | Path | None = None) -> Manifest:
+    """The validated manifest. Paths in `overrides` and `workspace` are relative to the current folder."""
+    file = values.absolute(path, Path.cwd())
+    root = parse(decoding.read_text(file, MAX_BYTES), Origin(str(path), file.parent))
+    values.mapping(root, "a manifest")
+    for assignment in overrides:
+        root = override(root, assignment)
+
+    # Keys that begin with "x-" are a place to define anchors.
+    nodes = {key: node for key, node in values.mapping(root, "a manifest").items() if not key.startswith("x-")}
+    values.check_keys(Manifest, nodes)
+    for key, example in _REQUIRED.items():
+        if key not in nodes or nodes[key].is_null or not nodes[key].value:
+            raise nodes.get(key, root).error(f'"{key}" is missing or empty; write for example "{example}"')
+
+    model, sources, tags = nodes.pop("model"), nodes.pop("sources"), nodes.pop("tags")
+    written_workspace = nodes.pop("workspace", None)
+    given = values.plain(Manifest, nodes)
+    if workspace is not None:
+        given["workspace"] = values.absolute(workspace, Path.cwd())
+    elif written_workspace and not written_workspace.is_null:
+        given["workspace"] = values.path(written_workspace, "workspace")
+    else:
+        given["workspace"] = file.with_name(f"{file.stem}.workspace")
+    given["model"] = _model(model)
+    given["sources"] = [_source(source) for source in values.entries(sources, "sources")]
+    given["tags"] = _tags(tags, nodes.get("defaults", Node({}, root.origin, root.line)))
+    return values.validated(Manifest, given, nodes, root)
+
+
+def _model(node: Node) -> str:
+    if isinstance(node.value, str) and node.value.strip().startswith(("hf://", "builtin:")):
+        return node.value.strip()
+    if isinstance(node.value, str) and "://" in node.value:
+        raise node.error("model must be a file, hf://OWNER/REPOSITORY/FILE or builtin:demo")
+    return str(values.path(node, "model"))
+
+
+def _source(node: Node) -> Settings:
+    kind = values.mapping(node, "a source").get("kind")
+    if kind is None:
+        raise node.error(f'a source needs a "kind": one of {", ".join(_SOURCES)}')
+    name = kind.value if isinstance(kind.value, str) else ""
+    if name not in _SOURCES:
+        cure = values.suggestion(name, _SOURCES) or f"; the kinds are {', '.join(_SOURCES)}"
+        raise kind.error(f'unknown kind of source "{name}"{cure}')
+    return values.build(_SOURCES[name], node, "a source")
+
+
+def _tags(listed: Node, defaults: Node) -> list[Tag]:
+    entries = values.entries(listed, "tags")
+    if len(entries) * defaults.size > MAX_MERGED_VALUES:
+        raise defaults.error(
+            f"merged into every tag, this passes the limit of {MAX_MERGED_VALUES:,} values. Split it up."
+        )
+    shared = values.plain(TagSettings, values.mapping(defaults, "defaults"))
+    tags, seen = [], dict[str, Node]()
+    for entry in entries:
+        tag = _tag(entry, shared)
+        name = unicodedata.normalize("NFC", tag.name)
+        if first := seen.get(name):
+            raise entry.error(f'duplicate tag "{tag.name}", first given at {first.origin.at(first.line)}. Keep one.')
+        seen[name] = entry
+        tags.append(tag)
+    return tags
+
+
+def _tag(entry: Node, shared: dict[str, Any]) -> Tag:
+    nodes = entry.value if isinstance(entry.value, dict) else {"name": entry}
+    if "name" not in nodes:
+        if len(nodes) > 1:
+            values.check_keys(Tag, nodes)
+        raise entry.error(f'YAML reads this as settings without a "name"; write {{name: TAG, lr: ...}}. {QUOTE_IT}')
+    own = values.plain(Tag, nodes)
+    if any(own.get(start) is not None for start in STARTS):
+        shared = {key: value for key, value in shared.items() if key not in STARTS}
+    return values.validated(Tag, shared | own, nodes, entry)
