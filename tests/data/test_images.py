@@ -162,6 +162,13 @@ def test_every_format_is_read_whole_and_rejected_when_cut(format, options):
             decode(content[:size], Preprocessing(8, "black", "lanczos"))
 
 
+def test_a_cut_animation_is_read_only_if_its_first_frame_is_whole():
+    content = (REFERENCE / "images/good/animated.gif").read_bytes()
+    assert np.array_equal(decode(content[:-500], JTP3), decode(content, JTP3))
+    with pytest.raises(Rejected, match="truncated"):
+        decode(content[:1500], JTP3)
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
