@@ -123,7 +123,7 @@ def _codec(sample: bytes, path: str | Path) -> tuple[str, str]:
         return "utf-8", _OR_WINDOWS_1252
     # In UTF-16, every separator and Latin letter has a zero byte, always on the same side.
     even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > 2 * min(even, odd) and max(even, odd) >= len(sample) / 20:
+    if max(even, odd) > 2 * min(even, odd) and max(even, odd) >= max(2, len(sample) / 20):
         return "utf-16-le" if odd > even else "utf-16-be", "strict"
     raise NotText(f"{path} is not text: it holds zero bytes. Save it as UTF-8.")
 

@@ -1,7 +1,6 @@
 """One spelling for each label, and the styles in which people write lists of labels."""
 
 import difflib
-import functools
 import re
 import sys
 from collections import Counter
@@ -27,7 +26,7 @@ NAMESPACES = (
 )
 
 _NAMESPACE = re.compile(rf"^(?:(?:{'|'.join(NAMESPACES)}):_*(?=[^_]))+")
-_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]")
+_INVISIBLE = re.compile("[\0\ufeff\u200b\u200e\u200f]")
 _ESCAPE = re.compile(r"\\+(?=[()\[\]])")
 # A semicolon counts only between words and before a space: `;)` and `steins;gate` are labels.
 _COMMA = re.compile(r"[,，、\t\n]|(?<=\w\w); ")
@@ -35,16 +34,34 @@ _INNER_UNDERSCORE = re.compile(r"\S_\S")
 _MOST_WORDS_IN_A_LABEL = 5
 
 
-@functools.lru_cache(maxsize=2**20)
+class _Spellings(dict[str, str]):
+    """Normalised labels by spelling. Over millions of look-ups, a plain dict takes half the time of `lru_cache`."""
+
+    def __missing__(self, written: str) -> str:
+        label = _ESCAPE.sub("", _INVISIBLE.sub("", written))
+        self[written] = label = sys.intern(_NAMESPACE.sub("", "_".join(loosely(label).split())))
+        return label
+
+
+_spellings = _Spellings()
+
+
 def normalise(label: str) -> str:
     """Lower case, composed accents, underscores for spaces, no escapes and no known namespace."""
-    label = _ESCAPE.sub("", _INVISIBLE.sub("", label))
-    return sys.intern(_NAMESPACE.sub("", "_".join(loosely(label).split())))
+    return _spellings[label]
+
+
+def folder_label(tag: str) -> str:
+    """The label of a tag's own folder, where another tag normalises alike, as `Fox` and `fox` do.
+
+    The space keeps it apart from every normalised label.
+    """
+    return f"folder {tag}"
 
 
 def distinct(written: Iterable[str]) -> tuple[str, ...]:
     """Normalised labels in their order, without repeats or blanks."""
-    labels = dict.fromkeys(map(normalise, written))
+    labels = dict.fromkeys(map(_spellings.__getitem__, written))
     labels.pop("", None)
     return tuple(labels)
 
@@ -89,8 +106,7 @@ def _evident_style(text: str) -> str | None:
     lines = [line for line in map(str.strip, text.split("\n")) if line]
     # A title with a comma does not make a list of one label per line something else.
     styles = Counter(_style_of_line(line) if " " in line or "," in line else None for line in lines[:8])
-    style, count = styles.most_common(1)[0]
-    return style if style and count > styles.total() / 2 else "lines"
+    return next((style for style in ("commas", "spaces") if 2 * styles[style] >= styles.total()), "lines")
 
 
 def _style_of_line(line: str) -> str | None:

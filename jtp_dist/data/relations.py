@@ -11,6 +11,7 @@ _COLUMNS = {
     "consequent": ("consequent_name", "consequent"),
     "status": ("status",),
 }
+_NOT_IN_FORCE = ("approved", "deleted", "error", "inactive", "pending", "processing", "queued", "rejected", "retired")
 
 
 class Relations:
@@ -61,6 +62,8 @@ def _active(path: Path | None) -> Iterator[tuple[str, str, Rows]]:
     rows = Rows(path, _COLUMNS, required=[["antecedent"], ["consequent"]])
     for cells in rows:
         antecedent, consequent, status = (normalise("" if cell is None else str(cell)) for cell in cells)
+        if status not in ("active", "", "status") and not status.startswith(_NOT_IN_FORCE):
+            raise rows.error(f'the status "{status[:80]}" is unknown. Write "active", "pending" or "deleted".')
         if status in ("active", "") and antecedent and consequent and antecedent != consequent:
             yield antecedent, consequent, rows
 

@@ -13,13 +13,14 @@ MAX_DEPTH = 20
 MAX_VALUES = 500_000  # With every alias expanded. A long text counts once per 100 characters.
 QUOTE_IT = "If this is a tag or a path, put it in single quotes, like '>_<'."
 
+_TOO_DEEP = f"values are nested over {MAX_DEPTH} deep, which is the limit. Check the brackets."
 _Parser = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 # The braces of ${VAR} would end a {...} mapping, so the parser sees two noncharacters in their place.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _MASKED = "$\ufdd0\\1\ufdd1"
 _UNMASK = str.maketrans("\ufdd0\ufdd1", "{}")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufdd0\ufdd1\ufffe\uffff]")
-_ODD_INDENT = re.compile(r" *(- *)?[\t\xa0\u3000]")
+_ODD_SPACE = re.compile(r" *(- *)?\t|.*[\xa0\u3000]")
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class _Composer:
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise node.error(f'YAML reads what begins with "!" as a type. {QUOTE_IT}')
         if depth > MAX_DEPTH:
-            raise node.error(f"values are nested over {MAX_DEPTH} deep, which is the limit. Check the brackets.")
+            raise node.error(_TOO_DEEP)
         before = self.values
         self.count(1, node)
         if isinstance(event, yaml.ScalarEvent):
@@ -159,9 +160,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], origin: Origin)
     opened = error.context_mark if re.search("scanning|flow", error.context or "") else None
     mark = opened or error.problem_mark
     number = min(mark.line if mark else 0, len(lines) - 1)
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and can meet its own limit before ours.
+        return InputError(f"{origin.at(number + 1)}: {_TOO_DEEP}")
     line = lines[number]
-    if _ODD_INDENT.match(line):
-        cure = "Indent with plain spaces: this line has a tab or a no-break space."
+    if _ODD_SPACE.match(line):
+        cure = "Use plain spaces: this line has a tab or a no-break space."
     else:
         cure = f"{QUOTE_IT} Otherwise check the indentation, brackets and commas."
     problem = str(error.problem)

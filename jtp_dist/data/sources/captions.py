@@ -74,8 +74,8 @@ def _texts(paths: list[str], listing: Listing) -> dict[str, str]:
             texts[path] = decoding.read_text(f"{root}/{path}", MAX_BYTES)
         except decoding.NotText as fault:
             faults.append(str(fault))
-    if not texts:
-        raise InputError(faults[0])
+    if not any(map(str.strip, texts.values())):
+        raise InputError(faults[0] if faults else f"every caption in {root} is empty. Write or export them again.")
     if faults:
         listing.warnings.append(f"{len(faults):,} unusable caption(s) leave their images unlabelled: {faults[0]}")
     return texts

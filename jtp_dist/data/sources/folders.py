@@ -1,9 +1,10 @@
 """The single-tag trainer's layout: `<tag>/positive` and `<tag>/negative`."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 
-from jtp_dist.data.labels import normalise
+from jtp_dist.data.labels import folder_label, normalise
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.data.walk import SIDES, Folder, images_under
 from jtp_dist.errors import InputError
@@ -33,13 +34,15 @@ def read(source: FoldersSource, tag_names: Sequence[str]) -> Listing:
             'Give the folder that holds the tags\' folders, or use another "kind" of source.'
         )
     owners = _owners({found[0] for found in places if found}, tag_names, source)
+    spellings = Counter(map(normalise, tag_names))
+    own = {name: folder_label(tag) if spellings[normalise(tag)] > 1 else normalise(tag) for name, tag in owners.items()}
     listing = Listing(source.path, exhaustive=False, skipped=skipped)
     for folder, found in zip(folders, places, strict=True):
         if not found:
             skipped["images outside positive and negative"] += len(folder.images)
             continue
         name, side = found
-        label = (normalise(owners.get(name, name)),)
+        label = (own.get(name) or normalise(name),)
         has, lacks = (label, ()) if side == "positive" else ((), label)
         listing.entries += [Entry(folder.prefix + file, size, mtime, has, lacks) for file, size, mtime in folder.images]
     return listing

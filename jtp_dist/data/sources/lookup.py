@@ -7,6 +7,8 @@ from pathlib import Path
 
 from jtp_dist.decoding import loosely, name_as_text
 
+_MD5_LENGTH = 32
+
 
 class Ambiguous(Exception):
     """A row fits several different files."""
@@ -26,7 +28,7 @@ class Lookup:
         for index, path in enumerate(self._paths):
             stem = loosely(path.rpartition("/")[2].rpartition(".")[0])
             found.setdefault(stem, []).append(index)
-            if stem.startswith("0") and stem.isdigit() and stem.strip("0"):
+            if re.fullmatch("0+[1-9][0-9]*", stem) and len(stem) != _MD5_LENGTH:
                 found.setdefault(stem.lstrip("0"), []).append(index)
         return found
 

@@ -75,6 +75,11 @@ def read(source: TableSource, tag_names: Sequence[str]) -> Listing:
     deleted = {index for post in posts if post.deleted for index in post.images}.difference(entries)
     if deleted:
         skipped["deleted posts"] = len(deleted)
+    if not any(entry.labels for entry in entries.values()):
+        raise InputError(
+            f"{source.path}: every row that has an image is deleted or has no labels. "
+            'Export it again, or name the column of labels under "columns".'
+        )
     listing.entries = [entries.get(index, entry) for index, entry in enumerate(unlabelled) if index not in deleted]
     return listing
 
