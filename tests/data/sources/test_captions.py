@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jtp_dist.data.sources import captions
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import CaptionsSource
+
+WORDS = st.text("abé猫09():/", min_size=1)
+
+
+def labels(root, **settings):
+    return {entry.path: entry.labels for entry in captions.read(CaptionsSource(path=root, **settings), []).entries}
+
+
+def test_each_image_finds_its_own_caption(write):
+    texts = {"a.txt": "1", "b.v2.caption": "2", "c.png.txt": "3", "c.txt": "4", "D.TXT": "5", "e\u0301.txt": "6"}
+    root = write("a.png", "A.png", "b.v2.jpg", "c.png", "c.jpg", "d.png", "\xe9.png", content=texts)
+    found = {path: own and own[0] for path, own in labels(root).items()}
+    assert found == {
+        "a.png": "1",
+        "A.png": None,
+        "b.v2.jpg": "2",
+        "c.png": "3",
+        "c.jpg": "4",
+        "d.png": "5",
+        "é.png": "6",
+    }
+
+
+def test_a_missing_empty_or_damaged_caption_makes_no_negative(write):
+    root = write("a.png", "b.png", "c.png", "d.png", content={"a.txt": "fox", "b.txt": " \n", "c.txt": bytes(9)})
+    listing = captions.read(CaptionsSource(path=root), [])
+    assert [entry.labels for entry in listing.entries] == [("fox",), None, None, None]
+    assert "c.txt" in listing.warnings[0]
+
+
+def test_the_style_can_be_set(write):
+    root = write("a.png", content={"a.txt": "one, two"})
+    assert labels(root, style="lines") == {"a.png": ("one,_two",)}
+
+
+def test_a_source_without_any_caption_is_refused(write):
+    with pytest.raises(InputError, match="has a caption"):
+        labels(write("a.png"))
+
+
+@given(
+    written=st.lists(st.builds("{}_{}".format, WORDS, WORDS), min_size=2, unique=True),
+    separator=st.sampled_from([", ", ",", " ", "\r\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_every_style_gives_the_same_labels(tmp_path_factory, written, separator, encoding):
+    root = tmp_path_factory.mktemp("captions")
+    spelt = written if separator == " " else [label.replace("_", " ").replace("(", r"\(") for label in written]
+    (root / "a.png").touch()
+    (root / "a.txt").write_bytes(separator.join(spelt).encode(encoding))
+    assert labels(root) == {"a.png": tuple(written)}
