@@ -87,15 +87,15 @@ def read(source: TableSource, tag_names: Sequence[str]) -> Listing:
 def _posts(rows: Rows, cells: Iterator[tuple[Any, ...]], lookup: Lookup, listing: Listing) -> list[_Post]:
     """The rows that have an image. The others may be millions, so they cost as little as can be."""
     posts, absent = [], 0
-    by_stem, headers = lookup.by_stem, rows.headers
     try:
         for path, md5, number, tags, parent, deleted in cells:
             images = lookup.by_path(str(path)) if path else None
             if not images and md5:
-                images = by_stem.get(str(md5).strip().lower())
+                images = lookup.by_stem.get(str(md5).strip().lower())
             # Beside a path, an id is often a row's number, which says nothing of a file with that name.
-            if "path" not in headers and (numbered := by_stem.get(str(number).strip().lower().removesuffix(".0"))):
-                images = [*(images or ()), *numbered]
+            if "path" not in rows.headers:
+                numbered = lookup.by_stem.get(str(number).strip().lower().removesuffix(".0"))
+                images = [*(images or ()), *numbered] if numbered else images
             if images:
                 tags = _tags(tags, rows, lookup)
                 posts.append(_Post(rows.line, images, tags, _id(number), _id(parent), _is_deleted(deleted, rows)))
@@ -149,6 +149,8 @@ def _names(value: Any) -> Iterator[str]:
 
 
 def _id(cell: Any) -> str | None:
+    if not cell:
+        return None
     # A column of numbers with gaps comes out of pandas as 100.0, and Danbooru's "no parent" is 0.
     text = str(cell).strip().lower().removesuffix(".0").lstrip("0")
     return None if text in _NOTHING else text
