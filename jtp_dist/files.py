@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import filelock
+import numpy as np
 
 from jtp_dist import stop
-from jtp_dist.errors import InputError, Stopped
+from jtp_dist.errors import Damaged, InputError, Stopped
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -42,13 +43,27 @@ def read_bytes(path: Path) -> bytes:
     return retried(path.read_bytes, path)
 
 
-def read_range(path: Path, start: int, size: int) -> bytes:
-    def read() -> bytes:
+def read_range(path: Path, start: int, size: int) -> memoryview:
+    """Writable, so that torch can use it without a copy. It is shorter where the file ends early."""
+
+    def read() -> memoryview:
         with path.open("rb") as file:
             file.seek(start)
-            return file.read(size)
+            buffer = np.empty(size, np.uint8).data
+            return buffer[: file.readinto(buffer)]
 
     return retried(read, path)
+
+
+def if_whole(read: Callable[[Path], T], path: Path) -> T | None:
+    """For a file that can be made again: None when it is absent, and with a warning when it is damaged."""
+    try:
+        return read(path)
+    except FileNotFoundError:
+        return None
+    except Damaged as error:
+        log.warning("%s; making it again", error)
+        return None
 
 
 def sync(path: Path) -> None:
@@ -101,7 +116,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
     """Hold a lock on `what`, waiting up to `wait` seconds for it. The kernel drops it when the process ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.UnixFileLock(path, thread_local=False)
+    lock = filelock.UnixFileLock(path, thread_local=False, fallback_to_soft=False)  # A soft lock outlives a kill.
     deadline, announced = time.monotonic() + wait, False
     while True:
         try:
@@ -110,7 +125,9 @@ def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
         except filelock.Timeout:
             if time.monotonic() >= deadline:
                 raise Stopped(f"{what} is busy: another run holds {path}. Try again when it has ended.") from None
-        except NotImplementedError:
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+                raise
             raise InputError(f"{path.parent} has no file locks. Mount it with flock, or use another disk.") from None
         if not announced:
             log.info("waiting for another run to leave %s", what)

@@ -58,14 +58,7 @@ class Stored(Value):
 
     @classmethod
     def read_if_whole(cls, path: Path) -> Self | None:
-        """For a document that can be made again: None when it is absent or damaged."""
-        try:
-            return cls.read(path)
-        except FileNotFoundError:
-            return None
-        except Damaged as error:
-            files.log.warning("%s; making it again", error)
-            return None
+        return files.if_whole(cls.read, path)
 
 
 def _seal(body: bytes) -> bytes:

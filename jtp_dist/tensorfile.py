@@ -53,10 +53,8 @@ def dumps(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str], bf16: C
     return b"".join([len(text).to_bytes(8, "little"), text, *chunks])
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, Extent], dict[str, str]]:
+def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Extent], dict[str, str]]:
     """The tensors' places and the metadata. Raises ValueError, with the reason, for any other kind of file."""
-    size = file.seek(0, io.SEEK_END)
-    file.seek(0)
     start = 8 + int.from_bytes(file.read(8), "little")
     if start > min(size, _MAX_HEADER):
         raise ValueError("it is not a safetensors file")
@@ -74,15 +72,20 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Extent], dict[str, str]]:
     return extents, metadata
 
 
-def view(content: bytes, extent: Extent) -> np.ndarray:
-    """A tensor as it is stored, without a copy: bf16 as uint16."""
+def _view(content: bytes | memoryview, extent: Extent) -> np.ndarray:
     if extent.dtype not in _DTYPES:
         raise ValueError(f"it holds a tensor of the unexpected type {extent.dtype}")
     return np.frombuffer(content, _DTYPES[extent.dtype], math.prod(extent.shape), extent.start).reshape(extent.shape)
 
 
+def views(content: bytes | memoryview) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays as they are stored, without a copy and with bf16 as uint16, and the metadata."""
+    header = io.BytesIO(content[: 8 + int.from_bytes(content[:8], "little")])
+    extents, metadata = read_header(header, len(content))
+    return {name: _view(content, extent) for name, extent in extents.items()}, metadata
+
+
 def loads(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays, with bf16 widened to float32, and the metadata."""
-    extents, metadata = read_header(io.BytesIO(content))
-    arrays = {name: view(content, extent) for name, extent in extents.items()}
+    arrays, metadata = views(content)
     return {name: from_bf16(a) if a.dtype == np.uint16 else a.copy() for name, a in arrays.items()}, metadata

@@ -108,7 +108,7 @@ class Base:
     @classmethod
     def _parse(cls, path: Path) -> "Base":
         with path.open("rb") as file:
-            named, metadata = tensorfile.read_header(file)
+            named, metadata = tensorfile.read_header(file, path.stat().st_size)
         extents = {bare(name): extent for name, extent in named.items()}
         architecture = _choice(metadata, "modelspec.architecture", "absent", tuple(OUTPUTS))
         if "classifier.label" in metadata:

@@ -1,0 +1,39 @@
+"""HydraPool as the clients run it: keys and values for every patch, then any number of heads over them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jtp_dist.model.pool import Pool
+from jtp_dist.model.weights import Frozen, Weights
+
+_HEADS_AT_ONCE = 1024
+
+
+class UnfoldedPool:
+    """The cheaper form when one image meets many heads. It uses no cached key scale and no ragged operation."""
+
+    def __init__(self, pool: Pool, weights: Weights) -> None:
+        self._pool = pool
+        self._keys, self._values = (Frozen(half.flatten(0, 1)) for half in weights.keys_and_values(pool.dtype))
+
+    @torch.no_grad()
+    def logits(self, heads: Tensor, features: Tensor) -> Tensor:
+        """Heads [count, rows, pooled] on one image's features [patches, width]: float32 [count]."""
+        pool = self._pool
+
+        def by_head(x: Tensor) -> Tensor:
+            return x.to(pool.dtype).unflatten(1, (pool.base.sizes.heads, -1)).transpose(0, 1)[None]
+
+        keys, values = by_head(pool.rms(self._keys(features).float())), by_head(self._values(features))
+
+        def attend(queries: Tensor) -> Tensor:
+            return F.scaled_dot_product_attention(by_head(queries), keys, values)[0].transpose(0, 1).flatten(1)
+
+        logits = []
+        for some in heads.split(_HEADS_AT_ONCE):
+            x = pool.feed_forward(attend(some[:, 0]))
+            if not pool.gated:
+                x = pool.second_feed_forward(x, attend(pool.second_queries(x)))
+            logits.append(pool.read_out(x, some[:, 1:].float()))
+        return torch.cat(logits)
