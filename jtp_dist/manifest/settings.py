@@ -51,25 +51,25 @@ class TableSource(Settings):
 
 class DemoSource(Settings):
     kind: Literal["demo"] = "demo"
-    count: int = Field(600, ge=1, le=100_000)
+    count: int = Field(default=600, ge=1, le=100_000)
 
 
 Source = Annotated[FoldersSource | TreeSource | CaptionsSource | TableSource | DemoSource, Field(discriminator="kind")]
 
 
 class CacheSettings(Settings):
-    max_seqlen: int = Field(1024, ge=64, le=2048)
+    max_seqlen: int = Field(default=1024, ge=64, le=2048)
     path: Path | None = None
     tag: str = ""
-    batch: int | None = Field(None, ge=1)
-    workers: int = Field(-1, ge=-1)
+    batch: int | None = Field(default=None, ge=1)
+    workers: int = Field(default=-1, ge=-1)
 
 
 class TrainSettings(Settings):
     """How a part uses its machine. None of these changes a head, apart from rounding."""
 
     memory: Annotated[ByteSize, Field(gt=0)] | None = None
-    pack: int = Field(8, ge=1)
+    pack: int = Field(default=8, ge=1)
     backend: Literal["auto", "torch", "triton"] = "auto"
 
 
@@ -82,22 +82,22 @@ class Recipe(Settings):
 
     init_from_tag: str | None = None
     init_from_file: Path | None = None
-    init_from_rank: int | None = Field(None, ge=1, le=16)
+    init_from_rank: int | None = Field(default=None, ge=1, le=16)
     query: Literal["random", "even", "seeking"] = "random"
     solve: bool = False
     optimizer: Literal["schedulefree", "adamw"] = "schedulefree"
-    lr: float = Field(1e-4, gt=0)
+    lr: float = Field(default=1e-4, gt=0)
     beta1: Fraction = 0.9
     beta2: Fraction = 0.999
-    beta1_c: float = Field(200, ge=0)
-    weight_decay: float = Field(0.01, ge=0)
-    weight_decay_end: float = Field(0, ge=0)
-    warmup_steps: int = Field(20, ge=0)
-    decay_fraction: float = Field(0.2, ge=0, le=1)
-    grad_clip: float | None = Field(None, ge=0)
+    beta1_c: float = Field(default=200, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    weight_decay_end: float = Field(default=0, ge=0)
+    warmup_steps: int = Field(default=20, ge=0)
+    decay_fraction: float = Field(default=0.2, ge=0, le=1)
+    grad_clip: float | None = Field(default=None, ge=0)
     ema_decay: Fraction | None = None
-    max_epochs: int = Field(20, ge=1)
-    patience: int = Field(5, ge=0)
+    max_epochs: int = Field(default=20, ge=1)
+    patience: int = Field(default=5, ge=0)
 
     @model_validator(mode="after")
     def _one_start(self) -> "Recipe":
@@ -118,20 +118,22 @@ class TagSettings(Recipe):
     positive: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     hard_negatives: tuple[str, ...] = ()
-    negatives_per_positive: float = Field(2, gt=0)
-    max_positives: int | None = Field(None, ge=1)
-    validation_samples: int = Field(20, ge=1)
+    negatives_per_positive: float = Field(default=2, gt=0)
+    max_positives: int | None = Field(default=None, ge=1)
+    validation_samples: int = Field(default=20, ge=1)
     validation_fraction: Fraction = 0.1
     test_fraction: Fraction = 0
-    test_negatives_per_positive: float | None = Field(None, gt=0)
-    seed: int = Field(3407, ge=0, lt=2**63)
-    batch: int = Field(16, ge=1)
-    accumulate: int = Field(1, ge=1)
+    test_negatives_per_positive: float | None = Field(default=None, gt=0)
+    seed: int = Field(default=3407, ge=0, lt=2**63)
+    batch: int = Field(default=16, ge=1)
+    accumulate: int = Field(default=1, ge=1)
     precision: Precision = "auto"
     candidates: tuple[Recipe, ...] | None = None
-    checkpoint_interval: int = Field(0, ge=0)
-    validation_thresholds: int = Field(99, ge=1, le=9999)
+    checkpoint_interval: int = Field(default=0, ge=0)
+    validation_thresholds: int = Field(default=99, ge=1, le=9999)
     force: bool = False
+    gate: bool = True
+    resume: bool = False
 
     @field_validator("implies", "positive", "ignore", "hard_negatives", mode="before")
     @classmethod

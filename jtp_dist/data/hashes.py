@@ -1,0 +1,93 @@
+"""An image is the hash of its bytes. Hashes are remembered, so that an unchanged library is not read again."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from jtp_dist import files, machine, progress, stop
+from jtp_dist.data import images
+from jtp_dist.data.listing import Entry, Listing
+from jtp_dist.fingerprint import digest
+from jtp_dist.stored import Stored
+
+_DIGITS = 32
+_CHUNK = 256
+
+
+class Known(NamedTuple):
+    size: int
+    mtime_ns: int
+    hash: str
+    height: int
+    width: int
+
+
+class Remembered(Stored):
+    files: dict[str, Known]  # By path within one source.
+
+
+class Doubt(Stored):
+    """A part found other bytes than this hash promised, so the next plan reads its files again."""
+
+
+def hash_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_DIGITS]
+
+
+def hash_file(path: Path) -> str:
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
+
+    return files.retried(read, path)
+
+
+class Hashes:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._doubts = {path.stem: path for path in (folder / "doubts").glob("*.json")}
+
+    def doubt(self, image: str) -> None:
+        Doubt().write(self._folder / "doubts" / f"{image}.json")
+
+    def settle_doubts(self) -> None:
+        for path in self._doubts.values():
+            path.unlink(missing_ok=True)
+
+    def of(self, listing: Listing, kind: str) -> dict[str, Known]:
+        """By path. A file that is gone or closed to us is left out, with a warning."""
+        path = self._folder / f"{digest(kind, listing.root)}.json"
+        stored = Remembered.read_if_whole(path)
+        before = stored.files if stored else {}
+        known, new = {}, []
+        for entry in listing.entries:
+            old = before.get(entry.path)
+            if old and (old.size, old.mtime_ns) == (entry.size, entry.mtime_ns) and old.hash not in self._doubts:
+                known[entry.path] = old
+            else:
+                new.append(entry)
+        progress.expect("files hashed", len(new))
+        try:
+            with ThreadPoolExecutor(min(32, 2 * machine.cores())) as threads:
+                for at in range(0, len(new), _CHUNK):
+                    stop.check()
+                    chunk = new[at : at + _CHUNK]
+                    for entry, found in zip(chunk, threads.map(lambda e: _read(listing, e), chunk), strict=True):
+                        if isinstance(found, Known):
+                            known[entry.path] = found
+                        else:
+                            listing.warnings.append(f"{listing.root / entry.path} is left out: {found.strerror}")
+                    progress.advance("files hashed", len(chunk))
+        finally:  # Also after a signal: hashing a library can take hours.
+            if known != before:
+                Remembered.model_construct(files=known).write(path)
+        return known
+
+
+def _read(listing: Listing, entry: Entry) -> Known | OSError:
+    path = listing.root / entry.path
+    try:
+        return Known(entry.size, entry.mtime_ns, hash_file(path), *images.measure(path))
+    except (FileNotFoundError, PermissionError) as error:
+        return error

@@ -1,0 +1,61 @@
+"""A source of drawn pictures, for trying the tool offline. Each shows each of eight things, or does not."""
+
+import io
+import random
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from jtp_dist import files, stop
+from jtp_dist.data.listing import Entry, Listing
+from jtp_dist.manifest.settings import DemoSource
+
+# Each shape's colour and corners. A circle has none.
+SHAPES = {
+    "red_circle": ((225, 35, 35), 0),
+    "green_triangle": ((30, 185, 55), 3),
+    "blue_square": ((35, 65, 230), 4),
+    "yellow_pentagon": ((245, 220, 25), 5),
+    "pink_hexagon": ((240, 55, 215), 6),
+    "cyan_octagon": ((25, 220, 230), 8),
+}
+TAGS = (*SHAPES, "stripes", "night")
+
+
+def read(source: DemoSource, folder: Path) -> Listing:
+    """The pictures are drawn into `folder` once."""
+    listing = Listing(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(source.count):
+        chance = random.Random(number)
+        tags = tuple(tag for tag in TAGS if chance.random() < 0.3)
+        path = folder / f"{number:06d}.png"
+        if not path.exists():
+            stop.check()
+            files.write_bytes(path, draw(tags, chance))
+        status = path.stat()
+        listing.entries.append(Entry(path.name, status.st_size, status.st_mtime_ns, tags))
+    return listing
+
+
+def draw(tags: tuple[str, ...], chance: random.Random) -> bytes:
+    def near(colour: tuple[int, ...], by: int) -> tuple[int, ...]:
+        return tuple(value + chance.randint(-by, by) for value in colour)
+
+    width, height = chance.randint(96, 144), chance.randint(96, 144)
+    picture = Image.new("RGB", (width, height), near((35, 35, 45) if "night" in tags else (205, 205, 200), 8))
+    pen = ImageDraw.Draw(picture)
+    cells = [(column * width / 3, row * height / 3) for row in range(3) for column in range(3)]
+    chance.shuffle(cells)
+    for tag, (left, top) in zip(tags, cells, strict=False):
+        if tag in SHAPES:
+            colour, corners = SHAPES[tag]
+            radius = min(width, height) / 6 * chance.uniform(1.0, 1.2) * (1.25 if corners == 3 else 1)
+            circle = (left + width / 6, top + height / 6, radius)
+            pen.regular_polygon(circle, corners or 32, chance.randrange(360), near(colour, 10))
+        elif tag == "stripes":
+            for y in range(0, height // 3, 8):
+                pen.rectangle((left, top + y, left + width / 3, top + y + 7), "white" if y % 16 else "black")
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
+    return file.getvalue()

@@ -1,0 +1,155 @@
+"""Which images a tag trains on, validates on and tests on. Every choice comes from a hash of an image's content."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jtp_dist.data.catalog import Catalog
+from jtp_dist.data.labels import folder_label, nearest, normalise
+from jtp_dist.data.relations import Relations
+from jtp_dist.manifest.settings import Tag
+
+SIDES = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Split:
+    sides: list[tuple[np.ndarray, np.ndarray]]  # Positives and negatives of each of SIDES, as sorted image numbers.
+    digest: str
+    prevalence: float | None  # The tag's share of the labelled library. Folders alone do not tell it.
+    capped: bool  # Whether max_positives left some out.
+    warnings: list[str]
+    suggestions: list[str]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the sources say of one tag, as masks over the catalog."""
+
+    positive: np.ndarray
+    given: np.ndarray  # Negatives that a folder names. All are used.
+    drawable: np.ndarray
+    hard: np.ndarray
+    warnings: list[str]
+
+
+def labels_used(tag: Tag, relations: Relations) -> list[set[str]]:
+    """The tag's positive, ignored and hard-negative labels, in the catalog's form."""
+    settings = (tag.positive, tag.ignore, tag.hard_negatives)
+    positive, *others = ({relations.canonical(normalise(label)) for label in labels} for labels in settings)
+    return [positive or own_labels(tag, relations), *others]
+
+
+def own_labels(tag: Tag, relations: Relations) -> set[str]:
+    return {relations.canonical(normalise(tag.name)), folder_label(tag.name)}
+
+
+def label(tag: Tag, catalog: Catalog, relations: Relations) -> Labels:
+    names, ignored, hard = labels_used(tag, relations)
+    warnings = []
+    kept = ~catalog.mask(catalog.having, ignored)
+    positive = catalog.mask(catalog.having, names) & kept
+    given = catalog.mask(catalog.lacking, names | own_labels(tag, relations)) & kept
+    if (both := positive & given).any():
+        warnings.append(
+            f"{both.sum()} images are both positive and negative, and are left out: "
+            + ", ".join(catalog.places[image][1] for image in np.flatnonzero(both)[:5])
+        )
+    drawable, free = np.zeros_like(positive), kept & ~positive & ~given
+    for labelled, vocabulary in zip(catalog.labelled, catalog.vocabularies, strict=True):
+        if not vocabulary.isdisjoint(names):
+            drawable |= labelled & free
+    if positive.any() and not (drawable | given).any():
+        drawable = np.logical_or.reduce(catalog.labelled) & free
+        if drawable.any():
+            warnings.append("its negatives come from sources that never use the tag, so some may show it")
+    warnings += [f'no image has the label "{name}"' for name in sorted(ignored | hard) if name not in catalog.having]
+    return Labels(positive & ~both, given & ~both, drawable, catalog.mask(catalog.having, hard), warnings)
+
+
+def _mix(values: np.ndarray, salt: int) -> np.ndarray:
+    """SplitMix64's finaliser, as a number in [0, 1)."""
+    z = values + np.uint64(salt * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = (z ^ (z >> np.uint64(shift))) * np.uint64(factor)
+    return ((z ^ (z >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
+
+
+class Splitter:
+    """Neither hash covers the tag, so tags draw the same negatives where they can, and fewer images are extracted."""
+
+    def __init__(self, catalog: Catalog, relations: Relations) -> None:
+        self._catalog, self._relations = catalog, relations
+        self._bits = np.frombuffer(bytes.fromhex("".join(catalog.hashes)), "<u8").reshape(-1, 2)
+        self._seed: int | None = None
+
+    def split(self, tag: Tag) -> Split:
+        self._use_seed(tag.seed)
+        labels = label(tag, self._catalog, self._relations)
+        negative = labels.given | labels.drawable
+        side = self._sides(tag, labels.positive, negative)
+        positives = list(self._in_order(labels.positive, side))
+        positives = _cap(tag, positives)
+        drawn = list(self._in_order(labels.drawable, side))
+        sides = []
+        for number, given in enumerate(self._in_order(labels.given, side)):
+            ratio = (number == TEST and tag.test_negatives_per_positive) or tag.negatives_per_positive
+            count = max(round(ratio * len(positives[number])), tag.validation_samples * (number == VALIDATION))
+            pool = drawn[number]
+            if tag.hard_negatives:
+                pool = pool[np.argsort(~labels.hard[pool], kind="stable")]
+            chosen = np.concatenate([given, pool[: max(0, count - len(given))]])
+            sides.append((np.sort(positives[number]), np.sort(chosen)))
+        digest = hashlib.sha256()
+        for images in (images for pair in sides for images in pair):
+            digest.update(len(images).to_bytes(8, "little") + self._bits[images].tobytes())
+        found = int(np.count_nonzero(labels.positive))
+        return Split(
+            sides=sides,
+            digest=digest.hexdigest()[:16],
+            prevalence=found / (found + int(np.count_nonzero(negative))) if labels.drawable.any() else None,
+            capped=sum(map(len, positives)) < found,
+            warnings=labels.warnings,
+            suggestions=[] if found else nearest(normalise(tag.name), set[str]().union(*self._catalog.vocabularies)),
+        )
+
+    def _use_seed(self, seed: int) -> None:
+        if seed != self._seed:
+            self._seed = seed
+            self._place = _mix(self._bits[self._catalog.groups, 0], 2 * seed + 1)  # One number for a whole group.
+            self._by_place = np.argsort(self._place, kind="stable")
+            self._by_draw = np.argsort(_mix(self._bits[:, 1], 2 * seed + 2), kind="stable")
+
+    def _sides(self, tag: Tag, *classes: np.ndarray) -> np.ndarray:
+        """Low places validate and high ones test. More images can only lower the place up to which a class tops up."""
+        place, groups = self._place, self._catalog.groups
+        side = np.zeros(len(place), np.int8)
+        side[self._by_place[: np.searchsorted(place, tag.validation_fraction, sorter=self._by_place)]] = VALIDATION
+        tested = np.searchsorted(place, 1 - tag.test_fraction, sorter=self._by_place)
+        side[self._by_place[tested:]] = TEST
+        topped_up = np.zeros(len(place), bool)
+        for members in classes:
+            lowest = self._by_place[np.flatnonzero(members.take(self._by_place[:tested]))[: tag.validation_samples]]
+            topped_up[groups[lowest]] = True
+        side[topped_up.take(groups)] = VALIDATION
+        return side
+
+    def _in_order(self, mask: np.ndarray, side: np.ndarray) -> Iterator[np.ndarray]:
+        """The masked images of each side, in the order in which they are drawn."""
+        images = self._by_draw.compress(mask.take(self._by_draw)) if mask.any() else self._by_draw[:0]
+        sides = side.take(images)
+        return (images.compress(sides == number) for number in range(len(SIDES)))
+
+
+def _cap(tag: Tag, positives: list[np.ndarray]) -> list[np.ndarray]:
+    """max_positives covers all sides. Validation and test keep their share of it, and training takes the rest."""
+    most = tag.max_positives
+    if most is None or sum(map(len, positives)) <= most:
+        return positives
+    test = positives[TEST][: round(most * tag.test_fraction)]
+    share = max(tag.validation_samples, round(most * tag.validation_fraction), most - len(test) - len(positives[TRAIN]))
+    validation = positives[VALIDATION][: min(share, most - len(test))]
+    return [positives[TRAIN][: most - len(test) - len(validation)], validation, test]
