@@ -9,6 +9,7 @@ from torch import Tensor
 from jtp_dist.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_CACHE_LINE = 64
 
 
 def choose_device(asked: str, local_rank: int = 0) -> torch.device:
@@ -53,6 +54,15 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work that is queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def large_zeros(rows: int, columns: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """On a CPU the memory is NumPy's, which asks the kernel for huge pages: they are several times cheaper to touch."""
+    if device.type != "cpu":
+        return torch.zeros(rows, columns, device=device, dtype=dtype)
+    size = rows * columns * dtype.itemsize
+    memory = torch.from_numpy(np.zeros(size + _CACHE_LINE, np.uint8))
+    return memory[-memory.data_ptr() % _CACHE_LINE :][:size].view(dtype).view(rows, columns)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

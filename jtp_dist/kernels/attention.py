@@ -1,5 +1,6 @@
 """Attention over a batch of cached features, for queries that are folded into feature space."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,11 +13,17 @@ class Batch:
     """Some images of a buffer of features, with their cached key scales [patches, heads]."""
 
     def __init__(self, ragged: Ragged, key_scale: Tensor) -> None:
-        self.ragged, self.count = ragged, len(ragged.starts)
-        outside = ragged.rows >= (ragged.starts + ragged.lengths)[:, None]
-        # Both broadcast over [images, longest, candidates, heads].
-        self.scale = key_scale.index_select(0, ragged.rows.flatten()).view(self.count, ragged.longest, 1, -1)
-        self.bias = torch.where(outside, -torch.inf, 0.0)[:, :, None, None]
+        self.ragged, self.key_scale, self.count = ragged, key_scale, len(ragged.starts)
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """It and `bias` broadcast over [images, longest, candidates, heads]."""
+        return self.key_scale.index_select(0, self.ragged.rows.flatten()).view(self.count, self.ragged.longest, 1, -1)
+
+    @cached_property
+    def bias(self) -> Tensor:
+        outside = self.ragged.rows >= (self.ragged.starts + self.ragged.lengths)[:, None]
+        return torch.where(outside, -torch.inf, 0.0)[:, :, None, None]
 
     def attend(self, u: Tensor) -> Tensor:
         """Σ softmax(key_scale · (x · u)) x, from [groups, candidates, heads, width] to [images, the same].

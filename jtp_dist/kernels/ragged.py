@@ -39,38 +39,15 @@ class Ragged(ABC):
 
 
 class TorchRagged(Ragged):
-    """Large images on a CPU are multiplied where they lie. Otherwise one gather and batched products cost less."""
-
-    _IN_PLACE_FROM = 200_000  # Numbers in the longest image.
-
-    @cached_property
-    def _in_place(self) -> bool:
-        return self.x.device.type == "cpu" and self.longest * self.x.shape[1] >= self._IN_PLACE_FROM
-
-    @cached_property
-    def _images(self) -> list[Tensor]:
-        # oneDNN compiles a kernel for each shape, so lengths are rounded up into the rows that follow.
-        spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
-        return [self.x[start : start + length + -length % ROW_MULTIPLE] for start, length in spans]
+    """One gather of the batch, then batched products. by_image.py does without the gather where that pays."""
 
     @cached_property
     def _gathered(self) -> Tensor:
         return self.x.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
 
     def scores(self, w: Tensor) -> Tensor:
-        count = len(self.starts)
-        if not self._in_place:
-            grouped = self._gathered.to(w.dtype).view(len(w), -1, w.shape[2])
-            return torch.bmm(grouped, w.mT).view(count, self.longest, -1)
-        out, columns = w.new_zeros(count, self.longest, w.shape[1]), w.mT.contiguous()
-        for number, image in enumerate(self._images):
-            torch.mm(image.to(w.dtype), columns[number * len(w) // count], out=out[number, : len(image)])
-        return out
+        grouped = self._gathered.to(w.dtype).view(len(w), -1, w.shape[2])
+        return torch.bmm(grouped, w.mT).view(len(self.starts), self.longest, -1)
 
     def pool(self, p: Tensor) -> Tensor:
-        if not self._in_place:
-            return torch.bmm(p.mT, self._gathered.to(p.dtype))
-        out = p.new_empty(len(p), p.shape[2], self.x.shape[1])
-        for number, image in enumerate(self._images):
-            torch.mm(p[number, : len(image)].T, image.to(p.dtype), out=out[number])
-        return out
+        return torch.bmm(p.mT, self._gathered.to(p.dtype))

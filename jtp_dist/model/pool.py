@@ -4,6 +4,9 @@ Heads are float32 [tags, candidates, rows, pooled], as they are served. A batch 
 equally many for each. Products run in the compute type, and all else in float32.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,11 +27,11 @@ class Pool:
         self._values = values.mT.contiguous()
         if self.gated:
             self._norm = weights.get("attn_pool.ff_norm.weight"), weights.get("attn_pool.ff_norm.bias")
-            self._first = linear("ff_in"), linear("ff_out")
+            self._last = linear("ff_in"), linear("ff_out")
         else:
             self._first = linear("ff.proj_in"), linear("ff.proj_out")
             self._ask, self._answer = linear("mid_blocks.0.q_proj"), linear("mid_blocks.0.o_proj")
-            self._second = linear("mid_blocks.0.ff.proj_in"), linear("mid_blocks.0.ff.proj_out")
+            self._last = linear("mid_blocks.0.ff.proj_in"), linear("mid_blocks.0.ff.proj_out")
 
     def served(self, trained: Tensor) -> Tensor:
         """Trained weights [..., rows, pooled] as a head. JTP-3 trains its query through rms."""
@@ -40,38 +43,53 @@ class Pool:
 
     def logits(self, heads: Tensor, batch: Batch) -> Tensor:
         """[tags, images, candidates]."""
-        return self.read_out(self.pooled(heads[:, :, 0], batch), heads[:, None, :, 1:])
-
-    def read_out(self, x: Tensor, outputs: Tensor) -> Tensor:
-        """Pooled vectors [..., pooled] and output weights [..., rows - 1, pooled] to logits [...]."""
-        y = (x[..., None, :] * outputs).sum(-1)
-        return F.silu(y[..., 0]) * y[..., 1] if self.gated else y[..., 0]
+        x = self._attended(heads[:, :, 0], partial(self._attend, batch=batch))
+        return self._read_out(x.unflatten(0, (len(heads), -1)), heads[:, :, 1:])
 
     def pooled(self, queries: Tensor, batch: Batch) -> Tensor:
         """Queries [tags, candidates, pooled] to what the output weights see: [tags, images, candidates, pooled]."""
-        x = self.feed_forward(self._attend(queries, batch))
-        if not self.gated:
-            x = self.second_feed_forward(x, self._attend(self.second_queries(x), batch))
-        return x.unflatten(0, (len(queries), -1))
+        x = self._attended(queries, partial(self._attend, batch=batch))
+        return self._feed_forward(x, *self._last).unflatten(0, (len(queries), -1))
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return self._gated_layer(x.float(), *self._first)
+    def logits_through(self, heads: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        """Heads [count, rows, pooled] on one image, under another attention from [count, pooled] to the same."""
+        x = self._feed_forward(self._attended(heads[:, 0], attend), *self._last)
+        return self._logit((x[:, None] * heads[:, 1:]).sum(-1))
 
-    def second_queries(self, x: Tensor) -> Tensor:
-        return self.rms(self._ask(x).float())
+    def _read_out(self, x: Tensor, outputs: Tensor) -> Tensor:
+        """The last feed-forward and the logit, of x [tags, images, candidates, pooled].
 
-    def second_feed_forward(self, x: Tensor, attended: Tensor) -> Tensor:
-        return self._gated_layer(x + self._answer(attended), *self._second)
+        `outputs` is [tags, candidates, rows - 1, pooled]. The layer's second matrix is folded into them, so that it
+        meets one or two rows for each head, and not one for each image.
+        """
+        up, down = self._last
+        direct = torch.einsum("ticp,tcrp->ticr", x, outputs)
+        through = torch.einsum("tich,tcrh->ticr", self._hidden(x, up).float(), down.transposed(outputs).float())
+        return self._logit(direct + through)
 
     def rms(self, x: Tensor) -> Tensor:
         """Over each attention head's numbers."""
         size = self.base.sizes.head_size
         return F.rms_norm(x.unflatten(-1, (-1, size)), (size,), eps=EPS).flatten(-2)
 
-    def _gated_layer(self, x: Tensor, up: Frozen, down: Frozen) -> Tensor:
+    def _attended(self, queries: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        """All that comes before the last feed-forward."""
+        x = attend(queries).float()
+        if self.gated:
+            return x
+        x = self._feed_forward(x, *self._first)
+        return x + self._answer(attend(self.rms(self._ask(x).float())))
+
+    def _feed_forward(self, x: Tensor, up: Frozen, down: Frozen) -> Tensor:
+        return x + down(self._hidden(x, up))
+
+    def _hidden(self, x: Tensor, up: Frozen) -> Tensor:
         weight, bias = self._norm if self.gated else (None, None)
         a, b = up(F.layer_norm(x, x.shape[-1:], weight, bias, EPS)).chunk(2, -1)
-        return x + down((F.silu(a) if self.gated else F.softplus(a)) * b)
+        return (F.silu(a) if self.gated else F.softplus(a)) * b
+
+    def _logit(self, y: Tensor) -> Tensor:
+        return F.silu(y[..., 0]) * y[..., 1] if self.gated else y[..., 0]
 
     def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
         """[groups, candidates, pooled] to [images, candidates, pooled]."""

@@ -30,10 +30,4 @@ class UnfoldedPool:
         def attend(queries: Tensor) -> Tensor:
             return F.scaled_dot_product_attention(by_head(queries), keys, values)[0].transpose(0, 1).flatten(1)
 
-        logits = []
-        for some in heads.split(_HEADS_AT_ONCE):
-            x = pool.feed_forward(attend(some[:, 0]))
-            if not pool.gated:
-                x = pool.second_feed_forward(x, attend(pool.second_queries(x)))
-            logits.append(pool.read_out(x, some[:, 1:].float()))
-        return torch.cat(logits)
+        return torch.cat([pool.logits_through(some.float(), attend) for some in heads.split(_HEADS_AT_ONCE)])

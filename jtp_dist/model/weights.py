@@ -61,7 +61,10 @@ class Frozen:
     @cached_property
     def transposed(self) -> "Frozen":
         assert not self._gelu, "only the trunk has GELU, and nothing is trained through it"
-        return Frozen((self._weight.to_dense() if self._packed else self._weight).T)
+        other = Frozen((self._weight.to_dense() if self._packed else self._weight).T)
+        if self._bias is None:
+            other.transposed = self
+        return other
 
 
 def _can_pack(weight: Tensor) -> bool:

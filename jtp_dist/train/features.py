@@ -11,7 +11,8 @@ from torch import Tensor
 from jtp_dist import stop
 from jtp_dist.cache.extraction import ahead
 from jtp_dist.cache.shards import Sample
-from jtp_dist.compute import upload
+from jtp_dist.compute import large_zeros, upload
+from jtp_dist.kernels import by_image
 from jtp_dist.kernels.attention import Batch
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
 from jtp_dist.model.base import Sizes
@@ -48,10 +49,10 @@ class Features:
         self._numbers = {image: number for number, image in enumerate(patches)}
         self._lengths = np.array(list(patches.values()), np.int64)
         self.at_once = at_once
-        self._half = max(budget // layout.patch_bytes // 2, at_once * int(self._lengths.max()))
-        self.resident = self._lengths.sum() <= 2 * self._half
+        self._half = max(budget // layout.patch_bytes // 2, at_once * int(self._lengths.max(initial=0)))
+        self.resident = int(self._lengths.sum()) <= 2 * self._half
         rows = (int(self._lengths.sum()) if self.resident else 2 * self._half) + layout.longest
-        self._x = torch.zeros(rows, layout.sizes.width, device=layout.device, dtype=layout.dtype)
+        self._x = large_zeros(rows, layout.sizes.width, layout.device, layout.dtype)
         self._key_scale = torch.zeros(rows, layout.sizes.heads, device=layout.device)
         self._starts = np.zeros(len(patches), np.int64)
         if self.resident:
@@ -62,7 +63,8 @@ class Features:
 
     def batch(self, spans: Tensor) -> Batch:
         """`spans` is [2, images]: starts and lengths."""
-        return Batch(self._layout.backend(self._x, spans[0], spans[1], self._layout.longest), self._key_scale)
+        ragged = self._layout.backend(self._x, spans[0], spans[1], self._layout.longest)
+        return (by_image.BatchByImage if by_image.suits(ragged) else Batch)(ragged, self._key_scale)
 
     def batches(self, numbers: np.ndarray) -> Iterator[Batch]:
         """These images in order, a few at a time."""
