@@ -1,0 +1,94 @@
+"""What a benchmark is given and what it reports. Nothing here imports torch until a result is made."""
+
+import platform
+import resource
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from jtp_dist.stored import Value
+from jtp_dist.version import VERSION
+
+
+class Rate(Value):
+    """Work per second: the median of the rounds, and their slowest and fastest."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, work: float, seconds: Sequence[float]) -> "Rate":
+        rates = [work / each for each in seconds]
+        return cls(median=statistics.median(rates), low=min(rates), high=max(rates))
+
+
+class Result(Value):
+    name: str
+    base: str | None = None
+    ratio: float | None = None
+    unit: str = ""  # Of both rates.
+    rate: Rate | None = None
+    baseline_rate: Rate | None = None
+    share_of_limit: float | None = None  # The least time that the device's measured rates allow, over the time taken.
+    sizes: dict[str, int | float] = {}
+    extra: dict[str, Any] = {}
+    device: str
+    type: str
+    baseline_type: str | None = None
+    threads: int
+    peak_memory: int  # Bytes: the most that the process has held so far, for the baseline too.
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str  # As --device gives it.
+    bases: tuple[str, ...]
+    quick: bool  # Tiny sizes, whose timings mean nothing.
+    folder: Path  # Scratch space, shared by the benchmarks of one run and removed after it.
+
+    def result(self, name: str, **figures: Any) -> Result:
+        """A result with the facts of this machine filled in. `figures` are other fields, or override those."""
+        import torch
+
+        from jtp_dist.compute import choose_device, choose_dtype
+
+        device = choose_device(self.device)
+        facts = {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+            "type": type_name(choose_dtype(device)),
+            "threads": torch.get_num_threads(),
+            "peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory(),
+            "versions": _versions(),
+        }
+        return Result.model_validate({"name": name} | facts | figures)
+
+
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def peak_host_memory() -> int:
+    """Bytes. On Linux, getrusage would count the parent's peak as a new process's own."""
+    if kilobytes := _field(Path("/proc/self/status"), "VmHWM"):
+        return int(kilobytes.split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _processor() -> str:
+    return _field(Path("/proc/cpuinfo"), "model name") or platform.processor() or platform.machine()
+
+
+def _field(path: Path, name: str) -> str | None:
+    lines = path.read_text().splitlines() if path.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), None)
+
+
+def _versions() -> dict[str, str]:
+    found = {each.name: each.version for name in ("torch", "triton") for each in metadata.distributions(name=name)}
+    return {"jtp_dist": VERSION, "python": platform.python_version()} | found

@@ -1,0 +1,119 @@
+"""The training step beside the straightforward one: for one head, a pack of tags, and one tag's candidates."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jtp_dist.bench import baselines, timing, workload
+from jtp_dist.bench.result import Options, Rate, Result, type_name
+from jtp_dist.cache.store import Store
+from jtp_dist.compute import choose_device, choose_dtype, upload
+from jtp_dist.manifest.settings import Recipe
+from jtp_dist.model.base import JTP3, Base
+from jtp_dist.train import optim
+from jtp_dist.train.features import Features
+from jtp_dist.train.kit import Kit
+from jtp_dist.train.step import Stepper
+
+BATCH = 16
+_ROUNDS = 7
+_IMAGES = 128  # Far more than a cache holds, and enough that the tags of a pack share none within a step.
+_HEAD_STEPS = 16  # In a round, so that it lasts about as long as one step of the baseline.
+
+
+def step(options: Options) -> Iterator[Result]:
+    return (_measure(options, "step", base, tags=1, candidates=1) for base in options.bases)
+
+
+def pack(options: Options) -> Iterator[Result]:
+    return (_measure(options, "pack", base, tags=8, candidates=1) for base in options.bases)
+
+
+def candidates(options: Options) -> Iterator[Result]:
+    return (_measure(options, "candidates", base, tags=1, candidates=4) for base in options.bases)
+
+
+class Steps:
+    """The trainer's steps with nothing around them: features are resident, and nothing is validated or saved."""
+
+    def __init__(self, kit: Kit, store: Store, tags: int, candidates: int) -> None:
+        patches = {image: store.slot(image).patches for image in workload.image_names(_IMAGES)}
+        budget = 2 * sum(patches.values()) * kit.layout.patch_bytes
+        self.features = Features(store.read, patches, kit.layout, budget, tags * BATCH)
+        self._stepper, self._device = Stepper(kit.pool, self.features), kit.layout.device
+        heads = torch.randn(tags * candidates, *kit.pool.base.head_shape, generator=torch.Generator().manual_seed(0))
+        heads[:, 1:] /= heads.shape[2] ** 0.5
+        self.state = optim.begin(heads.to(self._device), kit.layout.dtype)
+        self.recipes = [Recipe(lr=1e-4 * (1 + number % candidates)) for number in range(len(heads))]
+        self.targets = (torch.arange(BATCH, device=self._device) % 2).float().repeat(1, tags, 1)
+        self._done = 0
+
+    def images(self, step: int) -> np.ndarray:
+        count = self.targets.numel()
+        return (np.arange(count) + step * count) % _IMAGES
+
+    def take(self, count: int) -> None:
+        tables = [optim.coefficients(recipe, self._done, count, self._done + count) for recipe in self.recipes]
+        with closing(self.features.spans([self.images(self._done + number) for number in range(count)])) as spans:
+            inputs = zip(spans, [self.targets] * count, upload(np.stack(tables, 1), self._device), strict=True)
+            self._done += sum(1 for _ in self._stepper.run(self.state, inputs))
+
+
+def _measure(options: Options, name: str, base_name: str, tags: int, candidates: int) -> Result:
+    device, base = choose_device(options.device), workload.base(options, base_name)
+    dtype, plain_dtype = choose_dtype(device), timing.fastest_type(device, options.quick)
+    patches, heads = 32 if options.quick else 1024, tags * candidates
+    folder = options.folder / f"steps-{base_name}"
+    store = Store(folder) if folder.exists() else workload.store(folder, base, [patches] * _IMAGES)
+    steps = Steps(Kit(base, device, dtype, patches, "auto"), store, tags, candidates)
+
+    # The baseline steps the last head, on a batch that is ready for it.
+    plain = baselines.PlainPool(base, device, plain_dtype)
+    optimizer = baselines.PlainScheduleFree(steps.state.weights[-1, optim.Y], steps.recipes[-1])
+    images = next(steps.features.batches(steps.images(0)[-BATCH:])).images()
+    x, valid = baselines.pad([image.to(plain_dtype) for image in images], patches)
+
+    def plain_step() -> Tensor:
+        return baselines.plain_step(plain, optimizer, x, valid, steps.targets[0, -1])
+
+    steps.take(1)
+    # Schedule-free AdamW has no momentum, so that slot holds the gradient. The query's is far smaller than the rest.
+    rows = zip(steps.state.weights[-1, optim.MOMENTUM], plain_step(), strict=True)
+    difference = max(timing.require_same("the gradient", *row, dtype, plain_dtype) for row in rows)
+
+    count, limit = _HEAD_STEPS // heads, timing.Limit(device, dtype, options.quick)
+    works = [plain_step, lambda: steps.take(count), limit.sample]
+    theirs, ours, _ = timing.alternate(works, device, 1 if options.quick else _ROUNDS)
+    operations, numbers = _work(base, patches, tags, candidates)
+    return options.result(
+        name,
+        base=base_name,
+        ratio=timing.ratio(ours, theirs) * count * heads,
+        unit="head-steps/s",
+        rate=Rate.of(count * heads, ours),
+        baseline_rate=Rate.of(1, theirs),
+        baseline_type=type_name(plain_dtype),
+        share_of_limit=limit.share(count * operations, count * numbers * dtype.itemsize, ours),
+        sizes={"batch": BATCH, "patches": patches, "tags": tags, "candidates": candidates} | vars(base.sizes),
+        extra={"gradient_difference": difference} | limit.figures(),
+    )
+
+
+def _work(base: Base, patches: int, tags: int, candidates: int) -> tuple[int, int]:
+    """A step's floating-point operations in products, and the numbers that it must read from memory.
+
+    The backward pass does as much of either as the forward pass.
+    """
+    sizes, heads = base.sizes, tags * candidates
+    rounds, rows = 1 if base.architecture == JTP3 else 2, heads * BATCH
+    features = tags * BATCH * patches * sizes.width
+    projection, down = sizes.pooled * sizes.width, sizes.pooled * sizes.hidden
+    # Each frozen matrix's size, with the rows that meet it: keys, values and the last feed-forward.
+    matrices = [(projection, heads), (projection, rows), (2 * down, rows), (down, heads * (base.head_shape[0] - 1))]
+    if rounds == 2:
+        matrices.append((3 * down + 2 * sizes.pooled**2 + 2 * projection, rows))
+    products = rounds * 2 * features * candidates * sizes.heads + sum(size * met for size, met in matrices)
+    return 4 * products, 2 * (rounds * features + sum(size for size, _ in matrices))

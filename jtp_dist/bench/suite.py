@@ -1,0 +1,60 @@
+"""The benchmarks by name, and their results as a table. Importing this does not import torch."""
+
+import pkgutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from jtp_dist.bench.result import Options, Rate, Result
+from jtp_dist.errors import InputError
+
+# Each function takes the Options and yields Results.
+BENCHMARKS = {
+    "step": "jtp_dist.bench.steps:step",
+    "pack": "jtp_dist.bench.steps:pack",
+    "candidates": "jtp_dist.bench.steps:candidates",
+    "extract": "jtp_dist.bench.extract:extract",
+    "loop": "jtp_dist.bench.loop:loop",
+    "memory": "jtp_dist.bench.memory:memory",
+}
+NAMES = tuple(BENCHMARKS)
+BASES = ("jtp3", "hydra35")
+
+
+def run(names: Sequence[str], device: str = "auto", bases: Sequence[str] = BASES, quick: bool = False) -> list[Result]:
+    """Without names, or without bases, all of them."""
+    for kind, asked, known in (("benchmark", names, NAMES), ("base", bases, BASES)):
+        if unknown := [name for name in asked if name not in known]:
+            raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
+    with tempfile.TemporaryDirectory(prefix="jtp-dist-bench-") as folder:
+        options = Options(device=device, bases=tuple(bases or BASES), quick=quick, folder=Path(folder))
+        return [result for name in names or NAMES for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]
+
+
+def table(results: Sequence[Result]) -> str:
+    rows = [("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")]
+    for result in results:
+        ratio = "" if result.ratio is None else f"{result.ratio:.2f}x"
+        share = "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}"
+        rates = _rate(result.rate), _rate(result.baseline_rate)
+        rows.append((result.name, result.base or "", ratio, *rates, result.unit, share))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    notes = [
+        f"{' '.join(filter(None, (result.name, result.base)))}: "
+        + ", ".join(f"{key.replace('_', ' ')} {_figure(value)}" for key, value in result.extra.items())
+        for result in results
+        if result.extra
+    ]
+    machines = dict.fromkeys(f"{result.device}, {result.type}, {result.threads} threads" for result in results)
+    return "\n\n".join("\n".join(part) for part in (lines, notes, machines) if part)
+
+
+def _rate(rate: Rate | None) -> str:
+    return f"{_figure(rate.median)} ({_figure(rate.low)}-{_figure(rate.high)})" if rate else ""
+
+
+def _figure(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return " ".join(map(_figure, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,89 @@
+"""Timing in alternation, and the device's own rates, which set the limit."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from jtp_dist.compute import large_zeros
+from jtp_dist.errors import JtpDistError
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    began = now()
+    work()
+    return now() - began
+
+
+def alternate(works: list[Callable[[], object]], device: torch.device, rounds: int) -> list[list[float]]:
+    """Each work's seconds, round by round. Taking turns, they meet the same noise from the rest of the machine."""
+    by_round = [[seconds(work, device) for work in works] for _ in range(rounds)]
+    return [list(times) for times in zip(*by_round, strict=True)]
+
+
+def ratio(ours: list[float], baseline: list[float]) -> float:
+    """The median, over rounds, of the baseline's time over ours."""
+    return statistics.median(theirs / own for own, theirs in zip(ours, baseline, strict=True))
+
+
+def require_same(what: str, found: Tensor, wanted: Tensor, *dtypes: torch.dtype) -> float:
+    """The difference's norm, relative to the baseline's. `dtypes` are the types that either has passed through."""
+    found, wanted = found.detach().float().cpu(), wanted.detach().float().cpu()
+    difference = float((found - wanted).norm() / wanted.norm())
+    if not difference <= (1e-4 if set(dtypes) == {torch.float32} else 3e-2):
+        raise JtpDistError(f"bench: {what} differs from the baseline's by {difference:.2g}. Please report this.")
+    return difference
+
+
+class Limit:
+    """The device's matrix rate and memory bandwidth. `sample` is called in turn with the work that they bound."""
+
+    _REPEATS = 3
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, quick: bool) -> None:
+        side = 64 if quick else 8192 if device.type == "cuda" else 2048
+        self._device = device
+        self._left, self._right, self._product = torch.randn(3, side, side, device=device, dtype=dtype)
+        # 512 MiB, far more than a cache holds. It is written to, so that its pages exist.
+        self._memory = large_zeros(64 if quick else 2**17, 1024, device, torch.float32).fill_(1)
+        self._matrix: list[float] = []
+        self._bandwidth: list[float] = []
+
+    def sample(self) -> None:
+        def rate(amount: int, work: Callable[[], object]) -> float:
+            return amount / statistics.median(seconds(work, self._device) for _ in range(self._REPEATS))
+
+        self._matrix.append(
+            rate(2 * len(self._left) ** 3, lambda: torch.mm(self._left, self._right, out=self._product))
+        )
+        self._bandwidth.append(rate(self._memory.nbytes, lambda: self._memory @ self._memory[0]))
+
+    @property
+    def matrix_rate(self) -> float:
+        return statistics.median(self._matrix)
+
+    def share(self, operations: float, traffic: float, times: list[float]) -> float:
+        """The larger of arithmetic over the matrix rate and bytes over the bandwidth, as a share of the time taken."""
+        rounds = zip(self._matrix, self._bandwidth, times, strict=True)
+        return statistics.median(max(operations / rate, traffic / width) / taken for rate, width, taken in rounds)
+
+    def figures(self) -> dict[str, float]:
+        return {"matrix_GFLOP/s": self.matrix_rate / 1e9, "bandwidth_GB/s": statistics.median(self._bandwidth) / 1e9}
+
+
+def fastest_type(device: torch.device, quick: bool) -> torch.dtype:
+    """For a baseline, nearly all of which is large matrix products."""
+    side = 64 if quick else 4096 if device.type == "cuda" else 768
+
+    def cost(dtype: torch.dtype) -> float:
+        matrix = torch.randn(side, side, device=device, dtype=dtype)
+        return min(seconds(lambda: matrix @ matrix.T, device) for _ in range(5))
+
+    return min((torch.float32, torch.bfloat16), key=cost)
