@@ -1,0 +1,75 @@
+"""Peak memory as a tag's features grow from one to ten times the budget. Each size trains in a fresh process."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from jtp_dist.bench import workload
+from jtp_dist.bench.result import Options, Result, peak_host_memory
+from jtp_dist.bench.steps import BATCH
+from jtp_dist.cache.store import Store
+from jtp_dist.compute import choose_device
+from jtp_dist.errors import JtpDistError
+from jtp_dist.manifest.settings import TrainSettings
+from jtp_dist.model.base import Base
+from jtp_dist.train.packs import Packer
+
+_FITTING = 128  # Images in the budget.
+_VALIDATION = 16
+
+
+def memory(options: Options) -> Iterator[Result]:
+    return (_measure(options, base) for base in options.bases)
+
+
+def _measure(options: Options, base_name: str) -> Result:
+    base, folder = workload.base(options, base_name), options.folder / f"memory-{base_name}"
+    patches, multiples = (32, [2]) if options.quick else (256, [1, 2, 5, 10])
+    workload.store(folder / "cache", base, [patches] * (_FITTING * multiples[-1]))
+    found = []
+    for multiple in multiples:
+        arguments = map(str, (base.path, folder, options.device, patches, multiple))
+        child = subprocess.run([sys.executable, "-m", __name__, *arguments], capture_output=True, text=True)
+        if child.returncode:
+            raise JtpDistError(f"bench: training on {multiple} times the budget failed:\n{child.stderr}")
+        found.append(json.loads(child.stdout))
+    budgets, peaks, rates = zip(*found, strict=True)
+    return options.result(
+        "memory",
+        base=base_name,
+        ratio=peaks[-1] / peaks[0],
+        peak_memory=max(peaks),
+        sizes={"budget": budgets[0], "patches": patches} | vars(base.sizes),
+        extra={
+            "budget_MiB": budgets[0] >> 20,
+            "times_the_budget": multiples,
+            "peak_MiB": [peak >> 20 for peak in peaks],
+            "head-steps/s": list(rates),
+        },
+    )
+
+
+def _train(base: Base, folder: Path, device: torch.device, patches: int, multiple: int) -> tuple[int, int, float]:
+    """One epoch. Returns the budget and the peak in bytes, and steps per second from the shards to the result."""
+    packer = Packer(base, Store(folder / "cache"), device, patches, TrainSettings(), budget=0)
+    kit = packer.kit()
+    packer.budget = _FITTING * patches * kit.layout.patch_bytes
+    images = workload.image_names(_FITTING * multiple)
+    task = workload.task(
+        folder, f"tag_{multiple}", images[_VALIDATION:], images[:_VALIDATION], max_epochs=1, batch=BATCH
+    )
+    began = time.perf_counter()
+    if failures := packer.train([task], lambda _: True):
+        raise JtpDistError(str(failures))
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()
+    return packer.budget, peak, task.epoch_steps / (time.perf_counter() - began)
+
+
+if __name__ == "__main__":
+    path, scratch, asked, *counts = sys.argv[1:]
+    print(json.dumps(_train(Base.open(Path(path)), Path(scratch), choose_device(asked), *map(int, counts))))
