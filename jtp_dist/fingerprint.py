@@ -1,6 +1,5 @@
 """The keys by which work is found again. None covers a path, a rank or the world size."""
 
-import hashlib
 import re
 import unicodedata
 from dataclasses import asdict
@@ -8,14 +7,10 @@ from typing import Any
 
 from jtp_dist.data.images import PREPROCESSING_VERSION, Preprocessing
 from jtp_dist.manifest.settings import Recipe, Tag
-from jtp_dist.stored import Value, canonical
+from jtp_dist.stored import Value, digest
 
 # Raise it when the same inputs would train another head.
 TRAINER_VERSION = 1
-
-
-def digest(*values: Any) -> str:
-    return hashlib.sha256(canonical(values)).hexdigest()[:16]
 
 
 def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:

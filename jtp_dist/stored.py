@@ -1,5 +1,6 @@
 """The JSON documents that a workspace stores. Each carries a format number and a checksum."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -19,6 +20,10 @@ class Value(BaseModel):
 def canonical(value: Any) -> bytes:
     """One spelling for one value. The standard library escapes file names that are not UTF-8; pydantic refuses them."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"), default=os.fspath).encode()
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(canonical(values)).hexdigest()[:16]
 
 
 def refuse_newer(found: int, known: int, path: Path) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from jtp_dist import files
 from jtp_dist.errors import InputError
-from jtp_dist.fingerprint import digest, slug
+from jtp_dist.fingerprint import slug
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.stored import Stored
+from jtp_dist.stored import Stored, digest
 
 
 class Marker(Stored):
@@ -45,6 +45,18 @@ class Workspace:
     @property
     def run_lock(self) -> Path:
         return self.root / "locks" / "run.lock"
+
+    @property
+    def hashes(self) -> Path:
+        return self.root / "hashes"
+
+    @property
+    def demo(self) -> Path:
+        return self.root / "demo"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
 
     def plan(self, plan_id: str) -> Path:
         return self.root / "plans" / plan_id

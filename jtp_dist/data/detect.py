@@ -48,7 +48,10 @@ def manifest_for(folder: Path) -> str:
 
     lines = ["# Check it with `jtp-dist plan FILE`, and train with `jtp-dist FILE`."]
     lines += [f"# {_escaped(note)}" for note in layout.notes]
-    lines += [f"model: {MODEL}", "sources:"]
+    lines.append(f"model: {MODEL}")
+    if Path.cwd().resolve().is_relative_to(root.resolve()):  # The default, beside the manifest, would be in the source.
+        lines.append(f"workspace: {_path(root.parent / f'{root.name}.workspace')}")
+    lines.append("sources:")
     for source, listing in layout.sources:
         images = f", images: {_path(listing.root)}" if source.kind == "table" else ""
         lines += [f"  # {_escaped(warning)}" for warning in listing.warnings]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from jtp_dist import files, machine, progress, stop
 from jtp_dist.data import images
 from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.fingerprint import digest
-from jtp_dist.stored import Stored
+from jtp_dist.stored import Stored, digest
 
 _DIGITS = 32
 _CHUNK = 256

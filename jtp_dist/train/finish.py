@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from jtp_dist.errors import InputError
 from jtp_dist.train import metrics
@@ -15,8 +14,9 @@ from jtp_dist.train.optim import SERVED, State
 from jtp_dist.train.run import Run, Task, state_arrays
 from jtp_dist.train.trainer import score
 
-# The cosine of two images' mean features, about the tag's own mean, from which they count as near-duplicates.
-_ALIKE = 0.98
+# A held-out image has a near-duplicate if, by mean features, its nearest training image is this much nearer than its
+# tenth nearest. A ratio, since distances mean something else on each base.
+_NEARER, _NEIGHBOURS = 0.2, 10
 _CONVINCING = 0.95
 
 
@@ -58,6 +58,9 @@ def result(run: Run, kit: Kit, features: Features) -> Checkpoint:
 
 def count_near_duplicates(task: Task, features: Features) -> int:
     means = torch.cat([batch.mean()[:, 0] for batch in features.batches(features.numbers(task.images))])
-    directions = F.normalize(means - means.mean(0), dim=1)
-    trained, held_out = directions[: len(task.train.images)], directions[len(task.train.images) :]
-    return sum(int(((some @ trained.T).amax(1) >= _ALIKE).sum()) for some in held_out.split(1024))
+    trained, held_out = (means - means.mean(0)).tensor_split([len(task.train.images)])
+    count = 0
+    for some in held_out.split(1024):
+        nearest = torch.cdist(some, trained).topk(min(_NEIGHBOURS, len(trained)), largest=False).values
+        count += int((nearest[:, 0] <= _NEARER * nearest[:, -1]).sum())
+    return count

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from jtp_dist.fingerprint import digest
+from jtp_dist.stored import digest
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.pool import Pool
 from jtp_dist.train import metrics

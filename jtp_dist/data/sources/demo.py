@@ -47,6 +47,9 @@ def draw(tags: tuple[str, ...], chance: random.Random) -> bytes:
     pen = ImageDraw.Draw(picture)
     cells = [(column * width / 3, row * height / 3) for row in range(3) for column in range(3)]
     chance.shuffle(cells)
+    for _ in range(3):  # Grey clutter, which no tag is about.
+        x, y, radius = chance.uniform(0, width), chance.uniform(0, height), chance.uniform(4, 12)
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), near((120, 120, 120), 6))
     for tag, (left, top) in zip(tags, cells, strict=False):
         if tag in SHAPES:
             colour, corners = SHAPES[tag]

@@ -1,0 +1,17 @@
+import argparse
+
+from jtp_dist.cli import flags, summary
+from jtp_dist.stages.plan import plan
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_manifest(parser, *flags.PLANNING)
+    parser.add_argument(
+        "--parts", type=flags.at_least(1), default=1, metavar="N", help="share the work out (default: 1)"
+    )
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    summary.show_plan(plan(flags.manifest(args), args.parts, flags.options(args)), args.json)
+    return 0

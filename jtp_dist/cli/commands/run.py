@@ -1,0 +1,29 @@
+import argparse
+
+from jtp_dist.cli import flags, summary
+from jtp_dist.stages.job import run_job
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
+    parser.add_argument(
+        "--wait",
+        type=flags.at_least(0),
+        default=0,
+        metavar="SECONDS",
+        help="wait this long for another run to leave the workspace (default: leave at once, with status 3)",
+    )
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    manifest = world.own(lambda: flags.manifest(args))
+    work, report = run_job(
+        manifest, flags.options(args), world, device=args.device, no_train=args.no_train, wait=args.wait
+    )
+    if world.rank:
+        return int(bool(report and report.failed))
+    if report:
+        return summary.show_release(report, work.workspace, args.json)
+    summary.show_extraction(work, args.json)
+    return 0

@@ -1,0 +1,78 @@
+"""The flags that commands share."""
+
+import argparse
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.load import load_manifest
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.stages.plan import Options
+
+log = logging.getLogger(__name__)
+
+_OPTIONAL: dict[str, dict[str, Any]] = {
+    "tags": {"action": "append", "default": [], "metavar": "A,B", "help": "only these tags (repeatable)"},
+    "device": {"default": "auto", "help": "auto (the default), cpu, cuda or cuda:N"},
+    "force": {"action": "store_true", "help": "train despite the sanity limits"},
+    "no-train": {"action": "store_true", "help": "stop after extracting, and publish nothing"},
+    "rebuild-cache": {"action": "store_true", "help": "extract every image again"},
+    "allow-shrink": {"action": "store_true", "help": "accept a source that has lost over half of its images"},
+}
+PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink")
+
+
+def add_manifest(parser: argparse.ArgumentParser, *used: str) -> None:
+    """The manifest and the shared flags. Those not `used` are accepted too, so that one set suits all stages."""
+    parser.add_argument("manifest", metavar="MANIFEST", help="the YAML file that describes the job")
+    for name, settings in _OPTIONAL.items():
+        flag = parser.add_argument(f"--{name}", **settings)
+        flag.help = flag.help if name in used else argparse.SUPPRESS
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key of the manifest, such as defaults.lr=3e-4 (repeatable)",
+    )
+    parser.add_argument("--workspace", metavar="DIR", help="use this workspace, not the manifest's")
+    add_json(parser)
+    parser.set_defaults(unused=[name for name in _OPTIONAL if name not in (*used, "device")])
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document on stdout")
+
+
+def add_plan(parser: argparse.ArgumentParser, part: bool) -> None:
+    parser.add_argument("--plan", required=True, metavar="ID", help="the ID that `plan` printed")
+    if part:
+        parser.add_argument("--part", type=at_least(0), metavar="K", help="from 0 (default: SLURM_ARRAY_TASK_ID)")
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f'"{text}" is not a whole number of {least} or more')
+        return int(text)
+
+    return number
+
+
+def manifest(args: argparse.Namespace) -> Manifest:
+    for name in args.unused:
+        if getattr(args, name.replace("-", "_")):
+            log.warning("--%s has no effect on this command", name)
+    return load_manifest(args.manifest, args.set, args.workspace)
+
+
+def options(args: argparse.Namespace) -> Options:
+    return Options(tags=args.tags, force=args.force, rebuild_cache=args.rebuild_cache, allow_shrink=args.allow_shrink)
+
+
+def part(args: argparse.Namespace) -> int:
+    if args.part is None and not os.environ.get("SLURM_ARRAY_TASK_ID", "").isdecimal():
+        raise InputError("--part is missing, and this is no task of a SLURM array. Give --part K.")
+    return int(os.environ["SLURM_ARRAY_TASK_ID"] if args.part is None else args.part)

@@ -1,0 +1,119 @@
+"""The one program behind `jtp-dist`, `python -m jtp_dist` and `torchrun -m jtp_dist`."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from jtp_dist import logs, stop
+from jtp_dist.cli import output
+from jtp_dist.errors import InputError, Stopped, explained
+from jtp_dist.version import VERSION
+from jtp_dist.world import World
+
+COMMANDS = {
+    "run": "Run all stages: plan, extract, train, gather. This is the default command",
+    "init": "Print a manifest for the labelled images in a folder, or else the demo",
+    "plan": "Freeze the work and print it",
+    "extract": "Extract the features of one part of a plan",
+    "train": "Train the tags of one part of a plan",
+    "gather": "Publish a plan's release",
+    "submit": "Plan, and queue the other stages on SLURM",
+    "status": "Show the current release, and what is done, running, failed or waiting",
+    "rollback": "Publish an earlier release's heads again",
+    "prune": "List or delete the cache, runs and releases that nothing needs",
+    "predict": "Print the current release's probabilities for images, as CSV",
+    "verify": "Score the published files as a client would, and compare with scores.csv",
+    "evaluate": "Show the current heads' figures at other resolutions",
+    "scan": "Score every source image, and list likely missing tags and suspect labels",
+    "bench": "Run the benchmarks, each beside its baseline",
+    "make-base": "Build a stand-in base from a public ViT",
+    "single": "Train one tag from folders, with the single-tag trainer's flags",
+}
+_ON_EVERY_RANK = ("run", "scan")  # Under torchrun, rank 0 runs any other command alone.
+_NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these at once.
+STATUS_FILE = "JTP_DIST_STATUS_FILE"  # torchrun turns every failure into 1, so launch/nightly.sh reads ours here.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words, world = list(sys.argv[1:] if argv is None else argv), World.from_environment()
+    for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):  # Tags and file names print in any locale.
+            stream.reconfigure(encoding="utf-8", errors=errors)
+    overview = not words or words[0] in ("-h", "--help", "--version")
+    name = words.pop(0) if words and words[0] in COMMANDS else "run"
+    if overview or name not in _ON_EVERY_RANK or {"-h", "--help"} & set(words):
+        if world.rank:
+            return 0
+        world = World()
+    if overview:
+        print(f"jtp-dist {VERSION}" if "--version" in words else _overview())
+        return 0 if words else InputError.exit_status
+    if name not in _NOTHING_TO_SAVE:
+        stop.on_signals()
+    with world.joined():
+        status = _run(name, words, world)
+        if world.local_rank == 0 and (path := os.environ.get(STATUS_FILE)):
+            with suppress(OSError):
+                Path(path).write_text(f"{status}\n")
+    return status
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
+    command = importlib.import_module(f"jtp_dist.cli.commands.{name.replace('-', '_')}")
+    parser = _Parser(prog=f"jtp-dist {name}", description=f"{COMMANDS[name]}.", allow_abbrev=False)
+    command.arguments(parser)
+    parser.set_defaults(main=command.main)
+    return parser
+
+
+def _run(name: str, words: list[str], world: World) -> int:
+    passed_on: list[str] = []
+    if name == "submit" and "--" in words:
+        words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
+    try:
+        args = parser_of(name).parse_intermixed_args(words, argparse.Namespace(passed_on=passed_on))
+        status: int = args.main(args, world)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As into `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Stopped.exit_status
+    except (Exception, KeyboardInterrupt) as error:
+        known = explained(error) if isinstance(error, Exception) else Stopped("stopped by SIGINT")
+    if world.rank == 0:
+        logs.say(f"error: {known}")
+        if "--json" in words:
+            output.document({"error": str(known), "status": known.exit_status})
+    return known.exit_status
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10} {text}" for name, text in COMMANDS.items())
+    return f"""\
+usage: jtp-dist MANIFEST [flags]
+       torchrun --nproc-per-node 8 -m jtp_dist MANIFEST [flags]
+       jtp-dist COMMAND ...
+
+Train and refresh JTP-3 and Hydra 3.5 tag extensions. To try it: jtp-dist init > tags.yaml && jtp-dist tags.yaml
+
+commands:
+{commands}
+
+`jtp-dist COMMAND --help` lists a command's flags, and `jtp-dist --version` prints the version.
+
+exit status:
+  0  done
+  1  some tag failed or was refused, and the rest were published
+  2  bad input or set-up, and nothing was changed
+  3  stopped before publishing; the same command goes on from there"""

@@ -1,0 +1,49 @@
+"""The gate: a new head is held back only if it is clearly worse than the published one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from jtp_dist.stored import Stored, digest
+from jtp_dist.train import metrics
+from jtp_dist.train.checkpoint import Checkpoint
+
+RIVAL = "rival.json"
+_CONFIDENCE = 0.95
+_LEAST_OF_A_CLASS = 10
+
+
+class Rival(Stored):
+    """A published head's logits on a new head's validation images."""
+
+    match: str
+    logits: list[float]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    held_because: str | None = None
+    warning: str | None = None
+
+
+def match_of(new: Checkpoint, published: Checkpoint) -> str:
+    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.side("validation").images)
+
+
+def judge(new: Checkpoint, published: Checkpoint, rival: Rival) -> Verdict:
+    """A paired, one-sided bootstrap on per-image loss, over the images that neither head was trained on."""
+    side, trained_on = new.side("validation"), set(published.side("train").images)
+    fair = np.array([image not in trained_on for image in side.images])
+    labels = side.labels[fair]
+    if (least := min(int(labels.sum()), int((1 - labels).sum()))) < _LEAST_OF_A_CLASS:
+        return Verdict(warning=f"promoted without the gate: one class has only {least} images to compare the heads on")
+    ours, theirs = (metrics.losses(logits[fair], labels) for logits in (side.logits, np.array(rival.logits)))
+    # Differences of rounding alone, as between two runs of one head, are no evidence.
+    excess = np.where(abs(ours - theirs) > 1e-4, ours - theirs, 0)
+    if metrics.share_of_resamples_above_zero(excess, new.record.seed) < _CONFIDENCE:
+        return Verdict()
+    return Verdict(
+        f"the new head's loss is {ours.mean():.3f} and the published one's {theirs.mean():.3f}, "
+        f"on {len(labels)} validation images"
+    )

@@ -1,0 +1,203 @@
+"""The first stage: freeze the images, the splits, and which part does what. It imports no torch."""
+
+import logging
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jtp_dist import files, logs, stop
+from jtp_dist.cache.store import Store
+from jtp_dist.data.hashes import hash_file
+from jtp_dist.data.split import Split, Splitter
+from jtp_dist.fingerprint import feature_key, tag_inputs
+from jtp_dist.manifest.recipes import recipes_of
+from jtp_dist.manifest.settings import Manifest, Recipe, Tag
+from jtp_dist.manifest.values import suggestion
+from jtp_dist.model.base import Base, Sizes
+from jtp_dist.model.locate import BaseId, identify, open_base
+from jtp_dist.plans import Counts, Export, Plan, PlanFolder, PlannedTag, Planning, Selection, content_id, pack
+from jtp_dist.release.state import Release
+from jtp_dist.stages import limits
+from jtp_dist.stages.balance import balance, extraction_costs, patch_counts
+from jtp_dist.stages.library import Library, choose_tags, open_workspace, read_library
+from jtp_dist.stages.work import Work
+from jtp_dist.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_OVERHEAD = 4096  # Tar headers, the sample's note, and its line in the index.
+_CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    tags: Sequence[str] = ()
+    force: bool = False
+    rebuild_cache: bool = False
+    allow_shrink: bool = False
+
+
+def plan(manifest: Manifest, parts: int, options: Options) -> Work:
+    began, tags = time.monotonic(), choose_tags(manifest, options.tags)
+    workspace, max_seqlen = open_workspace(manifest), manifest.cache.max_seqlen
+    base = open_base(manifest.model, workspace.root, refresh=True)
+    base_id, library = identify(base, workspace.hashes), read_library(manifest, tags)
+    features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
+    splitter, patches = Splitter(library.catalog, library.relations), patch_counts(library.catalog.shapes, max_seqlen)
+    splits = {tag.name: splitter.split(tag) for tag in sorted(tags, key=lambda tag: tag.seed)}
+    stop.check()
+
+    with workspace.locked(), workspace.cache_locked(), logs.collected() as warnings:
+        for warning in library.warnings:
+            log.warning("%s", warning)
+        release = Release.current(workspace)
+        if release and not options.allow_shrink:
+            limits.check_shrinking(library.sources, release.state.sources)
+        drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
+        selection, used = _select(library, splits, release)
+        replaced = Store(workspace.cache / features).shards() if options.rebuild_cache else []
+        store = Store(workspace.cache / features, replaced)
+        absent = set(store.missing(selection.images)) | (store.rejected.keys() if options.rebuild_cache else set())
+        missing = np.flatnonzero([image in absent for image in selection.images])
+        assigned = balance(extraction_costs(patches[used[missing]], base.sizes.width), parts)
+        cached, content = sum(image in store for image in selection.images), selection.dumps()
+        frozen = Plan(
+            parts=parts,
+            base=base_id,
+            max_seqlen=max_seqlen,
+            feature_key=features,
+            sources=library.sources,
+            selection=content_id(content),
+            listed={tag.name: Export(**tag.model_dump(include=set(Export.model_fields))) for tag in manifest.tags},
+            tags=_assign([_compared(planned, base_id, release) for planned in drafted], parts),
+            extract=[pack(missing[assigned == part]) for part in range(parts)],
+            replaced_shards=replaced,
+            total=len(used),
+            cached=cached,
+            rejected=len(used) - cached - len(missing),
+            disk_bytes=_disk_bytes(patches[used[missing]], base.sizes),
+        )
+        _check_disk(workspace, frozen.disk_bytes)
+        planning = Planning(
+            sequence=workspace.next_sequence(release.state.last_sequence if release else 0),
+            time=time.time(),
+            seconds=round(time.monotonic() - began, 3),
+            skipped=library.skipped,
+            warnings=warnings,
+        )
+        return Work(manifest, _freeze(workspace, frozen, content, planning), frozen)
+
+
+def _plan_tag(
+    tag: Tag, split: Split, patches: np.ndarray, base: Base, base_id: BaseId, features: str, force: bool
+) -> PlannedTag:
+    recipes = recipes_of(tag)
+    start_files, no_start = _starts(recipes, base)
+    train, validation, test = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.sides)
+    why = no_start or limits.refusal(tag, split, train, validation, force)
+    starts = [start_files.get(str(recipe.init_from_file)) for recipe in recipes]
+    trained, validated = (int(patches[yes].sum() + patches[no].sum()) for yes, no in split.sides[:2])
+    epochs = max(recipe.max_epochs for recipe in recipes)
+    return PlannedTag(
+        tag=tag.model_copy(update={"candidates": None}),
+        recipes=recipes,
+        start_files=start_files,
+        inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest),
+        action="refuse" if why else "train",
+        why=why,
+        cost=int(epochs * (trained + validated / 2) * (1 + _CANDIDATE_COST * (len(recipes) - 1))),
+        train=train,
+        validation=validation,
+        test=test,
+        prevalence=split.prevalence,
+        warnings=split.warnings,
+    )
+
+
+def _starts(recipes: Sequence[Recipe], base: Base) -> tuple[dict[str, str], str | None]:
+    """The hashes of the files that the recipes start from, and what is wrong with a start, if anything is."""
+    hashes = {}
+    for recipe in recipes:
+        if (name := recipe.init_from_tag) and name not in base.labels:
+            return {}, f'init_from_tag: the base has no tag "{name}"{suggestion(name, base.labels)}'
+        if path := recipe.init_from_file:
+            try:
+                hashes[str(path)] = hash_file(path)
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+                return {}, f"init_from_file: cannot read {path}: {error.strerror}"
+    return hashes, None
+
+
+def _compared(planned: PlannedTag, base: BaseId, release: Release | None) -> PlannedTag:
+    """Keep the tag if its inputs are those last decided, and else say why it is trained."""
+    name = planned.tag.name
+    decision = release.state.tags.get(name) if release else None
+    if release is None or decision is None or decision.head is None:
+        why = "it has no head yet"
+    elif release.state.base.key != base.key:
+        why = "the base changed"
+    elif decision.decided is None:
+        why = "its last training was not complete"
+    elif decision.decided != planned.inputs:
+        why = ", and ".join(planned.inputs.changes_since(decision.decided))
+    elif release.checkpoint(name) is None:
+        why = "its published checkpoint is lost"
+    elif decision.held and not planned.tag.gate:
+        why = "its gate is off now"
+    else:
+        return planned.model_copy(update={"action": "keep", "why": None})
+    return planned if planned.action == "refuse" else planned.model_copy(update={"why": why})
+
+
+def _assign(tags: list[PlannedTag], parts: int) -> dict[str, PlannedTag]:
+    trained = [planned for planned in tags if planned.action == "train"]
+    assigned = balance(np.array([planned.cost for planned in trained]), parts).tolist()
+    tags = tags + [planned.model_copy(update={"part": part}) for planned, part in zip(trained, assigned, strict=True)]
+    return {planned.tag.name: planned for planned in tags}
+
+
+def _select(library: Library, splits: dict[str, Split], release: Release | None) -> tuple[Selection, np.ndarray]:
+    """The images that some tag uses, and their numbers in the catalog."""
+    catalog = library.catalog
+    wanted = np.zeros(len(catalog.hashes), bool)
+    for images in (images for split in splits.values() for side in split.sides for images in side):
+        wanted[images] = True
+    used, numbers, published = np.flatnonzero(wanted), np.cumsum(wanted) - 1, release.paths if release else {}
+    others = [image for image in np.flatnonzero(~wanted).tolist() if catalog.hashes[image] in published]
+    selection = Selection(
+        images=[catalog.hashes[image] for image in used],
+        sources=[catalog.places[image][0] for image in used],
+        paths=[catalog.places[image][1] for image in used],
+        splits={name: [(pack(numbers[yes]), pack(numbers[no])) for yes, no in s.sides] for name, s in splits.items()},
+        published={catalog.hashes[image]: catalog.places[image] for image in others},
+    )
+    return selection, used
+
+
+def _disk_bytes(patches: np.ndarray, sizes: Sizes) -> int:
+    return int(patches.sum()) * (2 * sizes.width + 4 * sizes.heads) + len(patches) * _SAMPLE_OVERHEAD
+
+
+def _check_disk(workspace: Workspace, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(workspace.cache).free):
+        log.warning(
+            "the cache will not fit: it needs %.1f MiB more, and the disk of %s has %.1f MiB free. "
+            "Free some space, set cache.path, or lower cache.max_seqlen.",
+            *(needed / 2**20, workspace.cache, free / 2**20),
+        )
+
+
+def _freeze(workspace: Workspace, frozen: Plan, selection: bytes, planning: Planning) -> PlanFolder:
+    content = frozen.dumps()
+    folder = PlanFolder(workspace.plan(content_id(content)))
+    workspace.claim_cache()
+    if folder.release is not None:  # The same work as on an earlier night, whose records are not tonight's.
+        files.remove(folder.path / "parts")
+    planning.write(folder.planning)
+    for path, wanted in ((workspace.selection(frozen.selection), selection), (folder.plan, content)):
+        if not path.exists() or files.read_bytes(path) != wanted:
+            files.write_bytes(path, wanted)
+    return folder

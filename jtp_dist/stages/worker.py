@@ -1,0 +1,94 @@
+"""One process's device, with the trunk and the pool on it. Only work that needs torch imports this."""
+
+import gc
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from jtp_dist import compute, machine, progress
+from jtp_dist.cache.extraction import Extractor, ImageFile, Lacking
+from jtp_dist.cache.shards import ShardWriter
+from jtp_dist.cache.store import Store
+from jtp_dist.data.hashes import Hashes
+from jtp_dist.data.images import Preprocessing, Rejected
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.model.base import Base
+from jtp_dist.model.trunk import Trunk
+from jtp_dist.stages.work import Done
+from jtp_dist.train.packs import Packer, memory_budget
+from jtp_dist.train.trainer import score
+from jtp_dist.workspace import Workspace
+from jtp_dist.world import Seat
+
+log = logging.getLogger(__name__)
+
+_EXTRACTED = "images extracted"
+_MOST_DECODERS = 16
+
+
+def take_device(seat: Seat) -> tuple[torch.device, int]:
+    """This process's device, and its share of the node's cores."""
+    cores = max(1, machine.cores() // seat.local_ranks)
+    compute.share_threads(cores, seat.local_ranks)
+    return compute.choose_device(seat.device, seat.local_rank), cores
+
+
+def load_extractor(manifest: Manifest, base: Base, max_seqlen: int, seat: Seat) -> Extractor:
+    (device, cores), settings = take_device(seat), manifest.cache
+    dtype = compute.choose_dtype(device)
+    log.debug("loading the trunk on %s in %s, with %d threads", device, dtype, torch.get_num_threads())
+    workers = min(cores, _MOST_DECODERS) if settings.workers < 0 else settings.workers
+    preprocessing = Preprocessing(max_seqlen, base.background, base.resize)
+    return Extractor(Trunk.load(base, device, dtype), preprocessing, workers, settings.batch)
+
+
+class Worker:
+    def __init__(self, manifest: Manifest, base: Base, store: Store, max_seqlen: int, seat: Seat) -> None:
+        self.store, self._manifest, self._base, self._max_seqlen, self._seat = store, manifest, base, max_seqlen, seat
+        self.device, _ = take_device(seat)
+
+    @cached_property
+    def packer(self) -> Packer:
+        settings = self._manifest.train
+        budget = memory_budget(settings, self.device, self._seat.local_ranks)
+        return Packer(self._base, self.store, self.device, self._max_seqlen, settings, budget)
+
+    def extract(self, images: Sequence[str], paths: Mapping[str, str], done: Done) -> None:
+        """Cache these images' features, or remember why one is rejected. The trunk is let go afterwards."""
+        if not images:
+            return
+        hashes = Hashes(Workspace.of(self._manifest).hashes)
+
+        def failed(file: ImageFile, error: Rejected | Lacking) -> None:
+            assert file.hash
+            progress.advance(_EXTRACTED)
+            log.debug("%s: %s", file.path, error)
+            if isinstance(error, Rejected):
+                self.store.reject(file.hash, str(error))
+            else:
+                done.lacking[file.hash] = str(error)
+                hashes.doubt(file.hash)
+
+        progress.expect(_EXTRACTED, len(images))
+        extractor = load_extractor(self._manifest, self._base, self._max_seqlen, self._seat)
+        wanted, writer = (ImageFile(Path(paths[image]), image) for image in images), ShardWriter(self.store.folder)
+        try:
+            with writer:
+                extractor.write(wanted, writer, failed, lambda count: progress.advance(_EXTRACTED, count))
+        finally:
+            done.extracted += writer.published
+        del extractor
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.store.refresh()
+
+    def logits(self, head: np.ndarray, images: Sequence[str]) -> np.ndarray:
+        """One head on cached images, in float32 as the published scores are."""
+        kit = self.packer.kit()
+        heads = torch.from_numpy(head)[None].to(self.device)
+        return score(kit.exact_pool, self.packer.features(images, kit), heads, images)[:, 0].cpu().numpy()
