@@ -1,0 +1,58 @@
+"""The Python interface. docs/python.md has an example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.release import state
+from jtp_dist.release.report import Report
+from jtp_dist.stages.job import run_job
+from jtp_dist.stages.plan import Options
+from jtp_dist.workspace import Workspace
+from jtp_dist.world import World
+
+
+@dataclass(frozen=True)
+class Release:
+    """A published release. It never changes."""
+
+    number: int
+    path: Path
+    report: Report
+
+    @property
+    def extensions(self) -> dict[str, Path]:
+        """Each tag's v2 extension file."""
+        return {name: self.path / tag.extension for name, tag in self.report.tags.items() if tag.extension}
+
+
+def run(
+    manifest: Manifest,
+    *,
+    tags: Sequence[str] = (),
+    device: str = "auto",
+    force: bool = False,
+    rebuild_cache: bool = False,
+    allow_shrink: bool = False,
+    wait: float = 0,
+) -> Release:
+    """Run all stages in this process. A failed tag raises nothing: see `report.failed`.
+
+    Raises InputError for bad input, and Stopped if another run holds the workspace for over `wait` seconds.
+    """
+    chosen = [tags] if isinstance(tags, str) else tags
+    options = Options(tags=chosen, force=force, rebuild_cache=rebuild_cache, allow_shrink=allow_shrink)
+    work, report = run_job(manifest, options, World(), device=device, wait=wait)
+    assert report
+    return Release(report.release, work.workspace.release(report.release), report)
+
+
+def read_release(manifest: Manifest, number: int | None = None) -> Release:
+    """The current release, or the one with this number."""
+    workspace = Workspace.of(manifest)
+    release = state.Release.require(workspace) if number is None else state.Release.open(workspace, number)
+    if release is None:
+        raise InputError(f"{workspace.root} has no release {number}")
+    return Release(release.number, release.path, release.report())

@@ -1,0 +1,43 @@
+import argparse
+from collections import Counter
+
+from jtp_dist.cli import flags, output
+from jtp_dist.tools.prune import KEEP, prune
+from jtp_dist.workspace import Workspace
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_manifest(parser)
+    parser.add_argument(
+        "--keep",
+        type=flags.at_least(0),
+        default=KEEP,
+        metavar="N",
+        help=f"releases to keep, the current one always among them (default: {KEEP})",
+    )
+    parser.add_argument("--yes", action="store_true", help="delete what is listed")
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    waste = prune(Workspace.of(flags.manifest(args)), args.keep, delete=args.yes)
+    total = sum(item.bytes for item in waste)
+    if args.json:
+        items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in waste]
+        output.document({"deleted": args.yes, "bytes": total, "items": items})
+        return 0
+    rows = [
+        (item.kind, output.size(item.bytes), f"{item.path}{f' ({len(item.live)} images move out)' * bool(item.live)}")
+        for item in waste
+        if item.kind != "thumbnail"
+    ]
+    if rows:
+        print(output.table(("kind", "frees", "path"), rows))
+    counts = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(w.kind for w in waste).items())
+    if not waste:
+        print("Nothing to prune.")
+    elif args.yes:
+        print(f"Freed {output.size(total)}: {counts}.")
+    else:
+        print(f"--yes would free {output.size(total)}: {counts}.")
+    return 0

@@ -1,0 +1,18 @@
+import argparse
+
+from jtp_dist.cli import flags, summary
+from jtp_dist.tools.rollback import rollback
+from jtp_dist.workspace import Workspace
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_manifest(parser, "tags")
+    parser.add_argument(
+        "--to", type=flags.at_least(1), metavar="RELEASE", help="its number (default: the last one with other heads)"
+    )
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    manifest = flags.manifest(args)
+    return summary.show_release(rollback(manifest, args.to, args.tags), Workspace.of(manifest), args.json)

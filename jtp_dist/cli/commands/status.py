@@ -1,0 +1,37 @@
+import argparse
+from collections import Counter
+
+from jtp_dist.cli import flags, output
+from jtp_dist.tools.status import status
+from jtp_dist.workspace import Workspace
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_manifest(parser)
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    found = status(Workspace.of(flags.manifest(args)))
+    if args.json:
+        output.document(found.model_dump())
+        return 0
+    lines = [f"Workspace {found.workspace}: {'running' if found.running else 'idle'}"]
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.tags.values()).items())
+    lines.append(f"Current release: {found.release}, of {found.time}: {counts}" if found.release else "No release yet")
+    lines += [f"  {name} failed: {reason}" for name, reason in found.failed.items()]
+    for plan in found.plans:
+        lines.append(f"Plan {plan.plan}, of {plan.time}")
+        lines += [f"  extract  {_by_state(plan.extract)}", f"  train    {_by_state(plan.train)}"]
+        lines.append(f"  gather   {f'done: release {plan.release}' if plan.release else 'waiting'}")
+        lines += [f"  {error}" for error in plan.errors]
+    print(*map(output.printable, lines), sep="\n")
+    return 0
+
+
+def _by_state(states: list[str]) -> str:
+    def parts(state: str) -> str:
+        numbers = ",".join(str(part) for part, own in enumerate(states) if own == state)
+        return f" (part {numbers})" if state in ("failed", "running") else ""
+
+    return ", ".join(f"{count} {state}{parts(state)}" for state, count in Counter(states).items())

@@ -1,0 +1,26 @@
+# Real pictures on a stand-in base. launch/clipart.sh gets both and runs this.
+# The pictures are the Open Clip Art Library's, in the public domain, labelled by the folders that it sorted them into.
+
+model: ../models/vit-standin.safetensors
+workspace: ../workspace/clipart
+
+sources:
+  - {kind: tree, path: /usr/share/openclipart/png}
+
+cache:
+  max_seqlen: 128
+
+defaults:
+  max_positives: 100
+
+tags:
+  - {name: animals, category: species}
+  - arrows
+  - cards
+  - flags
+  - food
+  - geography
+  - office
+  - people
+  - tools
+  - transportation
