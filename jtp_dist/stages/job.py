@@ -16,7 +16,7 @@ from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.library import choose_tags, open_workspace
 from jtp_dist.stages.plan import Options, plan
-from jtp_dist.stages.train import Watch, train
+from jtp_dist.stages.train import train
 from jtp_dist.stages.work import Work
 from jtp_dist.workspace import Workspace
 from jtp_dist.world import Seat, World
@@ -34,7 +34,6 @@ def run_job(
     device: str = "auto",
     no_train: bool = False,
     wait: float = 0,
-    watch: Watch | None = None,
 ) -> tuple[Work, Report | None]:
     """`wait` is the seconds to wait for another run to leave the workspace. With `no_train` there is no report."""
     seat = world.seat(device)
@@ -48,7 +47,7 @@ def run_job(
         world.each(lambda: extract(work, world.rank, seat))
         if no_train:
             return work, None
-        world.each(lambda: train(work, world.rank, seat, watch))
+        world.each(lambda: train(work, world.rank, seat))
         return work, world.first(lambda: gather(work, seat))
 
 

@@ -3,13 +3,13 @@
 import os
 import signal
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from jtp_dist import logs
 from jtp_dist.data.sources.folders import folder_name
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.manifest.settings import CacheSettings, FoldersSource, Manifest, Tag
@@ -17,9 +17,13 @@ from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import open_base
 from jtp_dist.release.report import Report
 from jtp_dist.release.state import Release
-from jtp_dist.stages.job import run_job
-from jtp_dist.stages.plan import Options
+from jtp_dist.stages.extract import extract
+from jtp_dist.stages.gather import gather
+from jtp_dist.stages.job import enter_workspace
+from jtp_dist.stages.plan import Options, plan
+from jtp_dist.stages.train import train
 from jtp_dist.stages.work import Work
+from jtp_dist.stages.worker import take_device
 from jtp_dist.train import foreign
 from jtp_dist.train.checkpoint import LAST
 from jtp_dist.train.run import Run
@@ -67,27 +71,31 @@ def run(
     manifest: Manifest, options: Options, world: World, device: str, no_train: bool, show: Callable[[str], None]
 ) -> tuple[Work, Report | None]:
     """The first Ctrl-C in training finishes the epoch, saves and publishes. A second one stops at once."""
-    interrupted, usual = False, signal.getsignal(signal.SIGINT)
+    seat, interrupted = world.seat(device), False
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted
         if interrupted:
             os._exit(Stopped.exit_status)
         interrupted = True
-        logs.say("finishing this epoch; press Ctrl-C again to stop at once")
+        os.write(2, b"finishing this epoch; press Ctrl-C again to stop at once\n")  # Logging takes locks.
 
     def watch(run: Run) -> bool:
-        signal.signal(signal.SIGINT, interrupt)
         for last in run.courses[0].history[-1:]:
             show(f"EPOCH {last.epoch} VALIDATION: loss={last.loss:.4f}, cti={last.cti:.4f}, thr={last.threshold:.4f}")
         return not interrupted
 
-    try:
+    take_device(seat)
+    with ExitStack() as held:
+        enter_workspace(manifest, world, held, wait=0)
         # Other tags' folders come and go, so the source's size says nothing here.
-        options = replace(options, allow_shrink=True)
-        return run_job(manifest, options, world, device=device, no_train=no_train, watch=watch)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+        work = plan(manifest, 1, replace(options, allow_shrink=True))
+        world.each(lambda: extract(work, 0, seat))
+        if no_train:
+            return work, None
+        held.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        train(work, 0, seat, watch)
+        return work, gather(work, seat)
 
 
 def last_checkpoint(work: Work) -> Path | None:
