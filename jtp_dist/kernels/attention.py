@@ -53,6 +53,11 @@ class Batch:
         return self.ragged.pool(p.flatten(2)).unflatten(1, p.shape[2:])
 
 
+def softmax_backward(gradient: Tensor, p: Tensor, dim: int) -> Tensor:
+    """p · (gradient - Σ p · gradient), in one pass."""
+    return torch.ops.aten._softmax_backward_data.default(gradient, p, dim, p.dtype)
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, batch: Batch) -> Tensor:
@@ -63,7 +68,6 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         batch, p = ctx.batch, ctx.p
-        through = p * batch.scores(gradient)
-        through.addcmul_(p, through.sum(1, keepdim=True), value=-1).mul_(batch.scale)
+        through = softmax_backward(batch.scores(gradient).float(), p, 1).mul_(batch.scale)
         by_image = batch.pool(through.to(gradient.dtype))
         return by_image.unflatten(0, (ctx.groups, -1)).sum(1).to(gradient.dtype), None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jtp_dist.kernels.attention import Batch
+from jtp_dist.kernels.attention import Batch, softmax_backward
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged, TorchRagged
 
 _FROM_NUMBERS = 200_000  # In the longest image. Below it, one gather and batched products cost less.
@@ -73,7 +73,8 @@ class _Attend(torch.autograd.Function):
         out = u.new_empty(len(images), *u.shape[1:])
         for number, (image, own) in enumerate(zip(images, out.flatten(1, 2), strict=True)):
             scores = image.scores(columns[number // ctx.share]).mul_(image.scale)
-            scores[image.length :] = -torch.inf
+            if image.length < len(scores):
+                scores[image.length :] = -torch.inf
             p = scores.softmax(0)
             torch.sum(image.pool(p), 0, out=own)
             if training:
@@ -88,9 +89,9 @@ class _Attend(torch.autograd.Function):
             # Last first: the forward pass may have left it in the cache.
             for number in reversed(range(group * ctx.share, (group + 1) * ctx.share)):
                 image, p = ctx.images[number], ctx.weights[number]
-                through = image.scores(gradient[number].flatten(0, 1).contiguous().T).mul_(p)
-                through.addcmul_(p, through.sum(0), value=-1).mul_(image.scale)
+                through = image.scores(gradient[number].flatten(0, 1).contiguous().T)
+                through = softmax_backward(through, p, 0).mul_(image.scale)
                 total = image.pool(through, total).float()
             assert total is not None
-            own.copy_(total.sum(0))
+            torch.sum(total, 0, out=own)
         return out, None, None

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -69,8 +69,7 @@ class Trunk:
         base, self.device = weights.base, weights.device
         self._heads, self._pool_heads = base.trunk_heads, base.sizes.heads
         self._embed = linear("embeds.proj")
-        # Channels last: on a CPU, antialiased resizing of a contiguous tensor to one column gives wrong values.
-        self._positions = weights.get("embeds.pos_embed").permute(0, 3, 1, 2)
+        self._positions = weights.get("embeds.pos_embed")[0]
         self._blocks = [
             Block(
                 norm(f"{at}.norm1"),
@@ -98,7 +97,7 @@ class Trunk:
             image.reshape(rows, PATCH, columns, PATCH, 3).swapaxes(1, 2).reshape(-1, PATCH_NUMBERS)
             for image, (rows, columns) in zip(images, grids, strict=True)
         ]
-        x = torch.cat([self._position(grid) for grid in grids])
+        x = torch.cat([self.positions(grid) for grid in grids])
         x += self._embed(upload(np.concatenate(patches), self.device).div(127.5).sub_(1))
         attend = self._attention([len(image) for image in patches], self.device)
         for block in self._blocks:
@@ -111,8 +110,20 @@ class Trunk:
         keys = self._keys(features).unflatten(1, (self._pool_heads, -1))
         return keys.float().square_().mean(2).add_(EPS).rsqrt_()
 
-    def _position(self, grid: tuple[int, int]) -> Tensor:
-        return F.interpolate(self._positions, grid, mode="bilinear", antialias=True)[0].permute(1, 2, 0).flatten(0, 1)
+    def positions(self, grid: tuple[int, int]) -> Tensor:
+        """The position embedding, resized to a grid: [patches, width]."""
+        rows, columns = (_resizing(len(self._positions), side, self.device) for side in grid)
+        return (rows @ (columns @ self._positions).flatten(1)).view(-1, self._positions.shape[2])
+
+
+@cache
+def _resizing(before: int, after: int, device: torch.device) -> Tensor:
+    """Antialiased bilinear resizing along one side, as a matrix [after, before].
+
+    Two products cost far less than `interpolate` on every channel, which on a CPU also gets a single column wrong.
+    """
+    identity = torch.eye(before)[None, None]
+    return upload(F.interpolate(identity, (after, before), mode="bilinear", antialias=True)[0, 0].numpy(), device)
 
 
 def _choose_attention(
