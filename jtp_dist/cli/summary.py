@@ -39,7 +39,7 @@ def show_plan(work: Work, as_json: bool) -> None:
     tags, images = work.plan.tags, document["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part, t.why or "") for n, t in tags.items()]
     print(output.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
-    _section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
+    section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
         f"{images['to_extract']} to extract, which need {output.size(work.plan.disk_bytes)}."
@@ -55,7 +55,7 @@ def show_part(work: Work, stage: Stage, part: int, as_json: bool) -> int:
         facts = {"plan": work.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
         output.document(facts | record.model_dump(include={"seconds", "trained", "failures", "warnings"}))
     else:
-        _section("Failed", [f"{name}: {reason}" for name, reason in record.failures.items()])
+        section("Failed", [f"{name}: {reason}" for name, reason in record.failures.items()])
         print(f"{stage} part {part}: {len(record.extracted)} images extracted, {len(record.trained)} tags trained.")
     return int(bool(record.failures))
 
@@ -83,12 +83,10 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     ]
     print(output.table(header, rows))
     tags = report.tags.items()
-    _section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
-    _section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
-    _section("No longer published", report.removed)
-    _section(
-        "Warnings", [f"{name}: {text}" for name, tag in tags if tag.status != "unchanged" for text in tag.warnings]
-    )
+    section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
+    section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
+    section("No longer published", report.removed)
+    section("Warnings", [f"{name}: {text}" for name, tag in tags if tag.status != "unchanged" for text in tag.warnings])
     if report.plan:
         _show_images(report.images)
     print(f"Release {report.release}: {statuses(report)}.")
@@ -102,9 +100,9 @@ def statuses(report: Report) -> str:
 
 
 def _show_images(images: Images) -> None:
-    _section("Rejected images", [f"{image.path}: {image.reason}" for image in images.rejected])
-    _section("Lacking images", [f"{image.path}: {image.reason}" for image in images.lacking])
-    _section("Blank after flattening", images.blank)
+    section("Rejected images", [f"{image.path}: {image.reason}" for image in images.rejected])
+    section("Lacking images", [f"{image.path}: {image.reason}" for image in images.lacking])
+    section("Blank after flattening", images.blank)
     print(
         f"\nImages: {images.total} in all, {images.cached} cached, {images.extracted} extracted, "
         f"{len(images.rejected)} rejected.{_skipped(images.skipped)}"
@@ -119,7 +117,7 @@ def _skipped(skipped: dict[str, int]) -> str:
     return f" Skipped: {', '.join(f'{reason} ({count})' for reason, count in skipped.items())}." if skipped else ""
 
 
-def _section(title: str, lines: list[str]) -> None:
+def section(title: str, lines: list[str]) -> None:
     if lines:
         more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] * (len(lines) > _MOST_LISTED)
         print(f"\n{title}:", *(f"  {output.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")

@@ -78,9 +78,9 @@ def plan(manifest: Manifest, parts: int, options: Options) -> Work:
             total=len(used),
             cached=cached,
             rejected=len(used) - cached - len(missing),
-            disk_bytes=_disk_bytes(patches[used[missing]], base.sizes),
+            disk_bytes=cache_bytes(patches[used[missing]], base.sizes),
         )
-        _check_disk(workspace, frozen.disk_bytes)
+        check_disk(workspace, frozen.disk_bytes)
         planning = Planning(
             sequence=workspace.next_sequence(release.state.last_sequence if release else 0),
             time=time.time(),
@@ -177,11 +177,11 @@ def _select(library: Library, splits: dict[str, Split], release: Release | None)
     return selection, used
 
 
-def _disk_bytes(patches: np.ndarray, sizes: Sizes) -> int:
+def cache_bytes(patches: np.ndarray, sizes: Sizes) -> int:
     return int(patches.sum()) * (2 * sizes.width + 4 * sizes.heads) + len(patches) * _SAMPLE_OVERHEAD
 
 
-def _check_disk(workspace: Workspace, needed: int) -> None:
+def check_disk(workspace: Workspace, needed: int) -> None:
     if needed > (free := shutil.disk_usage(workspace.cache).free):
         log.warning(
             "the cache will not fit: it needs %.1f MiB more, and the disk of %s has %.1f MiB free. "
