@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.release import state
 from jtp_dist.release.report import Report
 from jtp_dist.stages.job import run_job
 from jtp_dist.stages.plan import Options
+from jtp_dist.tools.predict import Prediction, predict
 from jtp_dist.workspace import Workspace
 from jtp_dist.world import World
+
+__all__ = ["Manifest", "Prediction", "Release", "Report", "load_manifest", "predict", "read_release", "run"]
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Options:
     bases: tuple[str, ...]
     quick: bool  # Tiny sizes, whose timings mean nothing.
     folder: Path  # Scratch space, shared by the benchmarks of one run and removed after it.
+    manifest: Path  # The real job that some benchmarks run.
 
     def result(self, name: str, **figures: Any) -> Result:
         """A result with the facts of this machine filled in. `figures` are other fields, or override those."""

@@ -16,19 +16,34 @@ BENCHMARKS = {
     "extract": "jtp_dist.bench.extract:extract",
     "loop": "jtp_dist.bench.loop:loop",
     "memory": "jtp_dist.bench.memory:memory",
+    "refresh": "jtp_dist.bench.refresh:refresh",
+    "plan": "jtp_dist.bench.scale:plan",
+    "balance": "jtp_dist.bench.scale:balance",
+    "quality": "jtp_dist.bench.quality:quality",
+    "ranks": "jtp_dist.bench.ranks:ranks",
 }
 NAMES = tuple(BENCHMARKS)
+USUAL = ("step", "pack", "candidates", "extract", "refresh")  # The others take longer, or need a real job.
+CLIPART = Path("manifests/clipart.yaml")
 BASES = ("jtp3", "hydra35")
 
 
-def run(names: Sequence[str], device: str = "auto", bases: Sequence[str] = BASES, quick: bool = False) -> list[Result]:
-    """Without names, or without bases, all of them."""
+def run(
+    names: Sequence[str],
+    device: str = "auto",
+    bases: Sequence[str] = BASES,
+    quick: bool = False,
+    manifest: Path = CLIPART,
+) -> list[Result]:
+    """Without names the usual ones, and without bases both."""
     for kind, asked, known in (("benchmark", names, NAMES), ("base", bases, BASES)):
         if unknown := [name for name in asked if name not in known]:
             raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
     with tempfile.TemporaryDirectory(prefix="jtp-dist-bench-") as folder:
-        options = Options(device=device, bases=tuple(bases or BASES), quick=quick, folder=Path(folder))
-        return [result for name in names or NAMES for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]
+        options = Options(
+            device=device, bases=tuple(bases or BASES), quick=quick, folder=Path(folder), manifest=manifest
+        )
+        return [result for name in names or USUAL for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]
 
 
 def table(results: Sequence[Result]) -> str:

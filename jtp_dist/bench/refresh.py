@@ -1,0 +1,132 @@
+"""A whole small job, cold and after 1% of its images change, beside a private cache and the plain step for each tag."""
+
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from jtp_dist.bench import baselines, timing, workload
+from jtp_dist.bench.result import Options, Rate, Result, type_name
+from jtp_dist.compute import choose_device
+from jtp_dist.data import images
+from jtp_dist.data.sources import demo
+from jtp_dist.manifest.settings import CacheSettings, CaptionsSource, Manifest, Tag
+from jtp_dist.model.weights import Weights
+from jtp_dist.plans import unpack
+from jtp_dist.release.state import Release
+from jtp_dist.stages import plan
+from jtp_dist.stages.job import run_job
+from jtp_dist.stages.work import Work
+from jtp_dist.world import World
+
+_SEQLEN, _TRUNK_BATCH, _ROUNDS = 64, 4, 2
+_START = "random_0"  # Both sides start from this built-in tag, so they can be held to the same answer.
+
+
+def refresh(options: Options) -> Iterator[Result]:
+    return (result for base in options.bases for result in _measure(options, base))
+
+
+def _measure(options: Options, base_name: str) -> Iterator[Result]:
+    device, base = choose_device(options.device), workload.base(options, base_name)
+    dtype, count = timing.fastest_type(device, options.quick), 100 if options.quick else 200
+    names = demo.TAGS[: 2 if options.quick else 4]
+    settings = {"max_epochs": 3, "validation_samples": 10, "init_from_tag": _START, "gate": False, "candidates": []}
+    times: dict[str, list[tuple[float, float]]] = {"refresh": [], "refresh-changed": []}
+    facts = {}
+    for number in range(1 if options.quick else _ROUNDS):
+        folder = options.folder / f"refresh-{base_name}-{number}"
+        manifest = Manifest(
+            model=str(base.path),
+            workspace=folder / "workspace",
+            sources=(CaptionsSource(path=folder / "pictures"),),
+            cache=CacheSettings(max_seqlen=_SEQLEN),
+            tags=tuple(Tag.model_validate(settings | {"name": name}) for name in names),
+        )
+        for name, drawn in zip(times, (count, count // 100), strict=True):
+            _draw(folder / "pictures", drawn, name)
+            began = time.perf_counter()
+            work, report = run_job(manifest, plan.Options(force=True), World(), device=options.device)
+            ours, plain = time.perf_counter() - began, _OneTagAtATime(work, folder, device, dtype)
+            logits = {tag: plain.train(tag) for tag, planned in work.plan.tags.items() if planned.action == "train"}
+            times[name].append((ours, time.perf_counter() - began - ours))
+            for tag, head in Release.require(work.workspace).checkpoints().items():
+                if tag in logits:
+                    timing.require_same(
+                        tag, torch.from_numpy(head.side("validation").logits), logits[tag], torch.bfloat16
+                    )
+            assert report
+            uses = sum(len(unpack(side)) for sides in work.selection.splits.values() for pair in sides for side in pair)
+            facts[name] = {
+                "extracted": report.images.extracted,
+                "extracted_by_the_baseline": plain.extracted,
+                "tags_trained": len(logits),
+                "tags_per_image": uses / report.images.total,
+            }
+    for name, pairs in times.items():
+        ours_all, theirs = map(list, zip(*pairs, strict=True))
+        yield options.result(
+            name,
+            base=base_name,
+            ratio=timing.ratio(ours_all, theirs),
+            unit="tags/s",
+            rate=Rate.of(len(names), ours_all),
+            baseline_rate=Rate.of(len(names), theirs),
+            baseline_type=type_name(dtype),
+            sizes={"images": count, "job_tags": len(names), "max_seqlen": _SEQLEN} | vars(base.sizes),
+            extra=facts[name],
+        )
+
+
+def _draw(folder: Path, count: int, night: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        chance = random.Random(number)
+        tags = tuple(tag for tag in demo.TAGS if chance.random() < 0.25)
+        (folder / f"{number}.png").write_bytes(demo.draw(tags, random.Random(f"{night} {number}")))
+        (folder / f"{number}.txt").write_text(", ".join(["drawing", *tags]))
+
+
+class _OneTagAtATime:
+    """It is given our splits, skips unchanged tags, and loads its weights once: all in the baseline's favour."""
+
+    def __init__(self, work: Work, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._work, self._folder, self._device, self._dtype, self.extracted = work, folder, device, dtype, 0
+        self._trunk = baselines.PlainTrunk(work.base, device, dtype)
+        self._pool = baselines.PlainPool(work.base, device, dtype)
+
+    def train(self, name: str) -> Tensor:
+        """The validation logits of the epoch with the lowest loss."""
+        work, tag = self._work, self._work.plan.tags[name].tag
+        (x, valid, targets), held_out = (self._load(name, *pair) for pair in work.selection.splits[name][:2])
+        start = Weights(work.base, self._device).built_in_heads()[work.base.labels.index(_START)].float()
+        optimizer, task, epochs = baselines.PlainScheduleFree(start, tag), workload.task(self._folder, name, [], []), []
+        for epoch in range(tag.max_epochs):
+            order = task.generator(1, epoch).permutation(len(x))[: len(x) // tag.batch * tag.batch]
+            for batch in torch.from_numpy(order).view(-1, tag.batch):
+                baselines.plain_step(self._pool, optimizer, x[batch], valid[batch], targets[batch])
+            with torch.no_grad():
+                epochs.append(self._pool.logits(optimizer.x, *held_out[:2]))
+        return min(epochs, key=lambda logits: float(F.binary_cross_entropy_with_logits(logits, held_out[2])))
+
+    def _load(self, name: str, positives: str, negatives: str) -> tuple[Tensor, Tensor, Tensor]:
+        work, yes, no = self._work, unpack(positives), unpack(negatives)
+        cache = {work.selection.images[i]: self._folder / name / work.selection.images[i] for i in yes + no}
+        missing = [image for image, path in cache.items() if not path.exists()]
+        (self._folder / name).mkdir(exist_ok=True)
+        preprocessing = work.plan.base.preprocessing(_SEQLEN)
+        for some in (missing[at : at + _TRUNK_BATCH] for at in range(0, len(missing), _TRUNK_BATCH)):
+            pixels = [images.decode(Path(work.paths[image]).read_bytes(), preprocessing) for image in some]
+            for image, features in zip(some, self._trunk(pixels, _SEQLEN), strict=True):
+                save_file({"x": features.bfloat16().cpu()}, cache[image])
+        self.extracted += len(missing)
+        x, valid = baselines.pad(
+            [load_file(path)["x"].to(self._device, self._dtype) for path in cache.values()], _SEQLEN
+        )
+        return x, valid, torch.from_numpy(np.repeat(np.float32([1, 0]), [len(yes), len(no)])).to(self._device)

@@ -1,0 +1,37 @@
+import argparse
+from pathlib import Path
+
+from jtp_dist.bench import suite
+from jtp_dist.cli import flags, output
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"any of {', '.join(suite.NAMES)} (default: {', '.join(suite.USUAL)})",
+    )
+    parser.add_argument("--base", action="append", default=[], choices=suite.BASES, help="its sizes (default: both)")
+    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument(
+        "--job",
+        type=Path,
+        default=suite.CLIPART,
+        metavar="MANIFEST",
+        help="for quality and ranks (default: %(default)s, after launch/clipart.sh)",
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="tiny sizes, to see that it runs; the timings mean nothing"
+    )
+    flags.add_json(parser)
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    results = suite.run(args.names, args.device, args.base, args.quick, args.job)
+    if args.json:
+        output.document({"benchmarks": [result.model_dump() for result in results]})
+    else:
+        print(suite.table(results))
+    return 0
