@@ -1,0 +1,39 @@
+import argparse
+
+from jtp_dist.cli import flags, output, summary
+from jtp_dist.tools.verify import Difference, Verification, verify
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_manifest(parser, "tags", "device")
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    manifest = flags.manifest(args)
+    found = world.own(lambda: verify(manifest, args.tags, args.device))
+    if args.json:
+        output.document(found.model_dump())
+    else:
+        _show(found)
+    return int(not found.ok)
+
+
+def _show(found: Verification) -> None:
+    files = found.files.items()
+    rows = [(name, file.images, file.largest_difference, "FAILED" if file.faults else "ok") for name, file in files]
+    print(output.table(("file", "images", "largest difference", "result"), rows))
+    summary.section("Faults", [f"{name}: {fault}" for name, file in files for fault in file.faults])
+    summary.section("Logits beyond the tolerance", [_line(difference) for difference in found.beyond])
+    summary.section("Decisions that flip within the tolerance", [_line(difference) for difference in found.flipped])
+    summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in found.gone])
+    failed = sum(bool(file.faults) for _, file in files)
+    verdict = f"{failed} of {len(files)} files FAILED" if failed else f"all {len(files)} files agree with scores.csv"
+    print(f"\nRelease {found.release}: {verdict}, on {found.images} images.")
+    if found.largest_difference is not None:
+        print(f"The largest difference in a logit is {found.largest_difference:.6f}.")
+
+
+def _line(difference: Difference) -> str:
+    computed = "no finite logit" if difference.computed is None else f"{difference.computed:.4f}"
+    return f"{difference.file} gives {computed}, and scores.csv {difference.recorded:.4f}, for {difference.path}"
