@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 TICK_SECONDS = 0.3
 # A slow rank still ticks. Only a rank that is frozen, or whose node has vanished, is silent for so long.
-SILENCE = timedelta(hours=6)
+SILENCE_SECONDS = 6 * 3600
 _OTHER_RANK = "an error on another rank"
 
 
@@ -83,6 +83,7 @@ class World:
             self._connect()
         thread = threading.Thread(target=self._tick_until_the_end, daemon=True)
         self._ticking = True
+        progress.reset()
         with logs.shown(self._say if self.rank == 0 else self._messages.append):
             thread.start()
             try:
@@ -132,10 +133,10 @@ class World:
     def _connect(self) -> None:
         import torch.distributed as dist
 
-        store, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=SILENCE))
+        store, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=timedelta(seconds=SILENCE_SECONDS)))
         # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
         store = dist.PrefixStore(f"jtp_dist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=SILENCE)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=timedelta(seconds=SILENCE_SECONDS))
 
     def _say(self, message: str) -> None:
         if message not in self._said:

@@ -49,7 +49,8 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
             cache=CacheSettings(max_seqlen=_SEQLEN),
             tags=tuple(Tag.model_validate(settings | {"name": name}) for name in names),
         )
-        for name, drawn in zip(times, (count, count // 100), strict=True):
+        drawn = list(range(count))
+        for name in times:
             _draw(folder / "pictures", drawn, name)
             began = time.perf_counter()
             work, report = run_job(manifest, plan.Options(force=True), World(), device=options.device)
@@ -62,6 +63,7 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
                         tag, torch.from_numpy(head.side("validation").logits), logits[tag], torch.bfloat16
                     )
             assert report
+            drawn = [int(Path(path).stem) for path in work.selection.paths[: count // 100]]
             uses = sum(len(unpack(side)) for sides in work.selection.splits.values() for pair in sides for side in pair)
             facts[name] = {
                 "extracted": report.images.extracted,
@@ -84,9 +86,9 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
         )
 
 
-def _draw(folder: Path, count: int, night: str) -> None:
+def _draw(folder: Path, numbers: list[int], night: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(count):
+    for number in numbers:
         chance = random.Random(number)
         tags = tuple(tag for tag in demo.TAGS if chance.random() < 0.25)
         (folder / f"{number}.png").write_bytes(demo.draw(tags, random.Random(f"{night} {number}")))

@@ -13,6 +13,7 @@ from typing import NoReturn
 from jtp_dist import logs, stop
 from jtp_dist.cli import output
 from jtp_dist.errors import InputError, Stopped, explained
+from jtp_dist.manifest.values import suggestion
 from jtp_dist.version import VERSION
 from jtp_dist.world import World
 
@@ -82,6 +83,14 @@ def _run(name: str, words: list[str], world: World) -> int:
     if name == "submit" and "--" in words:
         words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
+        if (
+            name == "run"
+            and words
+            and words[0].isalpha()
+            and not os.path.exists(words[0])
+            and (cure := suggestion(words[0], COMMANDS))
+        ):
+            raise InputError(f'"{words[0]}" is neither a manifest nor a command{cure}')
         args = parser_of(name).parse_intermixed_args(words, argparse.Namespace(passed_on=passed_on))
         status: int = args.main(args, world)
         sys.stdout.flush()

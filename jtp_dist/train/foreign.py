@@ -1,6 +1,6 @@
 """Heads from files: our checkpoints, v1 and v2 extensions, and the single-tag trainer's .pt files."""
 
-import pickle
+import io
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,9 +60,10 @@ def _from_safetensors(path: Path, base: Base) -> Loaded:
 
 
 def _from_torch(path: Path, base: Base) -> Loaded:
+    content = io.BytesIO(files.read_bytes(path))  # Given a path, torch would go by its suffix.
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+        saved = torch.load(content, map_location="cpu", weights_only=True)
+    except Exception:  # Unpickling other bytes fails in every way there is.
         raise ValueError("it is neither a safetensors file nor a torch file of plain weights") from None
     if not isinstance(saved, dict):
         raise ValueError("it holds no named weights")

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from jtp_dist.manifest.settings import Recipe
+from jtp_dist.release import figures
+from jtp_dist.train import metrics
+from jtp_dist.train.checkpoint import Checkpoint, Course, Epoch, Record, Scored
+from tests.support import DEFAULTS, Job
+
+
+def side(positives, negatives):
+    labels = np.repeat(np.uint8([1, 0]), [len(positives), len(negatives)])
+    return Scored([f"{n:032x}" for n in range(len(labels))], labels, np.float32([*positives, *negatives]))
+
+
+def test_no_false_positive_among_20_still_allows_14_percent():
+    found = figures.measure(side([3] * 20, [-3] * 20), 0.5, prevalence=0.01)
+    assert found.false_positive_rate_interval == pytest.approx((0, 0.139), abs=1e-3)
+    assert found.precision_at_prevalence_interval == pytest.approx((0.0588, 1), abs=1e-3)
+
+
+def test_precision_falls_with_prevalence():
+    found = figures.measure(side([3] * 18 + [-3] * 2, [3] * 2 + [-3] * 18), 0.5, prevalence=0.01)
+    assert (found.precision, found.recall) == (0.9, 0.9)
+    assert found.precision_at_prevalence == pytest.approx(0.009 / (0.009 + 0.099), abs=1e-5)
+    assert found.recall_interval == pytest.approx((0.6830, 0.9877), abs=1e-4)  # Clopper and Pearson, 18 of 20.
+
+
+def test_of_equal_thresholds_the_middle_one_is_taken():
+    logit = lambda p: np.log(p / (1 - p))  # noqa: E731
+    scored = side([logit(0.805)], [logit(0.195)])
+    assert metrics.best_threshold(scored.logits, scored.labels, 99) == (0.5, 1.0)
+
+
+def test_average_precision_counts_ties_against_the_head():
+    scored = side([3, 1], [2, 1])
+    assert metrics.average_precision(scored.logits, scored.labels) == (1 + 2 / 4) / 2
+
+
+@pytest.mark.parametrize(
+    ("losses", "images", "words"),
+    [
+        ([(0.3, 0.3), (0.2, 0.2), (0.2, 0.2)], 60, None),
+        ([(0.3, 0.3), (0.2, 0.2)], 60, "still improving"),
+        ([(0.3, 0.3), (0.1, 0.4), (0.01, 0.5)], 60, "overfitting"),
+        ([(0.3, 0.3)], 30, "too few images"),
+    ],
+)
+def test_warnings_name_what_the_curves_show(losses, images, words):
+    history = [Epoch(epoch=n, train_loss=a, loss=b, cti=1, threshold=0.5) for n, (a, b) in enumerate(losses, 1)]
+    record = Record.model_construct(courses=[Course(recipe=Recipe(), start="", history=history)], chosen=0)
+    scored = side([1] * images, [-1] * images)
+    arrays = scored.arrays("train") | scored.arrays("validation") | side([], []).arrays("test")
+    warnings = figures.warnings_of(Checkpoint(record, arrays))
+    assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+def test_near_duplicates_across_the_split_are_noticed(tmp_path):
+    job = Job(tmp_path, tags=["stripes"], defaults=DEFAULTS | {"gate": False})
+    assert "near-duplicates" not in str(job.run()["tags"]["stripes"]["warnings"])
+    for path in list(job.pictures.iterdir()):  # The same pixels in other bytes.
+        path.with_stem(f"{path.stem}-copy").write_bytes(path.read_bytes() + b"\n")
+    assert "near-duplicates" in str(job.run()["tags"]["stripes"]["warnings"])

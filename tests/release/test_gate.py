@@ -1,0 +1,65 @@
+import numpy as np
+
+from jtp_dist.release import gate
+from jtp_dist.train.checkpoint import Checkpoint, Record, Scored
+from tests.support import DEFAULTS, statuses
+
+GOOD = DEFAULTS | {"solve": True, "validation_samples": 12}
+BAD = GOOD | {"solve": False, "lr": 1e-7}
+IMAGES, LABELS = [f"{n:032x}" for n in range(40)], np.arange(40, dtype=np.uint8) % 2
+
+
+def verdict(ours, theirs, trained_on=()):
+    record = Record.model_construct(seed=1)
+    new = Checkpoint(record, Scored(IMAGES, LABELS, ours).arrays("validation"))
+    published = Checkpoint(record, Scored(list(trained_on), LABELS[:0], ours[:0]).arrays("train"))
+    return gate.judge(new, published, gate.Rival(match="", logits=theirs.tolist()))
+
+
+def logits(generator, margin):
+    return margin * (2.0 * LABELS - 1) + generator.standard_normal(40)
+
+
+def test_equally_good_heads_are_rarely_held_and_worse_ones_nearly_always():
+    generator = np.random.default_rng(0)
+
+    def held(margin):
+        return np.mean(
+            [bool(verdict(logits(generator, margin), logits(generator, 2)).held_because) for _ in range(200)]
+        )
+
+    assert held(2) <= 0.1
+    assert held(0.5) >= 0.95
+
+
+def test_images_that_the_published_head_trained_on_do_not_count():
+    generator = np.random.default_rng(0)
+    ours = logits(generator, 1)
+    theirs = np.where(np.arange(40) < 20, 9 * (2.0 * LABELS - 1), ours)
+    assert verdict(ours, theirs).held_because
+    assert verdict(ours, theirs, IMAGES[:20]) == gate.Verdict()
+    assert "only 9 images" in verdict(ours, theirs, IMAGES[:22]).warning
+
+
+def test_a_worse_head_is_held_once_and_the_published_one_stays(job):
+    job.change(tags=["red_circle"], defaults=GOOD)
+    first, heads = job.run()["tags"]["red_circle"], job.extensions()
+    job.change(defaults=BAD)
+    held = job.run()["tags"]["red_circle"]
+    assert (held["status"], held["cti"]) == ("held", first["cti"])
+    assert "loss" in held["reason"]
+    assert statuses(job.run()) == {"red_circle": "unchanged"}
+    assert job.extensions() == heads
+    assert statuses(job.run("--set", "defaults.gate=false")) == {"red_circle": "promoted"}
+    assert job.extensions() != heads
+
+
+def test_gather_scores_a_head_that_was_published_after_the_training(job):
+    job.change(tags=["red_circle"], defaults=GOOD)
+    good = job.plan()["plan"]
+    job.change(defaults=BAD)
+    bad = job.plan()["plan"]
+    for plan in (good, bad):
+        assert job.cli("train", "--plan", plan, "--part", 0).status == 0
+    found = [statuses(job.cli("gather", "--plan", plan, "--json").json)["red_circle"] for plan in (good, bad)]
+    assert found == ["promoted", "held"]

@@ -1,0 +1,100 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jtp_dist.data.split import Split
+from jtp_dist.manifest.recipes import recipes_of
+from jtp_dist.manifest.settings import Recipe, Tag
+from jtp_dist.plans import Counts
+from jtp_dist.stages.balance import balance
+from jtp_dist.stages.limits import refusal
+from tests.support import DEFAULTS, FIXTURES, cli
+
+CASES = sorted(path.parent.name for path in (FIXTURES / "inputs").glob("*/expected.json"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_awkward_inputs_give_the_expected_plan(tmp_path, case):
+    folder = shutil.copytree(FIXTURES / "inputs" / case, tmp_path / case)
+    expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+    result = cli("plan", folder / "tags.yaml", "--json")
+    if "error" in expected:
+        assert result.status == 2
+        assert expected["error"] in result.stderr
+        return
+    assert expected == {
+        name: {kind: tag["train"][kind] + tag["validation"][kind] for kind in ("positive", "negative")}
+        for name, tag in result.json["tags"].items()
+    }
+
+
+def test_the_disk_estimate_is_close(job):
+    wanted = job.plan()["disk_bytes"]
+    job.run("--no-train")
+    assert sum(p.stat().st_size for p in job.workspace.glob("cache/*/*/*")) == pytest.approx(wanted, rel=0.15)
+    assert job.plan()["disk_bytes"] == 0
+
+
+def test_an_unknown_built_in_tag_refuses_only_its_own_tag(job):
+    job.change(tags=["stripes", {"name": "red_circle", "init_from_tag": "randon_1"}])
+    tags = job.plan()["tags"]
+    assert [tag["action"] for tag in tags.values()] == ["train", "refuse"]
+    assert "random_1" in tags["red_circle"]["why"]
+
+
+def test_settings_that_do_not_affect_the_weights_train_nothing(job):
+    job.run()
+    same = {"checkpoint_interval": 1, "validation_thresholds": 9, "category": "meta"}
+    job.change(defaults=DEFAULTS | same, train={"pack": 1})
+    assert {tag["action"] for tag in job.plan()["tags"].values()} == {"keep"}
+    job.change(defaults=DEFAULTS | {"lr": 0.01})
+    assert {tag["why"] for tag in job.plan()["tags"].values()} == {"its settings changed"}
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "settings", "words"),
+    [
+        ((50, 50), (20, 20), {}, None),
+        ((49, 50), (20, 20), {}, "99 training images"),
+        ((50, 50), (19, 20), {}, "39 validation images"),
+        ((50, 201), (20, 20), {}, "ratio"),
+        ((151, 100), (20, 20), {}, "ratio"),
+        ((50, 500), (20, 20), {"negatives_per_positive": 10}, None),
+        ((200, 100), (20, 20), {"negatives_per_positive": 0.5}, None),
+        ((50, 50), (20, 20), {"batch": 4, "accumulate": 3}, "accumulate"),
+        ((50, 50), (20, 20), {"batch": 4, "accumulate": 4}, None),
+        ((8, 8), (1, 1), {"force": True}, None),
+        ((7, 8), (1, 1), {"force": True}, "one step"),
+        ((0, 80), (5, 20), {"force": True}, "needed for validation"),
+    ],
+)
+def test_the_sanity_limits(train, validation, settings, words):
+    split = Split([], "", None, False, [], [])
+    counts = (Counts(positive=yes, negative=no) for yes, no in (train, validation))
+    reason = refusal(Tag(name="a", **settings), split, *counts, force=False)
+    assert words in reason if words else reason is None
+
+
+@given(st.lists(st.integers(1, 10_000), max_size=80), st.integers(1, 20))
+def test_no_part_exceeds_the_lightest_by_more_than_one_item(costs, parts):
+    loads = np.bincount(balance(np.array(costs), parts), costs, parts)
+    assert loads.sum() == sum(costs)
+    assert loads.max() - loads.min() <= max(costs, default=0)
+
+
+def test_the_recipe_as_written_is_always_the_first_candidate():
+    written = Recipe(lr=0.5, init_from_tag="wolf")
+    tag = Tag(name="a", lr=0.5, init_from_tag="wolf")
+    assert recipes_of(tag)[0] == written
+    assert written.model_copy(update={"solve": True}) in recipes_of(tag)
+    assert recipes_of(tag.model_copy(update={"candidates": ()})) == [written]
+    own = (Recipe(lr=1e-4), Recipe(lr=0.5), Recipe(init_from_rank=2))
+    assert recipes_of(tag.model_copy(update={"candidates": own})) == [
+        written,
+        Recipe(init_from_tag="wolf"),
+        Recipe(lr=0.5, init_from_rank=2),
+    ]
