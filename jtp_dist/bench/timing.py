@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return now() - began
 
 
-def alternate(works: list[Callable[[], object]], device: torch.device, rounds: int) -> list[list[float]]:
+def alternate(works: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[list[float]]:
     """Each work's seconds, round by round. Taking turns, they meet the same noise from the rest of the machine."""
     by_round = [[seconds(work, device) for work in works] for _ in range(rounds)]
     return [list(times) for times in zip(*by_round, strict=True)]
