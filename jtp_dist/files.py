@@ -1,6 +1,7 @@
 """Files that are whole or absent, reads that are retried, and locks that die with their process."""
 
 import errno
+import fcntl
 import logging
 import math
 import os
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 DRAFT_PREFIX = ".draft-"
 RETRY_SECONDS = (0.1, 0.4, 1.6, 6.4)
+_LOCK_TRY_SECONDS = 1  # Also for those who do not wait, since `is_locked` takes a lock for an instant.
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ECONNRESET, errno.EBUSY}
 
 
@@ -36,7 +38,20 @@ def retried(read: Callable[[], T], what: object) -> T:
                 raise
             log.warning("reading %s failed (%s); trying again in %.1f s", what, error.strerror, pause)
             time.sleep(pause)
-    return read()
+    try:
+        return read()
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(what)
+        raise
+
+
+def names_in(folder: Path) -> list[str]:
+    """Sorted, without drafts and other hidden files. A folder that is absent has none."""
+    try:
+        return sorted(name for name in retried(lambda: os.listdir(folder), folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def read_bytes(path: Path) -> bytes:
@@ -92,6 +107,10 @@ def draft(folder: Path) -> Iterator[Path]:
     path = folder / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
     try:
         yield path
+    except OSError as error:
+        if error.errno and not error.filename:  # A failed write names no file, and so no disk.
+            error.filename = str(folder)
+        raise
     finally:
         remove(path)
 
@@ -120,7 +139,7 @@ def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
     deadline, announced = time.monotonic() + wait, False
     while True:
         try:
-            lock.acquire(timeout=min(wait, 1))
+            lock.acquire(timeout=_LOCK_TRY_SECONDS)
             break
         except filelock.Timeout:
             if time.monotonic() >= deadline:
@@ -140,10 +159,12 @@ def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
 
 
 def is_locked(path: Path) -> bool:
-    if not path.exists():
-        return False
+    """It writes nothing, and any number of processes may ask at once."""
     try:
-        with locked(path, "", wait=0):
-            return False
-    except Stopped:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
         return True
+    return False

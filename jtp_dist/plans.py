@@ -131,8 +131,8 @@ class PlanFolder:
     @classmethod
     def all(cls, workspace: Path) -> list["PlanFolder"]:
         """Oldest planning first."""
-        folders = [cls(path.parent) for path in (workspace / "plans").glob("*/plan.json")]
-        return sorted(folders, key=lambda folder: folder.sequence)
+        folders = [cls(workspace / "plans" / name) for name in files.names_in(workspace / "plans")]
+        return sorted((folder for folder in folders if folder.plan.exists()), key=lambda folder: folder.sequence)
 
     @property
     def id(self) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from tqdm import tqdm
 
+from jtp_dist import logs
+
 Counts = dict[str, tuple[int, int]]  # Done and expected, by what is counted.
 
 _LINE_SECONDS = 15
@@ -64,6 +66,4 @@ class Display:
     def _line(self, what: str, done: int, total: int, last: bool) -> None:
         if last or time.monotonic() - self._last_line >= _LINE_SECONDS:
             self._shown[what], self._last_line = (done, total), time.monotonic()
-            print(
-                f"{what}: {done} of {total} in {self._last_line - self._began[what]:.0f} s", file=sys.stderr, flush=True
-            )
+            logs.say(f"{what}: {done} of {total} in {self._last_line - self._began[what]:.0f} s")

@@ -74,7 +74,7 @@ class Workspace:
         return self.root / "thumbnails" / f"{image}.webp"
 
     def releases(self) -> list[int]:
-        return sorted(int(path.name) for path in (self.root / "releases").glob("*") if path.name.isdecimal())
+        return sorted(int(name) for name in files.names_in(self.root / "releases") if name.isdecimal())
 
     def create(self) -> None:
         try:

@@ -45,9 +45,11 @@ class Index(Stored):
 
 def read_sample(folder: Path, image: str, slot: Slot) -> Sample:
     content = files.read_range(folder / TAR, slot.offset, slot.size)
-    if xxhash.xxh3_64_hexdigest(content) != slot.checksum:
+    sample = Sample(**tensorfile.views(content)[0]) if xxhash.xxh3_64_hexdigest(content) == slot.checksum else None
+    # A rebuilt index has its count of patches from the tar's notes, which no checksum covers.
+    if sample is None or len(sample.features) != slot.patches:
         raise Damaged(f"{folder / TAR} is damaged at image {image}")
-    return Sample(**tensorfile.views(content)[0])
+    return sample
 
 
 def _scan(path: Path) -> Iterator[tuple[str, Slot]]:

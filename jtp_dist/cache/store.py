@@ -1,7 +1,6 @@
 """The features of one feature key: which images the cache has, where, and which it rejected."""
 
 import logging
-import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -44,14 +43,15 @@ class Store:
         return [image for image in images if image not in self._places and image not in self.rejected]
 
     def shards(self) -> list[str]:
-        return [name for name in self._list("") if len(name) == 32 and name not in self._ignored]
+        return [name for name in files.names_in(self.folder) if len(name) == 32 and name not in self._ignored]
 
     def refresh(self) -> None:
         self._indexes = {name: index for name in self.shards() if (index := self._index(name))}
         self._places = {}
         for name, index in sorted(self._indexes.items(), key=lambda item: self._written(item[0])):  # The newest wins.
             self._places.update((image, (name, slot)) for image, slot in index.images.items())
-        rejections = {Path(name).stem: self.folder / "rejected" / name for name in self._list("rejected")}
+        rejected = self.folder / "rejected"
+        rejections = {Path(name).stem: rejected / name for name in files.names_in(rejected)}
         found = {image: Rejection.read_if_whole(path) for image, path in rejections.items() if image not in self}
         self.rejected = {image: r.reason for image, r in found.items() if r and r.decoder == decoder_version()}
 
@@ -86,11 +86,6 @@ class Store:
             log.warning("%s; making it again", error)
             return False
         return True
-
-    def _list(self, inside: str) -> list[str]:
-        folder = self.folder / inside
-        names = files.retried(lambda: os.listdir(folder), folder) if folder.is_dir() else []
-        return sorted(name for name in names if not name.startswith("."))
 
     def _written(self, name: str) -> int:
         try:

@@ -45,7 +45,7 @@ def hash_file(path: Path) -> str:
 class Hashes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._doubts = {path.stem: path for path in (folder / "doubts").glob("*.json")}
+        self._doubts = {Path(name).stem: folder / "doubts" / name for name in files.names_in(folder / "doubts")}
 
     def doubt(self, image: str) -> None:
         Doubt().write(self._folder / "doubts" / f"{image}.json")

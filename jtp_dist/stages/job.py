@@ -75,11 +75,11 @@ def _leave_sign(folder: Path, signs: ExitStack) -> str:
 
 
 def _look_for(sign: Path) -> None:
-    deadline = time.monotonic() + SIGHTING_SECONDS
-    while not any(sign.parent.glob(sign.name[:-1] + "*")):  # A listing makes NFS ask its server.
+    deadline, pattern = time.monotonic() + SIGHTING_SECONDS, sign.name[:-1] + "*"  # A listing makes NFS ask its server.
+    while not files.retried(lambda: any(sign.parent.glob(pattern)), sign.parent):
         if time.monotonic() > deadline:
             raise InputError(
-                f"{socket.gethostname()} cannot see the workspace that rank 0 sees at {sign.parent}. "
+                f"{socket.gethostname()} cannot see the workspace, or its cache, that rank 0 sees at {sign.parent}. "
                 "Put it on a disk that every node mounts."
             )
         stop.check()

@@ -68,6 +68,8 @@ class Training:
 
     def _train_pack(self, tags: Sequence[PlannedTag], watch: Callable[[Run], bool]) -> None:
         images = [image for planned in tags for side in self._planned_sides(planned) for image in side.images]
+        self._fill(images)  # Mending an earlier pack may have shown that these are lost too.
+        self._worker.check_base()
         self._done.failures |= self._mending(images, lambda: self._worker.packer.train(self._tasks(tags), watch))
         release = Release.current(self._work.workspace)
         for planned in (planned for planned in tags if planned.tag.name not in self._done.failures):

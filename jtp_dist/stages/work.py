@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from jtp_dist import files, logs
@@ -22,6 +23,9 @@ from jtp_dist.stages.library import root_of
 from jtp_dist.workspace import Workspace
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_FILES = 1000  # Of a source, to tell whether most of it is gone.
+_FEW_FILES = 10  # Losing fewer is no sign of a lost disk.
 
 
 @dataclass
@@ -52,6 +56,11 @@ class Work:
         if not re.fullmatch(r"\w+", plan_id) or not folder.plan.exists():
             known = ", ".join(other.id for other in PlanFolder.all(workspace.root)[-3:])
             raise InputError(f'--plan: {workspace.root} has no plan "{plan_id}". Its newest: {known or "none"}.')
+        if not workspace.cache.is_relative_to(workspace.root) and not files.names_in(workspace.cache):
+            raise InputError(
+                f"{socket.gethostname()} cannot see the cache {workspace.cache}. "
+                "Put it on a disk that every node mounts, or plan again if it was deleted."
+            )
         with _frozen_files():
             return cls(manifest, folder, Plan.read(folder.plan))
 
@@ -69,8 +78,9 @@ class Work:
         with _frozen_files():
             return Selection.read(self.workspace.selection(self.plan.selection))
 
-    @cached_property
+    @property
     def base(self) -> Base:
+        """Checked each time, since its file may be replaced while a run takes its hours."""
         base = open_base(self.manifest.model, self.workspace.root)
         if identify(base, self.workspace.hashes).key != self.plan.base.key:
             raise InputError(f"the base {base.path} is not the one of plan {self.folder.id}. Plan again.")
@@ -99,9 +109,19 @@ class Work:
         return Store(self.workspace.cache / self.plan.feature_key, self.plan.replaced_shards)
 
     def check_sources(self) -> None:
-        for root in self.roots:
+        """A source that is lost, or mostly lost, must not pass for a night with fewer images."""
+        for number, root in enumerate(self.roots):
             if not _has_files(root):
                 raise InputError(f"the source {root} is missing or empty. Mount its disk, and run this again.")
+            planned = zip(self.selection.sources, self.selection.paths, strict=True)
+            # Images are in the order of their hashes, so the first are a fair sample.
+            sample = list(islice((root / path for source, path in planned if source == number), _SAMPLED_FILES))
+            gone = sum(not files.retried(path.exists, path) for path in sample)
+            if gone >= _FEW_FILES and 2 * gone > len(sample):
+                raise InputError(
+                    f"the source {root} has lost over half of its images since the plan. "
+                    "Check its disk and run this again, or plan again with --allow-shrink if that is meant."
+                )
 
     @contextmanager
     def part(self, stage: Stage, part: int) -> Iterator[Done]:
@@ -135,9 +155,12 @@ class Work:
 
 
 def _has_files(folder: Path) -> bool:
-    try:
+    def look() -> bool:
         with os.scandir(folder) as entries:
             return any(entries)
+
+    try:
+        return files.retried(look, folder)
     except (FileNotFoundError, NotADirectoryError):
         return False
 

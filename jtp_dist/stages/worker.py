@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from jtp_dist import compute, machine, progress
+from jtp_dist import compute, files, machine, progress
 from jtp_dist.cache.extraction import Extractor, ImageFile, Lacking
 from jtp_dist.cache.shards import ShardWriter
 from jtp_dist.cache.store import Store
 from jtp_dist.data.hashes import Hashes
 from jtp_dist.data.images import Preprocessing, Rejected
+from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
@@ -46,10 +47,21 @@ def load_extractor(manifest: Manifest, base: Base, max_seqlen: int, seat: Seat) 
     return Extractor(Trunk.load(base, device, dtype), preprocessing, workers, settings.batch)
 
 
+def _stamp(path: Path) -> tuple[int, int]:
+    status = files.retried(path.stat, path)
+    return status.st_size, status.st_mtime_ns
+
+
 class Worker:
     def __init__(self, manifest: Manifest, base: Base, store: Store, max_seqlen: int, seat: Seat) -> None:
         self.store, self._manifest, self._base, self._max_seqlen, self._seat = store, manifest, base, max_seqlen, seat
+        self._stamp = _stamp(base.path)
         self.device, _ = take_device(seat)
+
+    def check_base(self) -> None:
+        """Weights are read when they are needed, and must be those that the keys were made of."""
+        if _stamp(self._base.path) != self._stamp:
+            raise InputError(f"the base {self._base.path} changed during the run. Run the manifest again.")
 
     @cached_property
     def packer(self) -> Packer:
@@ -75,6 +87,7 @@ class Worker:
 
         progress.expect(_EXTRACTED, len(images))
         extractor = load_extractor(self._manifest, self._base, self._max_seqlen, self._seat)
+        self.check_base()
         wanted, writer = (ImageFile(Path(paths[image]), image) for image in images), ShardWriter(self.store.folder)
         try:
             with writer:
