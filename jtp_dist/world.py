@@ -10,13 +10,15 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jtp_dist import logs, progress, stop
 from jtp_dist.errors import JtpDistError, Stopped, explained
+
+if TYPE_CHECKING:
+    from jtp_dist.meeting import Meeting
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,6 +27,7 @@ TICK_SECONDS = 0.3
 # A slow rank still ticks. Only a rank that is frozen, or whose node has vanished, is silent for so long.
 SILENCE_SECONDS = 6 * 3600
 _OTHER_RANK = "an error on another rank"
+_FINAL = (1, 2)  # Exit statuses that starting the ranks again cannot mend.
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_ranks: int = 1
+    restartable: bool = False
+    _meeting: "Meeting | None" = None
+    _unmet: JtpDistError | None = None
+    _final_status: int | None = None
     _posts: "queue.Queue[_Post]" = field(default_factory=queue.Queue)
     _answers: "queue.Queue[list[_Post] | None]" = field(default_factory=queue.Queue)
     _messages: list[str] = field(default_factory=list)
@@ -71,7 +78,7 @@ class World:
             return cls()
         names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         rank, size, local_rank, local_ranks = (int(os.environ.get(name, usual)) for name, usual in names.items())
-        return cls(rank, size, local_rank, local_ranks)
+        return cls(rank, size, local_rank, local_ranks, os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0")
 
     def seat(self, device: str) -> Seat:
         return Seat(device, self.local_rank, self.local_ranks)
@@ -79,8 +86,12 @@ class World:
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Show progress and messages. No rank leaves this block before all have come to its end."""
-        if self.size > 1:
+        stop.silent = self.rank > 0
+        if self.size > 1 or self.restartable:
             self._connect()
+        if self._unmet:
+            yield
+            return
         thread = threading.Thread(target=self._tick_until_the_end, daemon=True)
         self._ticking = True
         progress.reset()
@@ -97,8 +108,24 @@ class World:
 
             dist.destroy_process_group()
 
+    def once(self, command: Callable[[], int]) -> int:
+        """The command's exit status. torchrun restarts after any but 0, which must not publish or complain twice."""
+        if self._unmet:
+            if self.local_rank == 0:  # The nodes are not in touch, so each speaks for itself.
+                logs.say(f"error: {self._unmet}")
+            return self._unmet.exit_status
+        if self._final_status:
+            return self._final_status
+        status = command()
+        if self._meeting and self.rank == 0 and status in _FINAL:
+            with suppress(RuntimeError):  # The store went with its torchrun, and nobody will restart.
+                self._meeting.settle(status)
+        return status
+
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and give all ranks all results, or else the same error."""
+        if self._unmet:
+            raise self._unmet
         if not self._ticking:
             return [work()]
         try:
@@ -131,12 +158,20 @@ class World:
         return result
 
     def _connect(self) -> None:
-        import torch.distributed as dist
+        from jtp_dist.meeting import Meeting
 
-        store, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=timedelta(seconds=SILENCE_SECONDS)))
-        # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-        store = dist.PrefixStore(f"jtp_dist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=timedelta(seconds=SILENCE_SECONDS))
+        try:
+            self._meeting = Meeting(self.rank, self.size)
+            self._final_status = self._meeting.final_status
+            if self.size > 1:
+                self._meeting.form_group(SILENCE_SECONDS)
+        except Stopped as error:
+            self._unmet = error
+        except (RuntimeError, ValueError) as error:
+            self._unmet = Stopped(
+                f"rank {self.rank} on {socket.gethostname()} cannot reach the others: {str(error).splitlines()[0]}. "
+                "Check the network between the nodes, and name its interface in GLOO_SOCKET_IFNAME."
+            )
 
     def _say(self, message: str) -> None:
         if message not in self._said:

@@ -94,9 +94,8 @@ class ShardWriter:
             self._tar.write({"__key__": image, "json": canonical(note), "safetensors": content})
         except BaseException:
             self._pending = []
-            with suppress(OSError):  # The disk is full, most likely, and the first error says so.
-                self._open.close()
-            raise
+            with self._open:  # The draft sees the error, and names its folder in it.
+                raise
         self._pending.append(image)
         if self._file.tell() >= MAX_BYTES or time.monotonic() - self._began >= MAX_SECONDS:
             self.close()

@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name not in _NOTHING_TO_SAVE:
         stop.on_signals()
     with world.joined():
-        status = _run(name, words, world)
+        status = world.once(lambda: _run(name, words, world))
         if world.local_rank == 0 and (path := os.environ.get(STATUS_FILE)):
             with suppress(OSError):
                 Path(path).write_text(f"{status}\n")
