@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,6 @@ from jtp_dist.train import metrics
 from jtp_dist.train.checkpoint import Scored
 
 SEQLENS = range(64, 2049)  # What the clients allow.
-_SCORED = "images scored"
 
 
 class AtSeqlen(Figures):
@@ -66,32 +66,19 @@ def _score(
     from jtp_dist.cache.extraction import ImageFile
     from jtp_dist.tools.scorer import Scorer
 
-    users, logits = defaultdict[str, list[int]](list), defaultdict[tuple[int, int], dict[str, float]](dict)
+    users, paths = defaultdict[ImageFile, list[int]](list), published.release.paths
     for number, side in enumerate(sides):
         for image in side.images:
-            users[image].append(number)
-    wanted = {ImageFile(Path(published.release.paths.get(image, "")), image): image for image in sorted(users)}
-    scorer, gone = Scorer(published, heads, device), dict[ImageFile, BadImage]()
-
-    def failed(file: ImageFile, error: Exception) -> None:
-        gone[file] = BadImage(path=str(file.path), reason=str(error))
-        progress.advance(_SCORED)
-
+            users[ImageFile(Path(paths.get(image, "")), image)].append(number)
+    scorer, logits = Scorer(published, heads, device), defaultdict[tuple[int, int], dict[str, float]](dict)
     progress.reset()
-    progress.expect(_SCORED, len(wanted) * len(seqlens))
     for seqlen in seqlens:
-        for file, features in scorer.features(wanted, seqlen, failed):
-            image = wanted[file]
-            for number, logit in zip(users[image], scorer.logits(features, users[image]).tolist(), strict=True):
-                logits[number, seqlen][image] = logit
-            progress.advance(_SCORED)
-        if not logits:
-            first = next(iter(gone.values()))
-            raise InputError(
-                f"none of the {len(gone)} validation images of release {published.release.number} can be read, as "
-                f"{first.path}: {first.reason}. Mount their disk, or run the manifest if they have moved."
-            )
-    return logits, sorted(gone.values(), key=lambda image: image.path)
+        scored, gone = scorer.score(users, partial(scorer.features, max_seqlen=seqlen))
+        if not scored:
+            raise published.all_gone(gone)
+        for (number, file), logit in scored.items():
+            logits[number, seqlen][str(file.hash)] = logit
+    return logits, gone
 
 
 def _measure(published: Published, tag: str, side: Scored, logits: dict[str, float], threshold: float) -> AtSeqlen:

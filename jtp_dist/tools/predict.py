@@ -73,7 +73,7 @@ def predictions(
         (unreadable or unread.append)(BadImage(path=str(file.path), reason=str(error)))
 
     def each() -> Iterator[Prediction]:
-        for file, features in scorer.features(map(ImageFile, paths), published.max_seqlen, failed):
+        for file, features in scorer.features(map(ImageFile, paths), failed, published.max_seqlen):
             probabilities = metrics.probabilities(scorer.logits(features)).tolist()
             for tag, probability, (_, threshold) in zip(published.tags, probabilities, served, strict=True):
                 yield Prediction(file.path, tag, probability, probability >= threshold)

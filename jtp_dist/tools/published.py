@@ -8,6 +8,7 @@ from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.release import figures
+from jtp_dist.release.report import BadImage
 from jtp_dist.release.state import Release, checkpoint_name
 from jtp_dist.stages.library import choose_names
 from jtp_dist.train.checkpoint import Checkpoint
@@ -50,6 +51,12 @@ class Published:
 
     def threshold(self, checkpoint: Checkpoint) -> float:
         return figures.threshold_of(checkpoint, self.release.state.listed[checkpoint.record.tag].validation_thresholds)
+
+    def all_gone(self, gone: Sequence[BadImage]) -> InputError:
+        return InputError(
+            f"none of the {len(gone)} validation images of release {self.release.number} can be read, as "
+            f"{gone[0].path}: {gone[0].reason}. Mount their disk, or run the manifest if they have moved."
+        )
 
 
 def _choose(manifest: Manifest, release: Release, asked: Sequence[str]) -> list[str]:

@@ -2,8 +2,9 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,6 @@ from jtp_dist.train import metrics
 
 TOLERANCE = 0.05  # Of 1 + |logit|.
 _ROUNDING = 1e-6  # Of a logit in scores.csv.
-_SCORED = "images scored"
 
 
 class Difference(Value):
@@ -51,6 +51,7 @@ class Verification(Value):
     beyond: list[Difference]  # The tolerance.
     flipped: list[Difference]  # Decisions that differ, though the logits agree.
     gone: list[BadImage]
+    other_type: list[str]  # Images that agree only with the trunk in the type that this device does not prefer.
 
 
 class _Score(NamedTuple):
@@ -75,12 +76,10 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
         for version in sorted(extension.versions(published.base.architecture), reverse=True)
         for tag in published.tags
     ]
-    computed, gone = _compute(published, [file for file in served if file.head is not None], scores, device)
+    loaded = [file for file in served if file.head is not None]
+    computed, gone, other_type = _compute(published, loaded, scores, device)
     if not computed and not any(file.faults for file in served):
-        raise InputError(
-            f"none of the {len(gone)} validation images of release {published.release.number} can be read, as "
-            f"{gone[0].path}: {gone[0].reason}. Mount their disk, or run the manifest if they have moved."
-        )
+        raise published.all_gone(gone)
     checks, beyond, flipped = {}, [], []
     for file in served:
         checks[file.name], off, flips = _compare(file, scores[file.tag], computed[file.name], thresholds[file.tag])
@@ -97,6 +96,7 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
         beyond=beyond,
         flipped=flipped,
         gone=gone,
+        other_type=other_type,
     )
 
 
@@ -107,10 +107,8 @@ def _read_sheets(published: Published) -> tuple[dict[str, list[_Score]], dict[st
     try:
         for tag, path, label, logit in spreadsheet.loads(files.read_bytes(sheet), for_people=True)[1:]:
             scores[tag].append(_Score(path, int(label), float(logit)))
-        if (
-            not scores.keys() >= set(published.tags)
-            or not np.isfinite([s.logit for t in scores for s in scores[t]]).all()
-        ):
+        logits = [score.logit for rows in scores.values() for score in rows]
+        if not scores.keys() >= set(published.tags) or not np.isfinite(logits).all():
             raise ValueError
         sheet = published.release.path / "calibration.csv"
         for tag, threshold, _ in spreadsheet.loads(files.read_bytes(sheet), for_people=False)[1:]:
@@ -157,33 +155,48 @@ def _strays(published: Published) -> Iterator[tuple[str, FileCheck]]:
 
 def _compute(
     published: Published, served: Sequence[_File], scores: dict[str, list[_Score]], device: str
-) -> tuple[dict[str, dict[str, float]], list[BadImage]]:
-    """Logits by file and image path, and the images that are gone. The trunk sees each image once."""
+) -> tuple[dict[str, dict[str, float]], list[BadImage], list[str]]:
+    """Logits by file and image path, the images that are gone, and those that needed the trunk's other type.
+
+    Between bf16 and float32, the trunk's rounding alone can move a sound head's logit past the tolerance, and a
+    shared cache may hold features of both. So an image that disagrees in one type is tried in the other.
+    """
+    import torch
+
     from jtp_dist.cache.extraction import ImageFile
     from jtp_dist.tools.scorer import Scorer
 
-    computed, gone = defaultdict[str, dict[str, float]](dict), list[BadImage]()
+    computed = defaultdict[str, dict[str, float]](dict)
     if not served:
-        return computed, gone
-    users, hashes = defaultdict[str, list[int]](list), {path: image for image, path in published.release.paths.items()}
-    for number, file in enumerate(served):
-        for score in scores[file.tag]:
-            users[score.path].append(number)
-    wanted = {ImageFile(Path(path), hashes.get(path)): path for path in sorted(users)}
-
-    def failed(file: ImageFile, error: Exception) -> None:
-        gone.append(BadImage(path=wanted[file], reason=str(error)))
-        progress.advance(_SCORED)
-
+        return computed, [], []
+    hashes = {path: image for image, path in published.release.paths.items()}
+    rows = {
+        (number, ImageFile(Path(score.path), hashes.get(score.path))): score
+        for number, file in enumerate(served)
+        for score in scores[file.tag]
+    }
     scorer = Scorer(published, [file.head for file in served if file.head is not None], device)
+
+    def score(
+        pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype
+    ) -> tuple[dict[tuple[int, ImageFile], float], list[BadImage]]:
+        users = defaultdict[ImageFile, list[int]](list)
+        for number, image in pairs:
+            users[image].append(number)
+        return scorer.score(users, partial(scorer.plain_features, dtype=dtype)) if users else ({}, [])
+
     progress.reset()
-    progress.expect(_SCORED, len(wanted))
-    for image, features in scorer.exact_features(wanted, failed):
-        path = wanted[image]
-        for number, logit in zip(users[path], scorer.logits(features, users[path]).tolist(), strict=True):
-            computed[served[number].name][path] = logit
-        progress.advance(_SCORED)
-    return computed, gone
+    own, other = scorer.trunk_types
+    logits, gone = score(rows, own)
+    again, _ = score((pair for pair, logit in logits.items() if not _agree(logit, rows[pair].logit)), other)
+    agreed = {pair: logit for pair, logit in again.items() if _agree(logit, rows[pair].logit)}
+    for (number, image), logit in (logits | agreed).items():
+        computed[served[number].name][rows[number, image].path] = logit
+    return computed, gone, sorted({rows[pair].path for pair in agreed})
+
+
+def _agree(computed: float, recorded: float) -> bool:
+    return abs(computed - recorded) <= TOLERANCE * (1 + abs(recorded))
 
 
 def _compare(
@@ -194,7 +207,7 @@ def _compare(
     recorded = np.array([score.logit for score in compared])
     logits = np.array([computed[score.path] for score in compared])
     finite, distance = np.isfinite(logits), abs(logits - recorded)
-    within = distance <= TOLERANCE * (1 + abs(recorded))
+    within = np.array(list(map(_agree, logits, recorded)), bool)
     before, now = (metrics.probabilities(np.nan_to_num(values)) >= threshold for values in (recorded, logits))
 
     def differences(chosen: np.ndarray) -> list[Difference]:

@@ -27,6 +27,7 @@ def _show(found: Verification) -> None:
     summary.section("Logits beyond the tolerance", [_line(difference) for difference in found.beyond])
     summary.section("Decisions that flip within the tolerance", [_line(difference) for difference in found.flipped])
     summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in found.gone])
+    summary.section("Images that agree only in another device's precision (bf16 or float32)", found.other_type)
     failed = sum(bool(file.faults) for _, file in files)
     verdict = f"{failed} of {len(files)} files FAILED" if failed else f"all {len(files)} files agree with scores.csv"
     print(f"\nRelease {found.release}: {verdict}, on {found.images} images.")
