@@ -81,5 +81,6 @@ def warnings_of(checkpoint: Checkpoint) -> list[str]:
     if course.diverged:
         warnings.append(f"its loss stopped being finite after epoch {last.epoch}: lower lr, or set grad_clip")
     if alike := checkpoint.record.near_duplicates:
-        warnings.append(f"near-duplicates across the split flatter its figures: {alike} held-out images have one")
+        have = "image has" if alike == 1 else "images have"
+        warnings.append(f"near-duplicates across the split flatter its figures: {alike} held-out {have} one")
     return warnings

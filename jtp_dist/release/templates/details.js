@@ -30,7 +30,8 @@ function figuresCard(tag) {
     ["Training, positive + negative", images("train")],
     ["Validation", images("validation")],
     ["Test", images("test")],
-    ["Chosen epoch", `${tag.epoch}, of ${tag.steps} steps in all`],
+    ["Chosen epoch", String(tag.epoch)],
+    ["Steps in all", String(tag.steps)],
   ];
   const flattered = "These images also chose the epoch and the threshold, which flatters it. Set test_fraction.";
   return card(

@@ -1,0 +1,81 @@
+"""What report.html holds as a file. test_page_in_chromium.py has what it shows."""
+
+import base64
+import json
+import re
+
+import pytest
+
+from jtp_dist.data import images
+from jtp_dist.data.hashes import hash_bytes
+from jtp_dist.release.thumbnails import thumbnails_of
+from jtp_dist.workspace import Workspace
+from tests.support import FIXTURES, Job
+
+
+def page_of(job):
+    return (job.current / "report.html").read_bytes()
+
+
+def pictures_in(page):
+    return json.loads(re.search(rb'id="pictures">(.*?)</script>', page)[1])
+
+
+def test_a_quiet_nights_page_is_the_last_ones_byte_for_byte_and_a_busy_ones_is_not(tmp_path):
+    job, pages = Job(tmp_path, tags=["red_circle", "unseen"]), []
+    (job.pictures / "cut.png").write_bytes((FIXTURES / "reference/images/bad/truncated.png").read_bytes())
+    (job.pictures / "cut.txt").write_text("red_circle")
+    for _ in range(3):
+        job.run(status=1)
+        pages.append(job.current.resolve() / "report.html")
+    _, second, third = pages
+    assert third.read_bytes() == second.read_bytes()
+    assert third.samefile(second)
+    assert b"No changes since release 1" in third.read_bytes()
+    assert b"cut.png" in third.read_bytes()
+    job.run("--set", "defaults.seed=1", status=1)
+    assert b"<h1>Release 4</h1>" in page_of(job)
+
+
+def test_with_thumbnails_off_no_picture_is_stored_and_turning_them_on_trains_nothing(tmp_path):
+    job = Job(tmp_path, tags=["arbitrary"], report={"thumbnails": False})
+    for caption in sorted(job.pictures.glob("*.txt"))[::3]:  # No head can learn this, so it has mistakes to show.
+        caption.write_text("arbitrary")
+    job.run()
+    assert pictures_in(page_of(job)) is None
+    assert not (job.workspace / "thumbnails").exists()
+    assert job.run("--set", "report.thumbnails=true")["tags"]["arbitrary"]["status"] == "unchanged"
+    pictures = pictures_in(page_of(job))
+    assert pictures
+    job.run()
+    assert not any(picture.encode() in page_of(job) for picture in pictures.values())
+    sources = {hash_bytes(path.read_bytes()): path.read_bytes() for path in job.pictures.glob("*.png")}
+    assert all(base64.b64decode(picture) == images.thumbnail(sources[image]) for image, picture in pictures.items())
+
+
+@pytest.fixture
+def kept(tmp_path):
+    """An image whose thumbnail was made once: its file, the thumbnail's, and a way to ask again."""
+    path, workspace = Job(tmp_path, pictures=0).add(0), Workspace(tmp_path / "workspace", tmp_path / "cache")
+    image = hash_bytes(path.read_bytes())
+
+    def ask():
+        return thumbnails_of({image: str(path)}, workspace).get(image)
+
+    assert ask()
+    return path, workspace.thumbnail(image), ask
+
+
+def test_a_cut_thumbnail_is_made_again(kept):
+    _, thumbnail, ask = kept
+    whole = thumbnail.read_bytes()
+    thumbnail.write_bytes(whole[:-9])
+    assert ask() == thumbnail.read_bytes() == whole
+
+
+def test_an_image_that_was_changed_or_deleted_is_not_shown(kept):
+    path, _, ask = kept
+    path.write_bytes(path.read_bytes() + b"\n")
+    assert ask() is None
+    path.unlink()
+    assert ask() is None
