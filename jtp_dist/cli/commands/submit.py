@@ -1,0 +1,84 @@
+import argparse
+import shlex
+from pathlib import Path
+
+from jtp_dist.cli import flags, output, summary
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.values import absolute
+from jtp_dist.stages.plan import Options, plan
+from jtp_dist.stages.work import Work
+from jtp_dist.tools import submit
+from jtp_dist.world import World
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MANIFEST [flags] [-- SBATCH_ARGS]"
+    parser.epilog = "The words after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
+    flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
+    parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks in each array (default: 1)")
+    parser.add_argument("--plan", metavar="ID", help="plan nothing, and queue this plan's unfinished parts again")
+    parser.add_argument("--dry-run", action="store_true", help="plan and print the scripts, and queue nothing")
+    parser.add_argument("--at-once", type=flags.at_least(1), metavar="N", help="run at most N tasks at a time")
+    parser.add_argument(
+        "--max-restarts",
+        type=flags.at_least(0),
+        default=10,
+        metavar="N",
+        help="how often a job may requeue itself at its time limit (default: 10)",
+    )
+    parser.add_argument(
+        "--gather-sbatch",
+        type=shlex.split,
+        metavar="ARGS",
+        help="sbatch options for gather, which needs no GPU, in place of SBATCH_ARGS: --gather-sbatch='-p cpu'",
+    )
+
+
+def main(args: argparse.Namespace, world: World) -> int:
+    manifest, options, request = flags.manifest(args), flags.options(args), _request(args)
+    if args.plan and (args.parts or options != Options(tags=[])):
+        raise InputError(
+            "--plan: a plan is frozen, so --parts, --tags, --force, --rebuild-cache and --allow-shrink cannot "
+            "change it. Leave them out, or submit without --plan."
+        )
+    if not args.dry_run:
+        submit.require_sbatch()
+    work = Work.open(manifest, args.plan) if args.plan else plan(manifest, args.parts or 1, options)
+    jobs = submit.jobs_for(work, request)
+    if not (args.json or args.plan):
+        summary.show_plan(work, as_json=False)
+    queued = [] if args.dry_run else submit.queue(jobs, request.waits)
+    ids = [job.id for job in queued] or [f"{job.stage.upper()}_JOB" for job in jobs]
+    commands = [job.command(after) for job, after in zip(jobs, [None, *ids], strict=False)]
+    if args.json:
+        described = [
+            {"stage": job.stage, "parts": job.parts, "id": id if queued else None, "command": c, "script": job.script}
+            for job, id, c in zip(jobs, ids, commands, strict=True)
+        ]
+        output.document(summary.plan_document(work) | {"jobs": described, "output": submit.output_folder(work)})
+    elif not jobs:
+        print("Nothing to queue: every image is cached.")
+    elif args.dry_run:
+        for job, command in zip(jobs, commands, strict=True):
+            print(f"\n# {output.printable(shlex.join(command))}\n{job.script}", end="")
+    else:
+        rows = [(job.stage, id, submit.ranges(job.parts) or None) for job, id in zip(jobs, ids, strict=True)]
+        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {submit.output_folder(work)}")
+        if not request.waits:
+            print(f"To cancel: {shlex.join(submit.cancel_command(queued))}")
+    return queued[-1].status if queued else 0
+
+
+def _request(args: argparse.Namespace) -> submit.Request:
+    workspace = [] if args.workspace is None else [f"--workspace={args.workspace}"]
+    return submit.Request(
+        manifest=absolute(args.manifest, Path.cwd()),
+        flags=[*workspace, *(f"--set={assignment}" for assignment in args.set)],
+        device=args.device,
+        sbatch=args.passed_on,
+        gather_sbatch=args.gather_sbatch,
+        at_once=args.at_once,
+        max_restarts=args.max_restarts,
+        no_train=args.no_train,
+        only_unfinished=bool(args.plan),
+    )
