@@ -42,7 +42,8 @@ def store(folder: Path, base: Base, lengths: Sequence[int]) -> Store:
     Patches are drawn from one set, since a true key scale for each would take longer than the benchmark.
     """
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(_DISTINCT_PATCHES, base.sizes.width, generator=generator).bfloat16()
+    x = torch.randn(_DISTINCT_PATCHES, base.sizes.width, generator=generator)
+    x = (x + x[0] / 2).bfloat16()  # Real features share a mean too.
     keys, _ = Weights(base, torch.device("cpu")).keys_and_values(torch.float32)
     scale = (torch.einsum("nw,hdw->nhd", x.float(), keys).square().mean(2) + EPS).rsqrt()
     folder.mkdir(parents=True)

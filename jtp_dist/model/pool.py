@@ -51,6 +51,11 @@ class Pool:
         x = self._attended(queries, partial(self._attend, batch=batch))
         return self._feed_forward(x, *self._last).unflatten(0, (len(queries), -1))
 
+    def pooled_alone(self, patches: Tensor) -> Tensor:
+        """Images of one patch each, [images, width], to [images, pooled]. No query has a say in that."""
+        values = torch.einsum("iw,hwd->ihd", patches.to(self.dtype), self._values).flatten(1)
+        return self._feed_forward(self._attended(values, lambda _: values), *self._last)
+
     def logits_through(self, heads: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         """Heads [count, rows, pooled] on one image, under another attention from [count, pooled] to the same."""
         x = self._feed_forward(self._attended(heads[:, 0], attend), *self._last)

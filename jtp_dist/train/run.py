@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from jtp_dist.stored import digest
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.pool import Pool
+from jtp_dist.stored import digest
 from jtp_dist.train import metrics
 from jtp_dist.train.checkpoint import Checkpoint, Course, Epoch, Record, Scored
 from jtp_dist.train.optim import LOSS_SUM, SERVED, State

@@ -1,55 +1,76 @@
-"""A solved start. With the query held still, the output weights are a small logistic regression."""
+"""A solved start. With the query held still, the output weights are a small regression. See docs/quality.md."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FOLDS = 5
-# Penalties on the squared weights, against the summed loss, for pooled vectors of unit variance.
-PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
-_ITERATIONS = 150
+# On the squared weights, against the summed squared error, for pooled vectors of unit variance.
+PENALTIES = (0.3, 1.0, 3.0)
+_SHRINKAGE = 0.15  # Added to the noise's covariance, as a share of its mean variance.
+_EVIDENCE = 0.25  # Of an image's loss, when fits are weighed. Below 1, since their losses are themselves noisy.
+_NEWTON_STEPS = 15
 _GATE = 4.0  # Where SiLU is nearly linear.
 
 
-def solve_outputs(x: Tensor, labels: Tensor, gated: bool) -> tuple[Tensor, float]:
+class _Fits(NamedTuple):
+    weights: Tensor  # [penalties, pooled]
+    losses: Tensor  # [penalties], with each image left out in turn.
+    one: Tensor  # [pooled]: weights that give about 1 on any image.
+
+
+def whitening(noise: Tensor) -> Tensor:
+    """A matrix under which these changes of pooled vectors, [count, pooled], are about as large in every direction."""
+    covariance = noise.T @ noise
+    identity = torch.eye(len(covariance), device=noise.device)
+    lower = torch.linalg.cholesky(covariance / covariance.diag().mean().clamp(min=1e-12) + _SHRINKAGE * identity)
+    return torch.linalg.solve_triangular(lower, identity, upper=False).T
+
+
+def solve_outputs(x: Tensor, labels: Tensor, white: Tensor, gated: bool) -> tuple[Tensor, float]:
     """Output weights [rows, pooled] for pooled vectors [images, pooled], and their cross-validated loss.
 
-    There is no bias, but the vectors share a large mean, which the penalty barely touches and which serves as one.
+    They are a blend of fits under each penalty, as x is and after `white`, in which those with lower losses weigh more.
     """
-    if not gated:
-        weights, loss = logistic(x, labels)
-        return weights[None], loss
-    directions, energy = _principal_directions(x)
-    ridge = energy.sum() / len(x) * 0.1
-    a = directions @ ((x @ directions).sum(0) * _GATE / (energy + ridge))
-    b, loss = logistic(x * F.silu(x @ a)[:, None], labels)
-    return torch.stack([a, b]), loss
+    plain, whitened = _fit(x, labels), _fit(x @ white, labels)
+    losses = torch.cat([plain.losses, whitened.losses])
+    shares = (-_EVIDENCE * len(x) * losses).softmax(0)
+    weights, loss = shares @ torch.cat([plain.weights, whitened.weights @ white.T]), float(shares @ losses)
+    return (torch.stack([_GATE * plain.one, weights / F.silu(x.new_tensor(_GATE))]) if gated else weights[None]), loss
 
 
-def logistic(x: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-    """Weights without a bias, under the penalty with the lowest loss in cross-validation, and that loss.
+def _fit(x: Tensor, labels: Tensor) -> _Fits:
+    """Ridge regressions, each scaled to a logit. There is no bias, but the vectors share a mean that serves as one."""
+    mean, targets = x.mean(0), labels - labels.mean()
+    variance = x.var(0).sum().clamp(min=1e-12)
+    directions, energy = _principal_directions(x - mean)
+    z = (x - mean) @ directions
+    inverse = 1 / (energy + variance * x.new_tensor(PENALTIES)[:, None])
+    weights = inverse * (targets @ z)
+    leverage = inverse @ z.square().T + 1 / len(x)
+    left_out = (weights @ z.T - leverage * targets) / (1 - leverage).clamp(min=1e-6)
+    slope, bias, losses = _calibrate(left_out, labels)
+    weights = slope[:, None] * weights @ directions.T
+    one = mean - directions @ (mean @ directions * energy / (energy + variance))  # The mean, less what varies.
+    one = one / (one @ mean).clamp(min=1e-12)
+    return _Fits(weights + (bias - weights @ mean)[:, None] * one, losses, one)
 
-    Every penalty and fold is a column of one problem. In the principal directions a diagonal bounds the curvature,
-    so accelerated gradient steps of a safe size converge quickly, with no matrix to invert.
-    """
-    spread = x.var(0).sum().sqrt().clamp(min=1e-6)
-    directions, energy = _principal_directions(x / spread)
-    z = x @ directions / spread
-    fold = torch.empty_like(labels, dtype=torch.long)
-    fold[labels.argsort(stable=True)] = torch.arange(len(x), device=x.device) % FOLDS
-    # The last of each penalty's columns holds no image out.
-    used = (fold[:, None] != torch.arange(FOLDS + 1, device=x.device)).float().repeat(1, len(PENALTIES))
-    penalty = torch.tensor(PENALTIES, device=x.device).repeat_interleave(FOLDS + 1)
-    size = 1 / (energy[:, None] / 4 + penalty)
-    weights = ahead = torch.zeros_like(size)
-    for iteration in range(_ITERATIONS):
-        gradient = z.T @ ((z @ ahead).sigmoid_().sub_(labels[:, None]).mul_(used)) + penalty * ahead
-        stepped = ahead - size * gradient
-        weights, ahead = stepped, stepped + iteration / (iteration + 3) * (stepped - weights)
-    losses = F.binary_cross_entropy_with_logits(z @ weights, labels[:, None].expand_as(used), reduction="none")
-    held_out = (losses * (1 - used)).view(len(x), len(PENALTIES), -1).sum(2).mean(0)
-    best = int(held_out.argmin())
-    return directions @ weights[:, best * (FOLDS + 1) + FOLDS] / spread, float(held_out[best])
+
+def _calibrate(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row of scores [fits, images], the slope and bias of a logistic regression, and its loss."""
+    positives = labels.sum()
+    # Platt's targets, which keep the slope finite where the scores separate the classes.
+    targets = torch.where(labels > 0, (positives + 1) / (positives + 2), 1 / (len(labels) - positives + 2)).double()
+    x = F.pad(scores.double()[..., None], (0, 1), value=1)
+    weights, damping = x.new_zeros(len(x), 2, 1), 1e-9 * torch.eye(2, device=x.device)
+    for _ in range(_NEWTON_STEPS):
+        p = (x @ weights).sigmoid()
+        weights -= torch.linalg.solve(x.mT @ (x * p * (1 - p)) + damping, x.mT @ (p - targets[:, None]))
+    # Without a signal, leaving an image out moves its score away from its label. That is nothing to learn.
+    weights[:, 0].clamp_(min=0)
+    losses = F.binary_cross_entropy_with_logits((x @ weights)[..., 0], targets.expand_as(scores), reduction="none")
+    return weights[:, 0, 0].float(), weights[:, 1, 0].float(), losses.mean(1).float()
 
 
 def _principal_directions(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,14 @@ from jtp_dist.train.checkpoint import Course
 from jtp_dist.train.features import Features
 from jtp_dist.train.kit import Kit
 from jtp_dist.train.run import Run, Task
-from jtp_dist.train.solve import solve_outputs
+from jtp_dist.train.solve import solve_outputs, whitening
 from jtp_dist.train.trainer import score
 
 # Ranking thousands of built-in tags by successive halving: images of each class, and how many tags stay.
 _RANKING_ROUNDS = ((8, 256), (32, 32), (96, 16))
+# Noise for the solve's penalty: samples for each pooled number, and its size beside the spread of the images' means.
+_NOISE_SAMPLES, _NOISE_SIZE = 4, 0.5
+_NOISE_AT_ONCE = 512
 
 
 class Starter:
@@ -38,8 +41,9 @@ class Starter:
         if solved:
             queries = pool.exported(heads[solved])[None, :, 0]
             x = torch.cat([pool.pooled(queries, batch)[0] for batch in self._features.batches(self._numbers)])
-            for number, vectors in zip(solved, x.unbind(1), strict=True):
-                heads[number, 1:], courses[number].solved_loss = solve_outputs(vectors, self._labels, pool.gated)
+            white = whitening(self._noise())
+            for number, own in zip(solved, x.unbind(1), strict=True):
+                heads[number, 1:], courses[number].solved_loss = solve_outputs(own, self._labels, white, pool.gated)
         state, epoch = optim.begin(heads, pool.dtype), 0
         if task.tag.resume and loaded[0] and loaded[0].weights is not None:
             state.weights[0] = torch.from_numpy(loaded[0].weights)
@@ -82,6 +86,17 @@ class Starter:
         else:
             head[0], head[1] = self._pool.rms(head[0]), head[1] / head[1].norm()
         return head.to(self._pool.device)
+
+    def _noise(self) -> Tensor:
+        """How pooled vectors move when a training image's mean patch moves at random: [samples, pooled]."""
+        generator, sizes, moves = self._task.generator(3), self._pool.base.sizes, []
+        some = self._numbers[generator.permutation(len(self._numbers))[:_NOISE_AT_ONCE]]
+        means = torch.cat([batch.mean()[:, 0] for batch in self._features.batches(some)])
+        still, size = self._pool.pooled_alone(means), _NOISE_SIZE * means.std(0).mean()
+        for places in (torch.arange(_NOISE_SAMPLES * sizes.pooled) % len(means)).split(_NOISE_AT_ONCE):
+            noise = torch.from_numpy(generator.standard_normal((len(places), sizes.width), np.float32))
+            moves.append(self._pool.pooled_alone(means[places] + size * noise.to(means.device)) - still[places])
+        return torch.cat(moves)
 
     def _seeking_query(self) -> Tensor:
         """In each attention head, the mean key of the positives less that of the negatives."""
