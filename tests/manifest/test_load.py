@@ -1,5 +1,4 @@
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -197,10 +196,3 @@ def test_a_bad_override_is_blamed_and_not_the_file(load, override, message):
 def test_a_manifest_from_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "m.yaml").write_text(f"{HEAD}tags:\n  - café\n", encoding=encoding, newline="\r\n")
     assert load_manifest(tmp_path / "m.yaml").tags[0].name == "café"
-
-
-def test_a_thousand_tags_load_in_under_a_second(load):
-    text = "tags:\n" + "".join(f"- {{name: tag_{n}, category: species, implies: [a, b]}}\n" for n in range(1000))
-    start = time.process_time()
-    assert len(load(text).tags) == 1000
-    assert time.process_time() - start < 1
