@@ -1,7 +1,7 @@
 """What format 1 stored still opens.
 
-The fixture is a job with one release, and a plan for a third tag whose first epoch was saved before a stop. Its pictures
-and its workspace were made in another folder, so these tests also show that both can move. Never make it again.
+The fixture is a job with one release, and a plan for a third tag whose first epoch was saved before a stop.
+It was made in another folder, so these tests also show that a workspace and its pictures can move. Never make it again.
 """
 
 import json

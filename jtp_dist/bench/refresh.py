@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -131,4 +130,4 @@ class _OneTagAtATime:
         x, valid = baselines.pad(
             [load_file(path)["x"].to(self._device, self._dtype) for path in cache.values()], _SEQLEN
         )
-        return x, valid, torch.from_numpy(np.repeat(np.float32([1, 0]), [len(yes), len(no)])).to(self._device)
+        return x, valid, torch.tensor([1.0] * len(yes) + [0.0] * len(no), device=self._device)

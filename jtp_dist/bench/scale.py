@@ -51,7 +51,7 @@ def plan(options: Options) -> Iterator[Result]:
 def balance(options: Options) -> Iterator[Result]:
     """The largest part's cost over the mean, and for training the least that the largest tag allows."""
     images, tags = _sizes(options)
-    manifest, extra = load_manifest(_library(options, images, tags, "table")), {}
+    manifest, extra = load_manifest(_library(options, images, tags, "table")), dict[str, float]()
     for ranks in _RANKS:
         work = planning.plan(manifest, ranks, planning.Options(force=True))
         shapes = [_SHAPES[int(Path(path).stem) % len(_SHAPES)] for path in work.selection.paths]

@@ -55,7 +55,7 @@ def manifest_of(
         loaded = foreign.load_head(path, open_base(model, root))
         settings |= loaded.settings | {"init_from_file": path, "resume": True}
     try:
-        tag, cache_settings = Tag(**settings), CacheSettings(**cache)
+        tag, cache_settings = Tag.model_validate(settings), CacheSettings.model_validate(cache)
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"{'.'.join(map(str, fault['loc']))} cannot be {fault['input']!r}: {fault['msg']}") from None
