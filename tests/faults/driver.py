@@ -1,6 +1,7 @@
 """jtp_dist's command line with one fault built in. torchrun runs it as `-m tests.faults.driver`."""
 
 import errno
+import gc
 import importlib
 import itertools
 import json
@@ -125,6 +126,7 @@ def _fail_each_read_once(folder: str) -> None:
 
 def forked(words: list[str], environment: dict[str, str], output: str, kind: str) -> None:
     """What a process does that was forked from one with torch imported."""
+    gc.freeze()  # A collection would copy every page that it shares with its parent.
     os.setsid()
     for number in (signal.SIGINT, signal.SIGHUP):  # Under nohup, or in the background, these come ignored.
         signal.signal(number, signal.SIG_DFL)

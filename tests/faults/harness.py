@@ -29,7 +29,10 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 # Importing torch takes longer than a whole run. pytest's own process cannot be forked: it has libvips' threads.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["pytest", "webdataset", "torch.distributed.run", "jtp_dist.cli.commands.run", "jtp_dist.stages.training"]
+    [
+        *("pytest", "webdataset", "torch.distributed.run", "torch.fx.experimental.symbolic_shapes"),
+        *("jtp_dist.cli.commands.run", "jtp_dist.stages.training", "jtp_dist.meeting", "tests.faults.driver"),
+    ]
 )
 
 
