@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from unittest import mock
 from urllib.parse import quote
 
 import pytest
 
-from jtp_dist import spreadsheet
+from jtp_dist import logs, spreadsheet
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.release import page as report_page
 from jtp_dist.release.state import Release
@@ -45,6 +46,7 @@ def job(browser, tmp_path_factory):
     """Its second release, in which one tag has a new head and one has failed."""
     tags = [{"name": name, "positive": label} for name, label in TAGS.items()]
     tags[0] |= {"candidates": [{"lr": 0.01}], "gate": False}
+    tags[3] |= {"test_fraction": 0.25}
     job = Job(tmp_path_factory.mktemp("page"), tags=tags, defaults=DEFAULTS | {"max_epochs": 3})
     for caption in sorted(job.pictures.glob("*.txt"))[::3]:  # No head can learn this, so it has mistakes to show.
         caption.write_text(f"{caption.read_text()}, arbitrary")
@@ -53,10 +55,11 @@ def job(browser, tmp_path_factory):
     bad = job.pictures / os.fsdecode(BAD_FILE)
     shutil.copy(FIXTURES / "reference/images/bad/truncated.png", bad)
     bad.with_suffix(".txt").write_text("stripes")
-    job.run(status=1)
-    tags[0]["lr"] = 0.03
-    job.change(tags=tags)
-    job.run(status=1)
+    with mock.patch.object(logs.ROOT, "propagate", False):  # xdist crashes on a captured log that is not UTF-8.
+        job.run(status=1)
+        tags[0]["lr"] = 0.03
+        job.change(tags=tags)
+        job.run(status=1)
     return job
 
 
@@ -131,6 +134,13 @@ def test_a_row_has_the_reports_status_figures_and_change(visit, job):
     assert tag["warnings"][0] in warnings
     page.locator(ROWS).last.click()
     assert tags["<i>unseen"]["reason"].rstrip(".") in page.locator(".panel .failed").text_content()
+
+
+def test_figures_say_which_images_they_are_from_and_whether_those_flatter(visit, job):
+    assert "flatters" in card(visit(tag="<b>"), "on validation images, with").text_content()
+    page, test = visit(tag=LONG), job.report()["tags"][LONG]["test"]
+    assert "flatters" not in card(page, "on test images, with").text_content()
+    assert f"of {test['positive']} positives" in card(page, "Thresholds").text_content()
 
 
 def test_sorting_puts_the_worst_first_and_tags_without_a_figure_last(visit, job):

@@ -61,13 +61,16 @@ def test_a_sound_release_passes_on_a_device_that_rounds_otherwise(tmp_path, monk
     def prefer(name):
         monkeypatch.setattr(compute, "choose_dtype", lambda *_: compute.DTYPES[name])
 
-    job = Job(tmp_path, tags=["red_circle"])
+    job = Job(tmp_path, tags=["blue_square"])
     prefer(extracted)
     job.run("--set", "defaults.solve=true")
     same = job.cli("verify", "--json").json
     assert (same["ok"], same["other_type"]) == (True, [])
-    # Rounding passes the real tolerance for one logit in hundreds. This one lies between the two types' differences.
-    monkeypatch.setattr(verify, "TOLERANCE", 0.004)
+    # Rounding passes the real tolerance too rarely for a test. Take the tightest that the release meets in its type.
+    monkeypatch.setattr(verify, "TOLERANCE", 0)
+    apart = job.cli("verify", "--json").json["beyond"]
+    tightest = max(abs(one["computed"] - one["recorded"]) / (1 + abs(one["recorded"])) for one in apart)
+    monkeypatch.setattr(verify, "TOLERANCE", tightest + 1e-5)
     prefer(verified)
     other = job.cli("verify", "--json").json
     assert other["ok"]
