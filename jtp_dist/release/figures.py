@@ -69,6 +69,8 @@ def warnings_of(checkpoint: Checkpoint) -> list[str]:
         warnings.append(f"too few images to learn well: {train.positive} positive and {train.negative} negative")
     if min(judged.positive, judged.negative) < _FEW_TO_JUDGE:
         warnings.append(f"too few images to judge it: {judged.positive} positive and {judged.negative} negative")
+    elif not metrics.beats_chance((side := checkpoint.side(measured_side(checkpoint))).logits, side.labels):
+        warnings.append("it ranks held-out images no better than chance: check its labels, or add images")
     best, last = course.best, course.history[-1]
     assert best
     if best is last and len(course.history) > 1 and last.loss < course.history[-2].loss - _STILL_FALLING:

@@ -152,11 +152,11 @@ def _out_of_fold(x: Tensor, labels: np.ndarray, gated: bool) -> np.ndarray:
     """Logits of pooled vectors [images, pooled], each from output weights that were solved on the other folds."""
     folds, logits = np.empty(len(labels), np.int64), np.empty(len(labels), np.float32)
     folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
-    targets, unwhitened = torch.from_numpy(labels).to(x), torch.eye(x.shape[1], device=x.device)
+    targets = torch.from_numpy(labels).to(x)
     for fold in range(FOLDS):
         stop.check()
         held = torch.from_numpy(folds == fold).to(x.device)
-        outputs, _ = solve_outputs(x[~held], targets[~held], unwhitened, gated)
+        outputs, _ = solve_outputs(x[~held], targets[~held], gated)
         logits[folds == fold] = _read_out(x[held], outputs, gated)
     return logits
 

@@ -55,6 +55,14 @@ def area_under_curve(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (np.sign(differences).mean((0, 1)) + 1) / 2
 
 
+def beats_chance(logits: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether positives outscore negatives, by Mann and Whitney's one-sided test at 95%."""
+    positives, negatives = logits[labels == 1], np.sort(logits[labels == 0])
+    wins = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right")) / 2
+    pairs = len(positives) * len(negatives)
+    return bool(wins > pairs / 2 + 1.645 * math.sqrt(pairs * (len(labels) + 1) / 12))
+
+
 @lru_cache(maxsize=4096)
 def interval(hits: int, trials: int) -> Interval:
     """Clopper and Pearson's exact 95% interval of a rate. With no hit or no miss, all 5% lie on the one open side."""

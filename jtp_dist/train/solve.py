@@ -28,16 +28,18 @@ def whitening(noise: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False).T
 
 
-def solve_outputs(x: Tensor, labels: Tensor, white: Tensor, gated: bool) -> tuple[Tensor, float]:
+def solve_outputs(x: Tensor, labels: Tensor, gated: bool, white: Tensor | None = None) -> tuple[Tensor, float]:
     """Output weights [rows, pooled] for pooled vectors [images, pooled], and their cross-validated loss.
 
     They are a blend of fits under each penalty, as x is and after `white`, in which those with lower losses weigh more.
     """
-    plain, whitened = _fit(x, labels), _fit(x @ white, labels)
-    losses = torch.cat([plain.losses, whitened.losses])
+    fits, losses, one = _fit(x, labels)
+    if white is not None:
+        whitened = _fit(x @ white, labels)
+        fits, losses = torch.cat([fits, whitened.weights @ white.T]), torch.cat([losses, whitened.losses])
     shares = (-_EVIDENCE * len(x) * losses).softmax(0)
-    weights, loss = shares @ torch.cat([plain.weights, whitened.weights @ white.T]), float(shares @ losses)
-    return (torch.stack([_GATE * plain.one, weights / F.silu(x.new_tensor(_GATE))]) if gated else weights[None]), loss
+    weights, loss = shares @ fits, float(shares @ losses)
+    return (torch.stack([_GATE * one, weights / F.silu(x.new_tensor(_GATE))]) if gated else weights[None]), loss
 
 
 def _fit(x: Tensor, labels: Tensor) -> _Fits:

@@ -43,7 +43,7 @@ class Starter:
             x = torch.cat([pool.pooled(queries, batch)[0] for batch in self._features.batches(self._numbers)])
             white = whitening(self._noise())
             for number, own in zip(solved, x.unbind(1), strict=True):
-                heads[number, 1:], courses[number].solved_loss = solve_outputs(own, self._labels, white, pool.gated)
+                heads[number, 1:], courses[number].solved_loss = solve_outputs(own, self._labels, pool.gated, white)
         state, epoch = optim.begin(heads, pool.dtype), 0
         if task.tag.resume and loaded[0] and loaded[0].weights is not None:
             state.weights[0] = torch.from_numpy(loaded[0].weights)

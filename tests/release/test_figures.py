@@ -55,6 +55,15 @@ def test_warnings_name_what_the_curves_show(losses, images, words):
     assert [words in warning for warning in warnings] == ([True] if words else [])
 
 
+@pytest.mark.parametrize(("lead", "warned"), [(0, True), (5, True), (7, False)])
+def test_a_head_no_better_than_chance_is_said_to_be(lead, warned):
+    history = [Epoch(epoch=1, train_loss=0.6, loss=0.6, cti=0.5, threshold=0.5)]
+    record = Record.model_construct(courses=[Course(recipe=Recipe(), start="", history=history)], chosen=0)
+    scored = side(range(lead, lead + 60), range(60))  # Areas under the curve of 0.5, 0.58 and 0.61. The limit is 0.587.
+    arrays = scored.arrays("train") | scored.arrays("validation") | side([], []).arrays("test")
+    assert ("no better than chance" in str(figures.warnings_of(Checkpoint(record, arrays)))) == warned
+
+
 def test_near_duplicates_across_the_split_are_noticed(tmp_path):
     job = Job(tmp_path, tags=["stripes"], defaults=DEFAULTS | {"gate": False})
     assert "near-duplicates" not in str(job.run()["tags"]["stripes"]["warnings"])

@@ -24,7 +24,7 @@ def logits(outputs, x):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("count", "room"), [(40, 0.2), (900, 0.03)])
 def test_the_head_nears_the_best_possible_and_knows_its_loss(gated, count, room):
-    outputs, estimate = solve_outputs(*sample(count), torch.eye(WIDTH), gated)
+    outputs, estimate = solve_outputs(*sample(count), gated)
     x, labels = sample(6000, seed=1)
     best = F.binary_cross_entropy_with_logits(4 * (x[:, 0] - 5) - torch.tensor(2.0).log(), labels)
     loss = F.binary_cross_entropy_with_logits(logits(outputs, x), labels)
@@ -34,14 +34,14 @@ def test_the_head_nears_the_best_possible_and_knows_its_loss(gated, count, room)
 
 @pytest.mark.parametrize("seed", range(5))
 def test_labels_without_a_signal_give_the_prior(seed):
-    outputs, estimate = solve_outputs(*sample(90, gap=0, seed=seed), torch.eye(WIDTH), gated=True)
+    outputs, estimate = solve_outputs(*sample(90, gap=0, seed=seed), gated=True)
     assert estimate > 0.58  # The prior's loss is 0.637.
     assert logits(outputs, sample(500, gap=0, seed=9)[0]).sigmoid().mean() == pytest.approx(1 / 3, abs=0.06)
 
 
 @pytest.mark.parametrize("x", [torch.ones(12, WIDTH), torch.zeros(12, WIDTH), sample(2)[0], sample(12, gap=1e3)[0]])
 def test_degenerate_vectors_give_finite_weights(x):
-    outputs, estimate = solve_outputs(x, sample(len(x))[1], whitening(x - x), gated=True)
+    outputs, estimate = solve_outputs(x, sample(len(x))[1], True, whitening(x - x))
     assert outputs.isfinite().all() and 0 < estimate < 1
 
 
@@ -51,8 +51,7 @@ def test_whitening_undoes_a_pool_that_drowns_the_signal():
     white = whitening(torch.randn(4000, WIDTH, generator=generator) * stretch)
     (x, labels), (test, wanted) = sample(60), sample(3000, seed=1)
     found = [
-        logits(solve_outputs(x * stretch, labels, matrix, gated=False)[0], test * stretch).numpy()
-        for matrix in (torch.eye(WIDTH), white)
+        logits(solve_outputs(x * stretch, labels, False, matrix)[0], test * stretch).numpy() for matrix in (None, white)
     ]
     plain, whitened = (metrics.average_precision(each, wanted.numpy()) for each in found)
     assert whitened > plain + 0.03
