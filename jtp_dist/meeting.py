@@ -4,6 +4,7 @@ That store still holds the addresses of ranks that died. torchrun's count of res
 since each node has its own. So each rank announces a fresh name, and rank 0 answers every name with its own.
 """
 
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -15,13 +16,16 @@ from jtp_dist import stop
 from jtp_dist.errors import Stopped
 
 START_SECONDS = 1800  # For the last rank to start. Importing torch from a network disk can take minutes.
+CONNECT_SECONDS = 60  # To torchrun's store, which is there before any rank, or else is gone.
 _POLL_SECONDS = 0.05
 
 
 class Meeting:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size, self._name = rank, size, uuid.uuid4().hex
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=START_SECONDS)))
+        seconds = CONNECT_SECONDS if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else START_SECONDS
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=seconds)))
+        store.set_timeout(timedelta(seconds=START_SECONDS))
         self._store = dist.PrefixStore("jtp_dist", store)
 
     @property

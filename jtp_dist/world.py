@@ -62,6 +62,7 @@ class World:
     local_rank: int = 0
     local_ranks: int = 1
     restartable: bool = False
+    _parent: int = field(default_factory=os.getppid)
     _meeting: "Meeting | None" = None
     _unmet: JtpDistError | None = None
     _final_status: int | None = None
@@ -170,7 +171,7 @@ class World:
         except (RuntimeError, ValueError) as error:
             self._unmet = Stopped(
                 f"rank {self.rank} on {socket.gethostname()} cannot reach the others: {str(error).splitlines()[0]}. "
-                "Check the network between the nodes, and name its interface in GLOO_SOCKET_IFNAME."
+                "Check that torchrun runs on each node, and name their network's interface in GLOO_SOCKET_IFNAME."
             )
 
     def _say(self, message: str) -> None:
@@ -179,13 +180,13 @@ class World:
             logs.say(message)
 
     def _tick_until_the_end(self) -> None:
-        display, post, parent = progress.Display(), None, os.getppid()
+        display, post = progress.Display(), None
         try:
             while True:
                 try:
                     post = post or self._posts.get(timeout=TICK_SECONDS)
                 except queue.Empty:
-                    if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != parent:
+                    if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent:
                         stop.leave_soon("the end of torchrun")
                 messages = [self._messages.pop(0) for _ in range(len(self._messages))]
                 reason, posts = self._tick(_Tick(progress.counts(), messages, stop.requested(), post), display)

@@ -1,4 +1,5 @@
 import signal
+import socket
 
 import pytest
 import torch
@@ -58,6 +59,15 @@ def test_ranks_do_not_wait_for_ever_for_one_that_never_starts(night):
     (rank,) = night.start_ranks(3, only=[0], fault=Fault(constants={"jtp_dist.meeting.START_SECONDS": 3}))
     result = rank.wait()
     assert result.status == 3 and "rank 1, 2 did not start" in errors(result.stderr)[0]
+
+
+def test_a_rank_whose_torchrun_died_while_it_started_leaves(night):
+    fault = Fault(constants={"jtp_dist.meeting.CONNECT_SECONDS": 1})
+    with socket.socket() as deaf:  # Bound, so that nobody else listens there.
+        deaf.bind(("127.0.0.1", 0))
+        gone = {0: {"MASTER_PORT": str(deaf.getsockname()[1])}}
+        (result,) = night.run_ranks(2, only=[0], fault=fault, own_environment=gone)
+    assert result.status == 3 and "cannot reach the others" in errors(result.stderr)[0]
 
 
 def test_ranks_that_cannot_reach_each_other_say_so(night):
