@@ -1,7 +1,5 @@
 """The frozen trunk: pixels to features, for images laid end to end without padding."""
 
-import itertools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,36 +11,9 @@ from torch import Tensor
 
 from jtp_dist.compute import upload
 from jtp_dist.data.grid import PATCH
+from jtp_dist.kernels.self_attention import choose_attention
 from jtp_dist.model.base import EPS, PATCH_NUMBERS, Base
 from jtp_dist.model.weights import Frozen, Weights
-
-log = logging.getLogger(__name__)
-
-# Takes q, k and v as [patches, 3, heads, size] to [patches, heads, size]. Each image attends to itself.
-Attention = Callable[[Tensor], Tensor]
-
-
-def attention_by_image(lengths: Sequence[int], device: torch.device) -> Attention:
-    def attend(qkv: Tensor) -> Tensor:
-        images = (image.permute(1, 2, 0, 3)[:, None] for image in qkv.split(list(lengths)))
-        return torch.cat([F.scaled_dot_product_attention(*image)[0].transpose(0, 1) for image in images])
-
-    return attend
-
-
-def attention_in_one_launch(lengths: Sequence[int], device: torch.device) -> Attention:
-    from torch.nn.attention.varlen import varlen_attn
-
-    bounds = upload(np.array([0, *itertools.accumulate(lengths)], np.int32), device)
-    longest = max(lengths)
-
-    def attend(qkv: Tensor) -> Tensor:
-        q, k, v = qkv.unbind(1)
-        output = varlen_attn(q, k, v, bounds, bounds, longest, longest)
-        assert isinstance(output, Tensor)
-        return output
-
-    return attend
 
 
 @dataclass(frozen=True)
@@ -83,7 +54,7 @@ class Trunk:
         ]
         self._norm = norm("norm")
         self._keys = Frozen(weights.keys_and_values(dtype)[0].flatten(0, 1))
-        self._attention = _choose_attention(self.device, dtype, self._heads, base.sizes.width // self._heads)
+        self._attention = choose_attention(self.device, dtype, self._heads, base.sizes.width // self._heads)
 
     @classmethod
     def load(cls, base: Base, device: torch.device, dtype: torch.dtype) -> "Trunk":
@@ -124,19 +95,3 @@ def _resizing(before: int, after: int, device: torch.device) -> Tensor:
     """
     identity = torch.eye(before)[None, None]
     return upload(F.interpolate(identity, (after, before), mode="bilinear", antialias=True)[0, 0].numpy(), device)
-
-
-def _choose_attention(
-    device: torch.device, dtype: torch.dtype, heads: int, size: int
-) -> Callable[[Sequence[int], torch.device], Attention]:
-    if device.type != "cuda" or dtype == torch.float32:
-        return attention_by_image
-    lengths = (1, 70, 33)
-    qkv = torch.randn(sum(lengths), 3, heads, size, device=device, dtype=dtype)
-    try:
-        found, wanted = (attention(lengths, device)(qkv) for attention in (attention_in_one_launch, attention_by_image))
-        torch.testing.assert_close(found, wanted, atol=0.03, rtol=0.03)
-    except Exception as error:
-        log.warning("variable-length attention fails on %s, so each image is attended by itself: %s", device, error)
-        return attention_by_image
-    return attention_in_one_launch
