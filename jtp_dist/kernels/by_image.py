@@ -60,9 +60,15 @@ class _Image:
     def pool(self, p: Tensor, onto: Tensor | None = None) -> Tensor:
         """Weights [rows, ...] to each part's sums, [parts, m, width]. They are added `onto` float32 sums, if given."""
         left, x = p.to(self._dtype).view(*self._x.shape[:2], -1).mT, self._x.to(self._dtype)
+        if self._dtype != torch.float32:
+            left = left.contiguous()  # oneDNN's bf16 product is a fifth slower on a transposed one.
         if onto is None:
             return torch.bmm(left, x)
         return onto.baddbmm_(left, x) if self._dtype == onto.dtype else onto.add_(torch.bmm(left, x))
+
+
+def _add_parts(parts: Tensor, out: Tensor) -> None:
+    out.copy_(parts[0] if len(parts) == 1 else parts.sum(0))
 
 
 class _Attend(torch.autograd.Function):
@@ -76,7 +82,7 @@ class _Attend(torch.autograd.Function):
             if image.length < len(scores):
                 scores[image.length :] = -torch.inf
             p = scores.softmax(0)
-            torch.sum(image.pool(p), 0, out=own)
+            _add_parts(image.pool(p), own)
             if training:
                 ctx.weights.append(p)
         return out
@@ -93,5 +99,5 @@ class _Attend(torch.autograd.Function):
                 through = softmax_backward(through, p, 0).mul_(image.scale)
                 total = image.pool(through, total).float()
             assert total is not None
-            torch.sum(total, 0, out=own)
+            _add_parts(total, own)
         return out, None, None
