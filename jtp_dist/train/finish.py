@@ -7,7 +7,7 @@ import torch
 
 from jtp_dist.errors import InputError
 from jtp_dist.train import metrics
-from jtp_dist.train.checkpoint import Checkpoint
+from jtp_dist.train.checkpoint import Checkpoint, Course
 from jtp_dist.train.features import Features
 from jtp_dist.train.kit import Kit
 from jtp_dist.train.optim import SERVED, State
@@ -18,6 +18,8 @@ from jtp_dist.train.trainer import score
 # tenth nearest. A ratio, since distances mean something else on each base.
 _NEARER, _NEIGHBOURS = 0.2, 10
 _CONVINCING = 0.95
+# A query that was picked with the training labels flatters the solve's cross-validation, by 2% on the clipart job.
+_FLATTERY = 1.05
 
 
 def choose(run: Run) -> int:
@@ -30,11 +32,16 @@ def choose(run: Run) -> int:
     usable = [number for number, course in enumerate(courses) if course.history]
     if not usable:
         raise InputError("its loss was not finite after the first epoch. Lower lr, or set grad_clip.")
-    favourite = min(usable, key=lambda number: courses[number].solved_loss or np.inf)
+    favourite = min(usable, key=lambda number: _expected_loss(courses[number]))
     losses = metrics.losses(run.best_logits, labels)
     lowest = min(usable, key=lambda number: losses[number].mean())
     gain = losses[favourite] - losses[lowest]
     return lowest if metrics.share_of_resamples_above_zero(gain, run.task.tag.seed) >= _CONVINCING else favourite
+
+
+def _expected_loss(course: Course) -> float:
+    saw_labels = course.recipe.query == "seeking" or course.recipe.init_from_rank is not None
+    return (course.solved_loss or np.inf) * (_FLATTERY if saw_labels else 1)
 
 
 def result(run: Run, kit: Kit, features: Features) -> Checkpoint:

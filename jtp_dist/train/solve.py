@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # On the squared weights, against the summed squared error, for pooled vectors of unit variance.
-PENALTIES = (0.3, 1.0, 3.0)
-_SHRINKAGE = 0.15  # Added to the noise's covariance, as a share of its mean variance.
+PENALTIES = (0.5, 1.0, 2.0, 4.0)
+_SHRINKAGE = 0.3  # Added to the noise's covariance, as a share of its mean variance.
 _EVIDENCE = 0.25  # Of an image's loss, when fits are weighed. Below 1, since their losses are themselves noisy.
+_WHITENED_ODDS = 2.0  # Their logarithm, before any loss is seen.
 _NEWTON_STEPS = 15
 _GATE = 4.0  # Where SiLU is nearly linear.
 
@@ -34,10 +35,12 @@ def solve_outputs(x: Tensor, labels: Tensor, gated: bool, white: Tensor | None =
     They are a blend of fits under each penalty, as x is and after `white`, in which those with lower losses weigh more.
     """
     fits, losses, one = _fit(x, labels)
+    odds = torch.zeros_like(losses)
     if white is not None:
+        odds = torch.cat([odds, odds + _WHITENED_ODDS])
         whitened = _fit(x @ white, labels)
         fits, losses = torch.cat([fits, whitened.weights @ white.T]), torch.cat([losses, whitened.losses])
-    shares = (-_EVIDENCE * len(x) * losses).softmax(0)
+    shares = (odds - _EVIDENCE * len(x) * losses).softmax(0)
     weights, loss = shares @ fits, float(shares @ losses)
     return (torch.stack([_GATE * one, weights / F.silu(x.new_tensor(_GATE))]) if gated else weights[None]), loss
 

@@ -21,6 +21,7 @@ from jtp_dist.train.trainer import score
 _RANKING_ROUNDS = ((8, 256), (32, 32), (96, 16))
 # Noise for the solve's penalty: samples for each pooled number, and its size beside the spread of the images' means.
 _NOISE_SAMPLES, _NOISE_SIZE = 4, 0.5
+_NOISE_WITHIN = 0.3  # The share of its variance that is like the differences among one image's patches.
 _NOISE_AT_ONCE = 512
 
 
@@ -91,11 +92,18 @@ class Starter:
         """How pooled vectors move when a training image's mean patch moves at random: [samples, pooled]."""
         generator, sizes, moves = self._task.generator(3), self._pool.base.sizes, []
         some = self._numbers[generator.permutation(len(self._numbers))[:_NOISE_AT_ONCE]]
-        means = torch.cat([batch.mean()[:, 0] for batch in self._features.batches(some)])
+        each, drawn = -(-_NOISE_SAMPLES * sizes.pooled // len(some)), []
+        for batch in self._features.batches(some):
+            for image in batch.images():
+                mean = image.float().mean(0)
+                drawn.append((mean, image[generator.integers(len(image), size=each)] - mean))
+        means, within = map(torch.stack, zip(*drawn, strict=True))
+        within = within * (_NOISE_WITHIN / within.var().clamp(min=1e-12)).sqrt()
         still, size = self._pool.pooled_alone(means), _NOISE_SIZE * means.std(0).mean()
-        for places in (torch.arange(_NOISE_SAMPLES * sizes.pooled) % len(means)).split(_NOISE_AT_ONCE):
-            noise = torch.from_numpy(generator.standard_normal((len(places), sizes.width), np.float32))
-            moves.append(self._pool.pooled_alone(means[places] + size * noise.to(means.device)) - still[places])
+        for places in torch.arange(len(some) * each).split(_NOISE_AT_ONCE):
+            anywhere = torch.from_numpy(generator.standard_normal((len(places), sizes.width), np.float32))
+            noise = within.flatten(0, 1)[places] + (1 - _NOISE_WITHIN) ** 0.5 * anywhere.to(means.device)
+            moves.append(self._pool.pooled_alone(means[places // each] + size * noise) - still[places // each])
         return torch.cat(moves)
 
     def _seeking_query(self) -> Tensor:

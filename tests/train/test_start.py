@@ -77,3 +77,12 @@ def test_a_lucky_image_does_not_unseat_the_favourite_and_a_steady_gain_does(libr
         course.history = [Epoch(epoch=1, train_loss=0, loss=0, cti=0, threshold=0.5)]
     assert metrics.losses(run.best_logits, labels).mean(1).argmin() == 0
     assert choose(run) == chosen
+
+
+@pytest.mark.parametrize("picked", [{"query": "seeking"}, {"init_from_rank": 1}])
+@pytest.mark.parametrize(("solved_loss", "chosen"), [(0.294, 0), (0.27, 1)])
+def test_a_query_that_has_seen_the_labels_needs_a_clear_lead(library, tmp_path, picked, solved_loss, chosen):
+    run, _ = Bench(library, tmp_path).start({"solve": True, "query": "even"}, {"solve": True} | picked)
+    run.best_logits[1] = run.best_logits[0]
+    run.courses[0].solved_loss, run.courses[1].solved_loss = 0.3, solved_loss
+    assert choose(run) == chosen
