@@ -83,14 +83,16 @@ class PlainScheduleFree:
         self.y = (1 - r.beta1) * self._z + r.beta1 * self.x
 
 
+def gradient(pool: PlainPool, trained: Tensor, x: Tensor, valid: Tensor, targets: Tensor) -> Tensor:
+    trained = trained.detach().requires_grad_()
+    return torch.autograd.grad(F.binary_cross_entropy_with_logits(pool.logits(trained, x, valid), targets), trained)[0]
+
+
 def plain_step(pool: PlainPool, optimizer: PlainScheduleFree, x: Tensor, valid: Tensor, targets: Tensor) -> Tensor:
     """Returns the gradient."""
-    trained = optimizer.y.detach().requires_grad_()
-    (gradient,) = torch.autograd.grad(
-        F.binary_cross_entropy_with_logits(pool.logits(trained, x, valid), targets), trained
-    )
-    optimizer.step(gradient)
-    return gradient
+    found = gradient(pool, optimizer.y, x, valid, targets)
+    optimizer.step(found)
+    return found
 
 
 class PlainTrunk:

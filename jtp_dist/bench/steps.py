@@ -48,7 +48,8 @@ class Steps:
         heads[:, 1:] /= heads.shape[2] ** 0.5
         self.state = optim.begin(heads.to(self._device), kit.layout.dtype)
         self.recipes = [Recipe(lr=1e-4 * (1 + number % candidates)) for number in range(len(heads))]
-        self.targets = (torch.arange(BATCH, device=self._device) % 2).float().repeat(1, tags, 1)
+        # One positive in three. With half, the gradients of such similar images would cancel, leaving the rounding.
+        self.targets = (torch.arange(BATCH, device=self._device) % 3 == 2).float().repeat(1, tags, 1)
         self._done = 0
 
     def images(self, step: int) -> np.ndarray:
@@ -79,10 +80,14 @@ def _measure(options: Options, name: str, base_name: str, tags: int, candidates:
     def plain_step() -> Tensor:
         return baselines.plain_step(plain, optimizer, x, valid, steps.targets[0, -1])
 
+    # Both are held to the baseline in float32, since two roundings to bf16 would add up.
+    exact = baselines.gradient(
+        baselines.PlainPool(base, device, torch.float32), optimizer.y, x.float(), valid, steps.targets[0, -1]
+    )
+    _require_same_gradient(plain_step(), exact, plain_dtype)
     steps.take(1)
-    # Schedule-free AdamW has no momentum, so that slot holds the gradient. The query's is far smaller than the rest.
-    rows = zip(steps.state.weights[-1, optim.MOMENTUM], plain_step(), strict=True)
-    difference = max(timing.require_same("the gradient", *row, dtype, plain_dtype) for row in rows)
+    # Schedule-free AdamW has no momentum, so that slot holds the gradient.
+    difference = _require_same_gradient(steps.state.weights[-1, optim.MOMENTUM], exact, dtype)
 
     count, limit = _HEAD_STEPS // heads, timing.Limit(device, dtype, options.quick)
     works = [plain_step, lambda: steps.take(count), limit.sample]
@@ -100,6 +105,11 @@ def _measure(options: Options, name: str, base_name: str, tags: int, candidates:
         sizes={"batch": BATCH, "patches": patches, "tags": tags, "candidates": candidates} | vars(base.sizes),
         extra={"gradient_difference": difference} | limit.figures(),
     )
+
+
+def _require_same_gradient(found: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
+    """Row by row, since the query's is far smaller than the rest."""
+    return max(timing.require_same("the gradient", *row, dtype) for row in zip(found, exact, strict=True))
 
 
 def _work(base: Base, patches: int, tags: int, candidates: int) -> tuple[int, int]:
