@@ -54,6 +54,11 @@ class PlainPool:
         )
         return self._feed_forward("mid_blocks.0.ff", y).float() @ trained[1]
 
+    def exported(self, trained: Tensor) -> Tensor:
+        """As an extension file holds them: in bf16, and JTP-3's query normalised."""
+        query = self._rms(trained[0].view(self._heads, -1)).flatten() if self._gated else trained[0]
+        return torch.cat([query[None], trained[1:]]).bfloat16().float()
+
     def _feed_forward(self, name: str, y: Tensor) -> Tensor:
         a, b = self._linear(f"{name}.proj_in", F.layer_norm(y, y.shape[1:], eps=EPS)).chunk(2, 1)
         return y + self._linear(f"{name}.proj_out", F.softplus(a) * b)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import Options, Rate, Result, type_name
-from jtp_dist.compute import choose_device
+from jtp_dist.compute import choose_device, choose_dtype
 from jtp_dist.data import images
 from jtp_dist.data.sources import demo
+from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import CacheSettings, CaptionsSource, Manifest, Tag
 from jtp_dist.model.weights import Weights
 from jtp_dist.plans import unpack
@@ -58,9 +59,8 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
             times[name].append((ours, time.perf_counter() - began - ours))
             for tag, head in Release.require(work.workspace).checkpoints().items():
                 if tag in logits:
-                    timing.require_same(
-                        tag, torch.from_numpy(head.side("validation").logits), logits[tag], torch.bfloat16
-                    )
+                    exact = dtype == choose_dtype(device) == torch.float32
+                    _require_same(tag, torch.from_numpy(head.side("validation").logits), logits[tag].cpu(), exact)
             assert report
             drawn = [int(Path(path).stem) for path in work.selection.paths[: count // 100]]
             uses = sum(len(unpack(side)) for sides in work.selection.splits.values() for pair in sides for side in pair)
@@ -83,6 +83,13 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
             sizes={"images": count, "job_tags": len(names), "max_seqlen": _SEQLEN} | vars(base.sizes),
             extra=facts[name],
         )
+
+
+def _require_same(tag: str, found: Tensor, wanted: Tensor, exact: bool) -> None:
+    """Logits this near zero have no relative accuracy in bf16, so there they are held to what any two runs promise."""
+    difference = float(((found - wanted).abs() / (1 + wanted.abs())).max())
+    if not difference <= (1e-3 if exact else 0.03):
+        raise JtpDistError(f"bench: {tag}'s logits differ from the baseline's by {difference:.2g}. Please report this.")
 
 
 def _draw(folder: Path, numbers: list[int], night: str) -> None:
@@ -113,7 +120,7 @@ class _OneTagAtATime:
             for batch in torch.from_numpy(order).view(-1, tag.batch):
                 baselines.plain_step(self._pool, optimizer, x[batch], valid[batch], targets[batch])
             with torch.no_grad():
-                epochs.append(self._pool.logits(optimizer.x, *held_out[:2]))
+                epochs.append(self._pool.logits(self._pool.exported(optimizer.x), *held_out[:2]))
         return min(epochs, key=lambda logits: float(F.binary_cross_entropy_with_logits(logits, held_out[2])))
 
     def _load(self, name: str, positives: str, negatives: str) -> tuple[Tensor, Tensor, Tensor]:
