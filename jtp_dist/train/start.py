@@ -19,6 +19,8 @@ from jtp_dist.train.trainer import score
 
 # Ranking thousands of built-in tags by successive halving: images of each class, and how many tags stay.
 _RANKING_ROUNDS = ((8, 256), (32, 32), (96, 16))
+_MOST_FOLDED = 32  # For more heads it is cheaper to compute each patch's keys and values.
+_FOLDED_AT_ONCE = 4  # As in a step of the default candidates, so that it takes no more memory.
 # Noise for the solve's penalty: samples for each pooled number, and its size beside the spread of the images' means.
 _NOISE_SAMPLES, _NOISE_SIZE = 4, 0.5
 _NOISE_WITHIN = 0.3  # The share of its variance that is like the differences among one image's patches.
@@ -122,8 +124,17 @@ class Starter:
         for count, keep in _RANKING_ROUNDS:
             if len(left) > keep or (count, keep) == _RANKING_ROUNDS[-1]:
                 places = np.concatenate([order[train.labels[order] == label][:count] for label in (0, 1)])
-                some, batches = heads[torch.from_numpy(left)], self._features.batches(self._numbers[places])
-                logits = [self._kit.unfolded.logits(some, image) for batch in batches for image in batch.images()]
-                areas = metrics.area_under_curve(torch.stack(logits).cpu().numpy(), train.labels[places])
+                logits = self._logits(heads[torch.from_numpy(left)], self._numbers[places])
+                areas = metrics.area_under_curve(logits.cpu().numpy(), train.labels[places])
                 left = left[np.argsort(-areas, kind="stable")[:keep]]
         return left.tolist()
+
+    def _logits(self, heads: Tensor, numbers: np.ndarray) -> Tensor:
+        """[images, heads]."""
+        batches = self._features.batches(numbers)
+        if len(heads) <= _MOST_FOLDED:
+            groups = heads[None].float().split(_FOLDED_AT_ONCE, 1)
+            return torch.cat(
+                [torch.cat([self._pool.logits(some, batch)[0] for some in groups], 1) for batch in batches]
+            )
+        return torch.stack([self._kit.unfolded.logits(heads, image) for batch in batches for image in batch.images()])

@@ -37,7 +37,12 @@ class Bench:
         return run, self.kit.pool.exported(run.state.weights[:, SERVED])
 
 
-def test_a_built_in_tag_is_found_by_name_or_by_how_it_ranks_the_images(each_library, tmp_path):
+@pytest.mark.parametrize("most_folded", [0, 32])
+def test_a_built_in_tag_is_found_by_name_or_by_how_it_ranks_the_images(
+    each_library, tmp_path, monkeypatch, most_folded
+):
+    monkeypatch.setattr("jtp_dist.train.start._MOST_FOLDED", most_folded)
+    monkeypatch.setattr("jtp_dist.train.start._FOLDED_AT_ONCE", 3)
     bench, name = Bench(each_library, tmp_path), each_library.base.labels[-1]
     run, heads = bench.start({"init_from_tag": name}, {"init_from_rank": 1}, {"init_from_rank": 2})
     assert [course.start == f"from the tag {name}" for course in run.courses] == [True, True, False]
