@@ -30,8 +30,11 @@ class Trunk:
     """Products run in the compute type. The residual stream stays in float32, so rounding does not pile up."""
 
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        # On the trunk's many rows, and without AVX-512, BLAS multiplies float32 a sixth faster than oneDNN.
+        pack = dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2"
+
         def linear(name: str, gelu: bool = False) -> Frozen:
-            return Frozen(weights.get(f"{name}.weight", dtype), weights.get(f"{name}.bias", dtype), gelu)
+            return Frozen(weights.get(f"{name}.weight", dtype), weights.get(f"{name}.bias", dtype), gelu, pack)
 
         def norm(name: str) -> Callable[[Tensor], Tensor]:
             weight, bias = weights.get(f"{name}.weight"), weights.get(f"{name}.bias")
@@ -53,7 +56,7 @@ class Trunk:
             for at in (f"blocks.{number}" for number in range(base.sizes.blocks))
         ]
         self._norm = norm("norm")
-        self._keys = Frozen(weights.keys_and_values(dtype)[0].flatten(0, 1))
+        self._keys = Frozen(weights.keys_and_values(dtype)[0].flatten(0, 1), pack=pack)
         self._attention = choose_attention(self.device, dtype, self._heads, base.sizes.width // self._heads)
 
     @classmethod

@@ -41,9 +41,9 @@ class Frozen:
     So it is rearranged once, through the operators that torch's own compiler uses for frozen weights.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, pack: bool = True) -> None:
         self._bias, self._gelu, self.dtype = bias, gelu, weight.dtype
-        self._packed = _can_pack(weight)
+        self._packed = pack and _can_pack(weight)
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if self._packed else weight
 
     def __call__(self, x: Tensor) -> Tensor:
