@@ -34,7 +34,7 @@ def test_windows_1252_may_show_late_in_a_file(tmp_path, read):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(b"fox\n" * 100)[:-9], "unfinished gzip"),
+        (gzip.compress(b"fox\n" * 100, mtime=0)[:-9], "unfinished gzip"),
         (b"PK\x03\x04rest", "export the sheet as CSV"),
         ("猫、犬".encode("shift_jis"), "Save it as UTF-8"),
         (bytes(100), "not text"),

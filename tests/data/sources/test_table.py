@@ -34,7 +34,7 @@ def read(write):
         '{"file_name": "a.png", "text": "red fox, snow"}\n\n{"text": "tree", "file_name": "b.png"}\n',
         '{"path": "a.png", "tags": [{"id": 1, "name": "red_fox"}, {"name": "snow"}]}\n{"id": 0}\n'
         '{"path": "b.png", "tags": {"general": ["tree"], "lore": []}}',
-        gzip.compress(b"path,tags\ra.png,red_fox snow\rb.png,tree"),
+        gzip.compress(b"path,tags\ra.png,red_fox snow\rb.png,tree", mtime=0),
     ],
 )
 def test_sheets_read_the_same_however_they_were_saved(read, text):
