@@ -36,6 +36,7 @@ def refresh(options: Options) -> Iterator[Result]:
 def _measure(options: Options, base_name: str) -> Iterator[Result]:
     device, base = choose_device(options.device), workload.base(options, base_name)
     dtype, count = timing.fastest_type(device, options.quick), 100 if options.quick else 200
+    exact = dtype == choose_dtype(device) == torch.float32
     names = demo.TAGS[: 2 if options.quick else 4]
     settings = {"max_epochs": 3, "validation_samples": 10, "init_from_tag": _START, "gate": False, "candidates": []}
     times: dict[str, list[tuple[float, float]]] = {"refresh": [], "refresh-changed": []}
@@ -59,7 +60,6 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
             times[name].append((ours, time.perf_counter() - began - ours))
             for tag, head in Release.require(work.workspace).checkpoints().items():
                 if tag in logits:
-                    exact = dtype == choose_dtype(device) == torch.float32
                     _require_same(tag, torch.from_numpy(head.side("validation").logits), logits[tag].cpu(), exact)
             assert report
             drawn = [int(Path(path).stem) for path in work.selection.paths[: count // 100]]

@@ -33,11 +33,11 @@ def ratio(ours: list[float], baseline: list[float]) -> float:
     return statistics.median(theirs / own for own, theirs in zip(ours, baseline, strict=True))
 
 
-def require_same(what: str, found: Tensor, wanted: Tensor, *dtypes: torch.dtype) -> float:
-    """The difference's norm, relative to the baseline's. `dtypes` are the types that either has passed through."""
+def require_same(what: str, found: Tensor, wanted: Tensor, dtype: torch.dtype) -> float:
+    """The difference's norm, relative to the baseline's. `dtype` is the coarsest type that either has been in."""
     found, wanted = found.detach().float().cpu(), wanted.detach().float().cpu()
     difference = float((found - wanted).norm() / wanted.norm())
-    if not difference <= (1e-4 if set(dtypes) == {torch.float32} else 3e-2):
+    if not difference <= (1e-4 if dtype == torch.float32 else 3e-2):
         raise JtpDistError(f"bench: {what} differs from the baseline's by {difference:.2g}. Please report this.")
     return difference
 

@@ -64,12 +64,13 @@ def figures_of(checkpoint: Checkpoint, thresholds: int, prevalence: float | None
 
 def warnings_of(checkpoint: Checkpoint) -> list[str]:
     course, warnings = checkpoint.course, []
-    train, judged = (counts(checkpoint.side(name)) for name in ("train", measured_side(checkpoint)))
+    held_out = checkpoint.side(measured_side(checkpoint))
+    train, judged = counts(checkpoint.side("train")), counts(held_out)
     if min(train.positive, train.negative) < _FEW_TO_TRAIN:
         warnings.append(f"too few images to learn well: {train.positive} positive and {train.negative} negative")
     if min(judged.positive, judged.negative) < _FEW_TO_JUDGE:
         warnings.append(f"too few images to judge it: {judged.positive} positive and {judged.negative} negative")
-    elif not metrics.beats_chance((side := checkpoint.side(measured_side(checkpoint))).logits, side.labels):
+    elif not metrics.beats_chance(held_out.logits, held_out.labels):
         warnings.append("it ranks held-out images no better than chance: check its labels, or add images")
     best, last = course.best, course.history[-1]
     assert best

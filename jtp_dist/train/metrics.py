@@ -56,7 +56,10 @@ def area_under_curve(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def beats_chance(logits: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether positives outscore negatives, by Mann and Whitney's one-sided test at 95%."""
+    """Whether positives outscore negatives, by Mann and Whitney's one-sided test at 95%.
+
+    It counts by sorting, since `area_under_curve` holds every pair in memory and a test set may be large.
+    """
     positives, negatives = logits[labels == 1], np.sort(logits[labels == 0])
     wins = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right")) / 2
     pairs = len(positives) * len(negatives)
