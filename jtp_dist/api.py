@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jtp_dist.errors import InputError
+from jtp_dist.inference.predict import Prediction, predict
+from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.release import state
-from jtp_dist.release.report import Report
-from jtp_dist.stages.job import run_job
+from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import Options
-from jtp_dist.tools.predict import Prediction, predict
-from jtp_dist.workspace import Workspace
-from jtp_dist.world import World
+from jtp_dist.workspace import releases
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.report import Report
 
 __all__ = ["Manifest", "Prediction", "Release", "Report", "load_manifest", "predict", "read_release", "run"]
 
@@ -56,7 +56,7 @@ def run(
 def read_release(manifest: Manifest, number: int | None = None) -> Release:
     """The current release, or the one with this number."""
     workspace = Workspace.of(manifest)
-    release = state.Release.require(workspace) if number is None else state.Release.open(workspace, number)
+    release = releases.Release.require(workspace) if number is None else releases.Release.open(workspace, number)
     if release is None:
         raise InputError(f"{workspace.root} has no release {number}")
     return Release(release.number, release.path, release.report())

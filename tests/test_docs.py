@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 import jtp_dist
 from jtp_dist.cli.main import COMMANDS, parser_of
 from jtp_dist.manifest import settings
-from jtp_dist.release import report
+from jtp_dist.workspace import report
 from tests.support import cli, process
 
 ROOT = Path(__file__).parents[1]

@@ -11,19 +11,19 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from jtp_dist import machine
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import Options, Rate, Result, type_name
-from jtp_dist.cache.extraction import Extractor, ImageFile, Lacking
-from jtp_dist.cache.shards import ShardWriter
-from jtp_dist.cache.store import Store
-from jtp_dist.compute import choose_device, choose_dtype
-from jtp_dist.data import images
-from jtp_dist.data.grid import grid
 from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import Preprocessing, Rejected
+from jtp_dist.data.images import decoder
+from jtp_dist.data.images.decoder import Preprocessing, Rejected
+from jtp_dist.data.images.grid import grid
+from jtp_dist.features.extraction import Extractor, ImageFile, Lacking
+from jtp_dist.features.shards import ShardWriter
+from jtp_dist.features.store import Store
 from jtp_dist.model.base import PATCH_NUMBERS, Sizes
 from jtp_dist.model.trunk import Trunk
+from jtp_dist.runtime import machine
+from jtp_dist.runtime.compute import choose_device, choose_dtype
 
 # Heights and widths like those of Debian's openclipart-png: many icons and some pages, 430 patches in the mean.
 _SHAPES = (
@@ -59,7 +59,7 @@ def _measure(options: Options, base_name: str) -> Result:
     def write_plainly(some: list[ImageFile]) -> None:
         size = _PLAIN_BATCH[device.type]
         with ThreadPoolExecutor(machine.cores()) as threads:
-            decoded = threads.map(lambda file: images.decode(file.path.read_bytes(), preprocessing), some)
+            decoded = threads.map(lambda file: decoder.decode(file.path.read_bytes(), preprocessing), some)
             for at in range(0, len(some), size):
                 batch = plain(list(itertools.islice(decoded, size)), preprocessing.max_seqlen)
                 for file, features in zip(some[at : at + size], batch, strict=True):

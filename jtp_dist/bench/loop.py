@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from jtp_dist.bench import timing, workload
 from jtp_dist.bench.result import Options, Rate, Result
 from jtp_dist.bench.steps import BATCH, Steps
-from jtp_dist.compute import choose_device
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import TrainSettings
-from jtp_dist.train.checkpoint import RESULT
-from jtp_dist.train.packs import Packer, memory_budget
-from jtp_dist.train.run import Run
+from jtp_dist.runtime.compute import choose_device
+from jtp_dist.training.packs import Packer, memory_budget
+from jtp_dist.training.run import Run
+from jtp_dist.workspace.checkpoints import RESULT
 
 _TRAIN, _VALIDATION = 320, 40
 _ROUNDS = 3

@@ -12,12 +12,12 @@ import torch
 from jtp_dist.bench import workload
 from jtp_dist.bench.result import Options, Result, peak_host_memory
 from jtp_dist.bench.steps import BATCH
-from jtp_dist.cache.store import Store
-from jtp_dist.compute import choose_device
 from jtp_dist.errors import JtpDistError
+from jtp_dist.features.store import Store
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
-from jtp_dist.train.packs import Packer
+from jtp_dist.runtime.compute import choose_device
+from jtp_dist.training.packs import Packer
 
 _FITTING = 128  # Images in the budget.
 _VALIDATION = 16

@@ -15,21 +15,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jtp_dist import metrics
 from jtp_dist.bench.result import Options, Result
 from jtp_dist.data.split import Splitter
 from jtp_dist.errors import InputError, JtpDistError
-from jtp_dist.fingerprint import slug
+from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.runtime.world import Seat, World
 from jtp_dist.stages import plan
-from jtp_dist.stages.job import run_job
 from jtp_dist.stages.library import read_library
 from jtp_dist.stages.worker import Worker
-from jtp_dist.train import metrics
-from jtp_dist.train.checkpoint import RESULT, Checkpoint, Scored
-from jtp_dist.train.run import Task
-from jtp_dist.world import Seat, World
+from jtp_dist.training.run import Task
+from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, Scored
+from jtp_dist.workspace.keys import slug
 
 SEEDS = (1, 2, 3)
 _HELD_OUT = {"test_fraction": 0.25, "test_negatives_per_positive": 10, "max_positives": None}

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import Options, Rate, Result, type_name
-from jtp_dist.compute import choose_device, choose_dtype
-from jtp_dist.data import images
+from jtp_dist.data.images import decoder
 from jtp_dist.data.sources import demo
 from jtp_dist.errors import JtpDistError
+from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.settings import CacheSettings, CaptionsSource, Manifest, Tag
 from jtp_dist.model.weights import Weights
-from jtp_dist.plans import unpack
-from jtp_dist.release.state import Release
+from jtp_dist.runtime.compute import choose_device, choose_dtype
+from jtp_dist.runtime.world import World
 from jtp_dist.stages import plan
-from jtp_dist.stages.job import run_job
-from jtp_dist.stages.work import Work
-from jtp_dist.world import World
+from jtp_dist.stages.opened_plan import Work
+from jtp_dist.workspace.plans import unpack
+from jtp_dist.workspace.releases import Release
 
 _SEQLEN, _TRUNK_BATCH, _ROUNDS = 64, 4, 2
 _START = "random_0"  # Both sides start from this built-in tag, so they can be held to the same answer.
@@ -130,7 +130,7 @@ class _OneTagAtATime:
         (self._folder / name).mkdir(exist_ok=True)
         preprocessing = work.plan.base.preprocessing(_SEQLEN)
         for some in (missing[at : at + _TRUNK_BATCH] for at in range(0, len(missing), _TRUNK_BATCH)):
-            pixels = [images.decode(Path(work.paths[image]).read_bytes(), preprocessing) for image in some]
+            pixels = [decoder.decode(Path(work.paths[image]).read_bytes(), preprocessing) for image in some]
             for image, features in zip(some, self._trunk(pixels, _SEQLEN), strict=True):
                 save_file({"x": features.bfloat16().cpu()}, cache[image])
         self.extracted += len(missing)

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from jtp_dist.stored import Value
+from jtp_dist.storage.documents import Value
 from jtp_dist.version import VERSION
 
 
@@ -57,7 +57,7 @@ class Options:
         """A result with the facts of this machine filled in. `figures` are other fields, or override those."""
         import torch
 
-        from jtp_dist.compute import choose_device, choose_dtype
+        from jtp_dist.runtime.compute import choose_device, choose_dtype
 
         device = choose_device(self.device)
         facts = {

@@ -14,9 +14,9 @@ from PIL import Image
 from jtp_dist.bench.result import Options, Rate, Result, peak_host_memory
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.load import load_manifest
-from jtp_dist.plans import unpack
 from jtp_dist.stages import plan as planning
 from jtp_dist.stages.balance import extraction_costs, patch_counts
+from jtp_dist.workspace.plans import unpack
 
 _SHAPES = ((60, 60), (100, 100), (133, 133), (280, 197), (438, 438), (744, 1052))
 _ROUNDS = 3

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import Options, Rate, Result, type_name
-from jtp_dist.cache.store import Store
-from jtp_dist.compute import choose_device, choose_dtype, upload
+from jtp_dist.features.store import Store
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.base import JTP3, Base
-from jtp_dist.train import optim
-from jtp_dist.train.features import Features
-from jtp_dist.train.kit import Kit
-from jtp_dist.train.step import Stepper
+from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
+from jtp_dist.training import optim
+from jtp_dist.training.frozen import Kit
+from jtp_dist.training.loader import Features
+from jtp_dist.training.step import Stepper
 
 BATCH = 16
 _ROUNDS = 7

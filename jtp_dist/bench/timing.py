@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from jtp_dist.compute import large_zeros
 from jtp_dist.errors import JtpDistError
+from jtp_dist.runtime.compute import large_zeros
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from jtp_dist.bench.result import Options
-from jtp_dist.cache.shards import Sample, ShardWriter
-from jtp_dist.cache.store import Store
+from jtp_dist.features.shards import Sample, ShardWriter
+from jtp_dist.features.store import Store
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.base import EPS, HYDRA35, JTP3, Base, Sizes
 from jtp_dist.model.synthetic import DEMO, random_base
 from jtp_dist.model.weights import Weights
-from jtp_dist.train.checkpoint import Scored
-from jtp_dist.train.run import Task
+from jtp_dist.training.run import Task
+from jtp_dist.workspace.checkpoints import Scored
 
 # The trunk's 27 blocks are all alike, and built-in tags take no part in a step.
 _PUBLISHED = Sizes(width=1152, blocks=3, mlp=4304, heads=32, head_size=64, hidden=6144, tags=4)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from jtp_dist import logs, stop
 from jtp_dist.cli import output
 from jtp_dist.errors import InputError, Stopped, explained
 from jtp_dist.manifest.values import suggestion
+from jtp_dist.runtime import logs, stop
+from jtp_dist.runtime.world import World
 from jtp_dist.version import VERSION
-from jtp_dist.world import World
 
 COMMANDS = {
     "run": "Run all stages: plan, extract, train, gather. This is the default command",

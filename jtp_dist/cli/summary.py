@@ -4,11 +4,11 @@ from collections import Counter
 from typing import Any
 
 from jtp_dist.cli import output
-from jtp_dist.plans import Counts, Stage, unpack
-from jtp_dist.release.report import Images, Report
 from jtp_dist.stages.gather import count_images
-from jtp_dist.stages.work import Work
-from jtp_dist.workspace import Workspace
+from jtp_dist.stages.opened_plan import Work
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import Counts, Stage, unpack
+from jtp_dist.workspace.report import Images, Report
 
 _MOST_LISTED = 20
 

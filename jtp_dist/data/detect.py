@@ -13,10 +13,10 @@ from jtp_dist.data.listing import Listing
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.sources import captions, folders, table, tree
 from jtp_dist.data.walk import Folder, walk
-from jtp_dist.decoding import name_as_text
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import CaptionsSource, FoldersSource, TableSource, Tag, TreeSource
 from jtp_dist.manifest.values import absolute
+from jtp_dist.storage.decoding import name_as_text
 
 MODEL = "hf://RedRocket/Hydra/models/hydra-3.5.safetensors"
 

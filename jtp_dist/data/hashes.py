@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from jtp_dist import files, machine, progress, stop
-from jtp_dist.data import images
+from jtp_dist.data.images import decoder
 from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.stored import Stored, digest
+from jtp_dist.runtime import machine, progress, stop
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Stored, digest
 
 _DIGITS = 32
 _CHUNK = 256
@@ -87,6 +88,6 @@ class Hashes:
 def _read(listing: Listing, entry: Entry) -> Known | OSError:
     path = listing.root / entry.path
     try:
-        return Known(entry.size, entry.mtime_ns, hash_file(path), *images.measure(path))
+        return Known(entry.size, entry.mtime_ns, hash_file(path), *decoder.measure(path))
     except (FileNotFoundError, PermissionError) as error:
         return error

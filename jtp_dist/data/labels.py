@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from jtp_dist.decoding import loosely
+from jtp_dist.storage.decoding import loosely
 
 # Hydrus's and the boorus' categories. `rating:` stays, since "safe" or "e" alone would mean something else.
 NAMESPACES = (

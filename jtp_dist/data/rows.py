@@ -10,8 +10,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from jtp_dist import decoding
 from jtp_dist.errors import InputError
+from jtp_dist.storage import decoding
 
 MAX_LINES_ABOVE_HEADER = 100
 MAX_COLUMNS = 100_000

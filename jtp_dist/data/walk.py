@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from jtp_dist import files, stop
 from jtp_dist.data.labels import normalise
-from jtp_dist.decoding import name_as_text
 from jtp_dist.errors import InputError
+from jtp_dist.runtime import stop
+from jtp_dist.storage import files
+from jtp_dist.storage.decoding import name_as_text
 
 # A format that the decoder lacks is listed too, so that its files are rejected by name and do not just vanish.
 IMAGE_SUFFIXES = frozenset(

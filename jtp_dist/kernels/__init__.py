@@ -1,1 +1,1 @@
-"""The two ragged operations of the training step."""
+"""Attention kernels: the pool's (plain PyTorch, CPU and Triton), and the trunk's."""

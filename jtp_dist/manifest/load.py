@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jtp_dist import decoding
 from jtp_dist.manifest import settings, values
 from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
 from jtp_dist.manifest.overrides import override
 from jtp_dist.manifest.settings import STARTS, Manifest, Settings, Tag, TagSettings
+from jtp_dist.storage import decoding
 
 MAX_BYTES = 8 * 2**20
 MAX_MERGED_VALUES = 10_000_000  # The values in `defaults`, once for each tag.

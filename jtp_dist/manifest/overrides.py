@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from jtp_dist.decoding import name_as_text
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.nodes import MAX_DEPTH, Node, Origin, parse
 from jtp_dist.manifest.values import suggestion
+from jtp_dist.storage.decoding import name_as_text
 
 # The first form lets a tag's name hold "=", as in tags.=_=.lr=1e-3.
 _ASSIGNMENT = re.compile(r"(tags\.[^.]+\.\w+|[^=]+)=(.*)", re.DOTALL)

@@ -4,10 +4,10 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from jtp_dist import files, tensorfile
-from jtp_dist.data.images import BACKGROUNDS, RESIZES
+from jtp_dist.data.images.decoder import BACKGROUNDS, RESIZES
 from jtp_dist.errors import InputError
-from jtp_dist.tensorfile import Extent
+from jtp_dist.storage import files, tensorfile
+from jtp_dist.storage.tensorfile import Extent
 
 JTP3 = "naflexvit_so400m_patch16_siglip+rr_hydra"
 HYDRA35 = "naflexvit_so400m_patch16_siglip+rr_hydra2"

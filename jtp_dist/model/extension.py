@@ -7,9 +7,9 @@ from typing import get_args
 
 import numpy as np
 
-from jtp_dist import files, tensorfile
 from jtp_dist.manifest.settings import Category
 from jtp_dist.model.base import HYDRA35, JTP3, Base, bare
+from jtp_dist.storage import files, tensorfile
 
 THRESHOLDS = 99
 _IMPLEMENTATION = "redrocket.extension.label.v{}"

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from jtp_dist import files
-from jtp_dist.data.images import Preprocessing
+from jtp_dist.data.images.decoder import Preprocessing
 from jtp_dist.errors import InputError
 from jtp_dist.model.base import Base
 from jtp_dist.model.synthetic import demo_base
-from jtp_dist.stored import Stored, Value, digest
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Stored, Value, digest
 
 
 class BaseId(Value):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jtp_dist.kernels.attention import Batch
+from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.model.base import EPS, JTP3
 from jtp_dist.model.weights import Frozen, Weights
 

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 
-from jtp_dist import files, tensorfile
-from jtp_dist.data.grid import PATCH
+from jtp_dist.data.images.grid import PATCH
 from jtp_dist.errors import InputError
 from jtp_dist.model.base import JTP3, Sizes, trunk_shapes
 from jtp_dist.model.synthetic import random_pool
+from jtp_dist.storage import files, tensorfile
 
 _POOL = {"heads": 16, "head_size": 64, "hidden": 3072, "tags": 8}
 _POSITIONS = 16  # A side of the format's position embedding.

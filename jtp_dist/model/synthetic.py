@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jtp_dist import tensorfile
 from jtp_dist.model.base import HYDRA35, JTP3, Shapes, Sizes, pool_shapes, trunk_shapes
+from jtp_dist.storage import tensorfile
 
 DEMO = Sizes(width=128, blocks=1, mlp=256, heads=8, head_size=16, hidden=192, tags=4)
 

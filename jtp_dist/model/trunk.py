@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jtp_dist.compute import upload
-from jtp_dist.data.grid import PATCH
-from jtp_dist.kernels.self_attention import choose_attention
+from jtp_dist.data.images.grid import PATCH
+from jtp_dist.kernels.trunk_attention import choose_attention
 from jtp_dist.model.base import EPS, PATCH_NUMBERS, Base
 from jtp_dist.model.weights import Frozen, Weights
+from jtp_dist.runtime.compute import upload
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Releases: deciding, publishing and reporting."""
+"""Deciding and publishing a release: the gate, each head's metrics, the output files and the page."""

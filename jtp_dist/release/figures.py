@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jtp_dist.plans import Counts
-from jtp_dist.release.report import Figures
-from jtp_dist.train import metrics
-from jtp_dist.train.checkpoint import Checkpoint, Scored
+from jtp_dist import metrics
+from jtp_dist.workspace.checkpoints import Checkpoint, Scored
+from jtp_dist.workspace.plans import Counts
+from jtp_dist.workspace.report import Figures
 
 _FEW_TO_TRAIN, _FEW_TO_JUDGE = 50, 20  # Images of one class.
 _STILL_FALLING = 0.002  # Validation loss in one epoch.

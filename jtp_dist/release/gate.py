@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from jtp_dist.stored import Stored, digest
-from jtp_dist.train import metrics
-from jtp_dist.train.checkpoint import Checkpoint
+from jtp_dist import metrics
+from jtp_dist.storage.documents import Stored, digest
+from jtp_dist.workspace.checkpoints import Checkpoint
 
 RIVAL = "rival.json"
 _CONFIDENCE = 0.95

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from jtp_dist import files, spreadsheet, stop
+from jtp_dist import metrics
 from jtp_dist.model import extension
 from jtp_dist.model.extension import THRESHOLDS, Extension
-from jtp_dist.release import figures, page
-from jtp_dist.release.report import Change, Report, TagReport
-from jtp_dist.release.state import PLACES, REPORT, STATE, Places, Release, State, checkpoint_name, extension_name
-from jtp_dist.train import metrics
-from jtp_dist.train.checkpoint import Checkpoint
-from jtp_dist.workspace import Workspace
+from jtp_dist.release import figures
+from jtp_dist.release.html import page
+from jtp_dist.runtime import stop
+from jtp_dist.storage import files, spreadsheet
+from jtp_dist.workspace.checkpoints import Checkpoint
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import PLACES, REPORT, STATE, Places, Release, State, checkpoint_name, extension_name
+from jtp_dist.workspace.report import Change, Report, TagReport
 
 
 @dataclass(frozen=True, kw_only=True)

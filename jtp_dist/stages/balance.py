@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from jtp_dist.data.grid import grid
+from jtp_dist.data.images.grid import grid
 
 
 def balance(costs: np.ndarray, parts: int) -> np.ndarray:

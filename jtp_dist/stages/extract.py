@@ -1,8 +1,8 @@
 """The second stage: one part's images, from files to shards."""
 
-from jtp_dist.plans import unpack
-from jtp_dist.stages.work import Work
-from jtp_dist.world import Seat
+from jtp_dist.runtime.world import Seat
+from jtp_dist.stages.opened_plan import Work
+from jtp_dist.workspace.plans import unpack
 
 
 def extract(work: Work, part: int, seat: Seat) -> None:

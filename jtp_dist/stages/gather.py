@@ -4,15 +4,15 @@ import logging
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jtp_dist import logs
-from jtp_dist.plans import STAGES, Gathered, PartRecord, PlannedTag
 from jtp_dist.release import figures, gate
 from jtp_dist.release.publish import Draft, publish
-from jtp_dist.release.report import BadImage, Images, PartReport, Report, TagReport
-from jtp_dist.release.state import Decision, Release, State
-from jtp_dist.stages.work import Done, Work
-from jtp_dist.train.checkpoint import RESULT, Checkpoint
-from jtp_dist.world import Seat
+from jtp_dist.runtime import logs
+from jtp_dist.runtime.world import Seat
+from jtp_dist.stages.opened_plan import Done, Work
+from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
+from jtp_dist.workspace.plans import STAGES, Gathered, PartRecord, PlannedTag
+from jtp_dist.workspace.releases import Decision, Release, State
+from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport
 
 if TYPE_CHECKING:
     from jtp_dist.stages.training import Training

@@ -13,8 +13,8 @@ from jtp_dist.data.split import labels_used
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import DemoSource, Manifest, Source, TableSource, Tag
 from jtp_dist.manifest.values import suggestion
-from jtp_dist.plans import SourceCount
-from jtp_dist.workspace import Workspace
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import SourceCount
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jtp_dist import files, logs, stop
-from jtp_dist.cache.store import Store
 from jtp_dist.data.hashes import hash_file
 from jtp_dist.data.split import Split, Splitter
-from jtp_dist.fingerprint import feature_key, tag_inputs
+from jtp_dist.features.store import Store
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.model.base import Base, Sizes
 from jtp_dist.model.locate import BaseId, identify, open_base
-from jtp_dist.plans import Counts, Export, Plan, PlanFolder, PlannedTag, Planning, Selection, content_id, pack
-from jtp_dist.release.state import Release
-from jtp_dist.stages import limits
+from jtp_dist.runtime import logs, stop
+from jtp_dist.stages import checks
 from jtp_dist.stages.balance import balance, extraction_costs, patch_counts
 from jtp_dist.stages.library import Library, choose_tags, open_workspace, read_library
-from jtp_dist.stages.work import Work
-from jtp_dist.workspace import Workspace
+from jtp_dist.stages.opened_plan import Work
+from jtp_dist.storage import files
+from jtp_dist.workspace.keys import feature_key, tag_inputs
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import Counts, Export, Plan, PlanFolder, PlannedTag, Planning, Selection, content_id, pack
+from jtp_dist.workspace.releases import Release
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def plan(manifest: Manifest, parts: int, options: Options) -> Work:
             log.warning("%s", warning)
         release = Release.current(workspace)
         if release and not options.allow_shrink:
-            limits.check_shrinking(library.sources, release.state.sources)
+            checks.check_shrinking(library.sources, release.state.sources)
         drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
         selection, used = _select(library, splits, release)
         replaced = Store(workspace.cache / features).shards() if options.rebuild_cache else []
@@ -97,7 +98,7 @@ def _plan_tag(
     recipes = recipes_of(tag)
     start_files, no_start = _starts(recipes, base)
     train, validation, test = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.sides)
-    why = no_start or limits.refusal(tag, split, train, validation, force)
+    why = no_start or checks.refusal(tag, split, train, validation, force)
     starts = [start_files.get(str(recipe.init_from_file)) for recipe in recipes]
     trained, validated = (int(patches[yes].sum() + patches[no].sum()) for yes, no in split.sides[:2])
     epochs = max(recipe.max_epochs for recipe in recipes)

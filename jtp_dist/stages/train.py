@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jtp_dist.stages.work import Work
-from jtp_dist.world import Seat
+from jtp_dist.runtime.world import Seat
+from jtp_dist.stages.opened_plan import Work
 
 if TYPE_CHECKING:
-    from jtp_dist.train.run import Run
+    from jtp_dist.training.run import Run
 
 Watch = Callable[["Run"], bool]  # Sees each tag after each epoch, and ends the training by returning False.
 

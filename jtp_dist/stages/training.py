@@ -6,17 +6,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from jtp_dist import progress
 from jtp_dist.errors import Damaged
-from jtp_dist.plans import PlannedTag, unpack
 from jtp_dist.release import figures, gate
-from jtp_dist.release.state import Release
-from jtp_dist.stages import limits
-from jtp_dist.stages.work import Done, Work
+from jtp_dist.runtime import progress
+from jtp_dist.runtime.world import Seat
+from jtp_dist.stages import checks
+from jtp_dist.stages.opened_plan import Done, Work
 from jtp_dist.stages.worker import Worker
-from jtp_dist.train.checkpoint import RESULT, Checkpoint, Scored
-from jtp_dist.train.run import Run, Task
-from jtp_dist.world import Seat
+from jtp_dist.training.run import Run, Task
+from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, Scored
+from jtp_dist.workspace.plans import PlannedTag, unpack
+from jtp_dist.workspace.releases import Release
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class Training:
                 )
                 for side in sides
             )
-            if reason := limits.impossible(planned.tag, figures.counts(train), figures.counts(validation)):
+            if reason := checks.impossible(planned.tag, figures.counts(train), figures.counts(validation)):
                 self._done.failures[name] = f"without the images that could not be read, {reason}"
                 continue
             task = Task(

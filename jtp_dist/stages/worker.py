@@ -9,21 +9,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from jtp_dist import compute, files, machine, progress
-from jtp_dist.cache.extraction import Extractor, ImageFile, Lacking
-from jtp_dist.cache.shards import ShardWriter
-from jtp_dist.cache.store import Store
 from jtp_dist.data.hashes import Hashes
-from jtp_dist.data.images import Preprocessing, Rejected
+from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.errors import InputError
+from jtp_dist.features.extraction import Extractor, ImageFile, Lacking
+from jtp_dist.features.shards import ShardWriter
+from jtp_dist.features.store import Store
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
-from jtp_dist.stages.work import Done
-from jtp_dist.train.packs import Packer, memory_budget
-from jtp_dist.train.trainer import score
-from jtp_dist.workspace import Workspace
-from jtp_dist.world import Seat
+from jtp_dist.runtime import compute, machine, progress
+from jtp_dist.runtime.world import Seat
+from jtp_dist.stages.opened_plan import Done
+from jtp_dist.storage import files
+from jtp_dist.training.loop import score
+from jtp_dist.training.packs import Packer, memory_budget
+from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)
 

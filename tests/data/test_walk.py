@@ -3,9 +3,10 @@ import os
 
 import pytest
 
-from jtp_dist import files, stop
 from jtp_dist.data.walk import walk
 from jtp_dist.errors import InputError, Stopped
+from jtp_dist.runtime import stop
+from jtp_dist.storage import files
 
 
 def touch(root, *paths):

@@ -14,12 +14,12 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from jtp_dist import stop
 from jtp_dist.cli import main as program
+from jtp_dist.runtime import stop
 
 VARIABLE = "JTP_DIST_TEST_FAULT"
 # The loops that ask whether to stop: once for each image, and once after each optimizer step.
-_LOOPS = {"image": "jtp_dist.cache.extraction", "step": "jtp_dist.train.trainer"}
+_LOOPS = {"image": "jtp_dist.features.extraction", "step": "jtp_dist.training.loop"}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import pytest
 import safetensors
 import torch.distributed as dist
 
-from jtp_dist.train.checkpoint import LAST, RESULT, Checkpoint
+from jtp_dist.workspace.checkpoints import LAST, RESULT, Checkpoint
 from tests.faults import driver
 from tests.faults.driver import Fault
 from tests.support import ENVIRONMENT, TAGS, Job, Result
@@ -31,7 +31,12 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         *("pytest", "webdataset", "torch.distributed.run", "torch.fx.experimental.symbolic_shapes"),
-        *("jtp_dist.cli.commands.run", "jtp_dist.stages.training", "jtp_dist.meeting", "tests.faults.driver"),
+        *(
+            "jtp_dist.cli.commands.run",
+            "jtp_dist.stages.training",
+            "jtp_dist.runtime.rendezvous",
+            "tests.faults.driver",
+        ),
     ]
 )
 

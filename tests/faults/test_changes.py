@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from jtp_dist import tensorfile
 from jtp_dist.model.base import JTP3
 from jtp_dist.model.synthetic import DEMO, demo_base, random_base
+from jtp_dist.storage import tensorfile
 from tests.faults.driver import Fault
 from tests.faults.harness import Heads, errors
 from tests.support import TAGS, Job, statuses

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from jtp_dist.train.checkpoint import LAST, RESULT
+from jtp_dist.workspace.checkpoints import LAST, RESULT
 from tests.faults.driver import Fault
 from tests.faults.harness import flip_byte
 from tests.support import TAGS, statuses

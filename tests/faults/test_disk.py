@@ -85,7 +85,9 @@ def test_a_full_disk_on_one_rank_gets_one_message(night):
 
 
 def test_every_read_that_fails_once_is_tried_again(night):
-    fault = Fault(flaky_reads_under=str(night.job.root), constants={"jtp_dist.files.RETRY_SECONDS": [0.001, 0.002]})
+    fault = Fault(
+        flaky_reads_under=str(night.job.root), constants={"jtp_dist.storage.files.RETRY_SECONDS": [0.001, 0.002]}
+    )
     result = night.run(fault=fault)
     assert result.status == 0, errors(result.stderr)
     for name in ("0100.png", "0100.txt", "shard.tar", "index.json", "state.json"):
@@ -95,7 +97,9 @@ def test_every_read_that_fails_once_is_tried_again(night):
 
 def test_a_read_that_keeps_failing_stops_the_run_and_rejects_nothing(night):
     plan = night.job.plan()["plan"]
-    fault = Fault(flaky_reads_under=str(night.job.pictures / "01"), constants={"jtp_dist.files.RETRY_SECONDS": []})
+    fault = Fault(
+        flaky_reads_under=str(night.job.pictures / "01"), constants={"jtp_dist.storage.files.RETRY_SECONDS": []}
+    )
     result = night.run("--plan", plan, "--part", 0, command="extract", fault=fault)
     (message,) = errors(result.stderr)
     assert result.status == 3 and f"{night.job.pictures}/01" in message

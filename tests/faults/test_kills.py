@@ -38,7 +38,7 @@ def test_kills_at_random_moments_change_no_head(make_night):
 
 
 def test_a_kill_loses_only_the_open_shard(first_night):
-    fault = Fault("image", 60, constants={"jtp_dist.cache.shards.MAX_BYTES": 2**16})
+    fault = Fault("image", 60, constants={"jtp_dist.features.shards.MAX_BYTES": 2**16})
     assert first_night.run("--set", "cache.batch=4", fault=fault).status == -signal.SIGKILL
     images = first_night.recover(exactly=False)["images"]
     assert images["cached"] > images["extracted"] > 0

@@ -1,7 +1,7 @@
 import signal
 import threading
 
-from jtp_dist import files
+from jtp_dist.storage import files
 from tests.faults.driver import Fault
 from tests.faults.harness import errors, wait_until
 from tests.support import TAGS, statuses

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from jtp_dist.tools import needs
+from jtp_dist.maintenance import live_set
 from tests.faults.driver import Fault
 from tests.support import TAGS, Job, statuses
 
@@ -50,7 +50,7 @@ def test_an_overtaken_plan_is_kept_until_it_counts_as_abandoned(night, monkeypat
     night.job.run()
     night.job.cli("prune", "--yes")
     assert plan.exists()
-    monkeypatch.setattr(needs, "ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(live_set, "ABANDONED_SECONDS", 0)
     night.job.cli("prune", "--yes")
     assert not plan.exists()
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 import torch
 
-from jtp_dist import compute
+from jtp_dist.runtime import compute
 from tests.faults.driver import Fault
 from tests.faults.harness import errors, free_port, wait_until
 
@@ -33,7 +33,7 @@ def test_no_rank_waits_for_a_dead_one_on_another_node(night, dead, point):
 
 def test_two_nodes_go_on_together_after_one_loses_a_rank(night):
     """Only the node that lost the rank counts a restart. The other merely sees it join again."""
-    port, fault = free_port(), Fault("step", 3, rank=1, constants={"jtp_dist.world.TICK_SECONDS": 3})
+    port, fault = free_port(), Fault("step", 3, rank=1, constants={"jtp_dist.runtime.world.TICK_SECONDS": 3})
     options = "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"
     nodes = [night.torchrun(*options, f"--rdzv-conf=is_host={host}", fault=fault) for host in (1, 0)]
     assert [node.wait().status for node in nodes] == [0, 0], [node.said() for node in nodes]
@@ -48,7 +48,7 @@ def test_ranks_meet_whatever_restarts_their_nodes_have_counted(night):
 
 
 def test_a_rank_that_waits_for_the_others_to_start_leaves_on_a_signal(night):
-    (rank,) = night.start_ranks(2, only=[0], fault=Fault(constants={"jtp_dist.stop.GRACE_SECONDS": 600}))
+    (rank,) = night.start_ranks(2, only=[0], fault=Fault(constants={"jtp_dist.runtime.stop.GRACE_SECONDS": 600}))
     wait_until(night.stores[0].list_keys, "the rank to announce itself")
     rank.send(signal.SIGTERM)
     result = rank.wait()
@@ -56,13 +56,13 @@ def test_a_rank_that_waits_for_the_others_to_start_leaves_on_a_signal(night):
 
 
 def test_ranks_do_not_wait_for_ever_for_one_that_never_starts(night):
-    (rank,) = night.start_ranks(3, only=[0], fault=Fault(constants={"jtp_dist.meeting.START_SECONDS": 3}))
+    (rank,) = night.start_ranks(3, only=[0], fault=Fault(constants={"jtp_dist.runtime.rendezvous.START_SECONDS": 3}))
     result = rank.wait()
     assert result.status == 3 and "rank 1, 2 did not start" in errors(result.stderr)[0]
 
 
 def test_a_rank_whose_torchrun_died_while_it_started_leaves(night):
-    fault = Fault(constants={"jtp_dist.meeting.CONNECT_SECONDS": 1})
+    fault = Fault(constants={"jtp_dist.runtime.rendezvous.CONNECT_SECONDS": 1})
     with socket.socket() as deaf:  # Bound, so that nobody else listens there.
         deaf.bind(("127.0.0.1", 0))
         gone = {0: {"MASTER_PORT": str(deaf.getsockname()[1])}}
@@ -79,7 +79,7 @@ def test_ranks_that_cannot_reach_each_other_say_so(night):
 
 def test_a_slow_rank_outlasts_the_timeout(night):
     silence = 5
-    fault = Fault("step", 3, "hold", rank=1, constants={"jtp_dist.world.SILENCE_SECONDS": silence})
+    fault = Fault("step", 3, "hold", rank=1, constants={"jtp_dist.runtime.world.SILENCE_SECONDS": silence})
     ranks = night.start_ranks(2, fault=fault)
     night.wait_until_struck()
     assert not ranks[0].ends_within(2 * silence)
@@ -91,7 +91,7 @@ def test_a_slow_rank_outlasts_the_timeout(night):
 @pytest.mark.parametrize("flag", ["--workspace={}", "--set=cache.path={}"])
 def test_a_node_that_cannot_see_the_workspace_says_so_at_the_start(night, flag):
     elsewhere, plans = night.events / "unmounted", set(night.job.workspace.glob("plans/*"))
-    fault = Fault(constants={"jtp_dist.stages.job.SIGHTING_SECONDS": 0.5})
+    fault = Fault(constants={"jtp_dist.launchers.torchrun.SIGHTING_SECONDS": 0.5})
     results = night.run_ranks(2, fault=fault, own_words={1: [flag.format(elsewhere)]})
     assert [result.status for result in results] == [2, 2]
     (message,) = errors(results[0].stderr)

@@ -29,7 +29,7 @@ def test_a_signal_keeps_the_images_extracted_so_far(first_night):
 
 
 def test_a_process_that_is_stuck_in_a_system_call_still_leaves(night):
-    process = night.start(fault=Fault("step", 3, "freeze", constants={"jtp_dist.stop.GRACE_SECONDS": 1}))
+    process = night.start(fault=Fault("step", 3, "freeze", constants={"jtp_dist.runtime.stop.GRACE_SECONDS": 1}))
     night.wait_until_struck()
     process.send(signal.SIGTERM)
     result = process.wait()
@@ -38,7 +38,7 @@ def test_a_process_that_is_stuck_in_a_system_call_still_leaves(night):
 
 
 def test_a_second_ctrl_c_leaves_at_once(night):
-    process = night.start(fault=Fault("step", 3, "freeze", constants={"jtp_dist.stop.GRACE_SECONDS": 600}))
+    process = night.start(fault=Fault("step", 3, "freeze", constants={"jtp_dist.runtime.stop.GRACE_SECONDS": 600}))
     night.wait_until_struck()
     wait_until(lambda: process.send(signal.SIGINT) or process.ends_within(0.5), "it to leave")
     assert process.wait().status == 3

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from jtp_dist.errors import InputError
-from jtp_dist.kernels.choice import choose_backend, compare
+from jtp_dist.kernels.backends import choose_backend, compare
 from jtp_dist.kernels.ragged import TorchRagged
 
 triton = pytest.importorskip("triton")
@@ -36,9 +36,9 @@ def test_the_kernels_pass_in_the_interpreter():
 def test_the_kernels_compile_for_the_published_sizes(capability, name, stored, computed, m):
     from triton.backends.compiler import GPUTarget
 
-    from jtp_dist.kernels import ragged_triton
+    from jtp_dist.kernels import pool_attention_triton
 
-    kernel, sizes = getattr(ragged_triton, name), ragged_triton.tiles(1152, m, computed)
+    kernel, sizes = getattr(pool_attention_triton, name), pool_attention_triton.tiles(1152, m, computed)
     pointers = [TYPES[stored], "*i64", "*i64", TYPES[computed], "*fp32"]
     signature = {argument: "constexpr" if argument in sizes else "i32" for argument in kernel.arg_names}
     signature |= dict(zip(kernel.arg_names, pointers, strict=False))
@@ -62,7 +62,7 @@ def test_the_start_up_comparison_notices_a_wrong_result():
 
 @pytest.fixture
 def broken_triton(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jtp_dist.kernels.ragged_triton", None)
+    monkeypatch.setitem(sys.modules, "jtp_dist.kernels.pool_attention_triton", None)
     yield
     choose_backend.cache_clear()
 

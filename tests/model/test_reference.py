@@ -13,8 +13,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from jtp_dist.bench import baselines
-from jtp_dist.kernels.attention import Batch
-from jtp_dist.kernels.by_image import BatchByImage
+from jtp_dist.kernels.pool_attention import Batch
+from jtp_dist.kernels.pool_attention_cpu import BatchByImage
 from jtp_dist.kernels.ragged import TorchRagged
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.base import Base

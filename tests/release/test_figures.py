@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from jtp_dist import metrics
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.release import figures
-from jtp_dist.train import metrics
-from jtp_dist.train.checkpoint import Checkpoint, Course, Epoch, Record, Scored
+from jtp_dist.workspace.checkpoints import Checkpoint, Course, Epoch, Record, Scored
 from tests.support import DEFAULTS, Job
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from jtp_dist.release import gate
-from jtp_dist.train.checkpoint import Checkpoint, Record, Scored
+from jtp_dist.workspace.checkpoints import Checkpoint, Record, Scored
 from tests.support import DEFAULTS, statuses
 
 GOOD = DEFAULTS | {"solve": True, "validation_samples": 12}

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from jtp_dist.data import images
 from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.release.thumbnails import thumbnails_of
-from jtp_dist.workspace import Workspace
+from jtp_dist.data.images import decoder
+from jtp_dist.release.html.thumbnails import thumbnails_of
+from jtp_dist.workspace.paths import Workspace
 from tests.support import FIXTURES, Job
 
 
@@ -50,7 +50,7 @@ def test_with_thumbnails_off_no_picture_is_stored_and_turning_them_on_trains_not
     job.run()
     assert not any(picture.encode() in page_of(job) for picture in pictures.values())
     sources = {hash_bytes(path.read_bytes()): path.read_bytes() for path in job.pictures.glob("*.png")}
-    assert all(base64.b64decode(picture) == images.thumbnail(sources[image]) for image, picture in pictures.items())
+    assert all(base64.b64decode(picture) == decoder.thumbnail(sources[image]) for image, picture in pictures.items())
 
 
 @pytest.fixture

@@ -7,11 +7,12 @@ from urllib.parse import quote
 
 import pytest
 
-from jtp_dist import logs, spreadsheet
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.release import page as report_page
-from jtp_dist.release.state import Release
-from jtp_dist.workspace import Workspace
+from jtp_dist.runtime import logs
+from jtp_dist.storage import spreadsheet
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import Release
 from tests.support import DEFAULTS, FIXTURES, Job
 
 LONG = "a_name_that_goes_on_" * 4

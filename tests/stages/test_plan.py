@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from jtp_dist.data.split import Split
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Recipe, Tag
-from jtp_dist.plans import Counts
 from jtp_dist.stages.balance import balance
-from jtp_dist.stages.limits import refusal
+from jtp_dist.stages.checks import refusal
+from jtp_dist.workspace.plans import Counts
 from tests.support import DEFAULTS, FIXTURES, cli
 
 CASES = sorted(path.parent.name for path in (FIXTURES / "inputs").glob("*/expected.json"))

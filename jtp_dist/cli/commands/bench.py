@@ -3,7 +3,7 @@ from pathlib import Path
 
 from jtp_dist.bench import suite
 from jtp_dist.cli import flags, output
-from jtp_dist.world import World
+from jtp_dist.runtime.world import World
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

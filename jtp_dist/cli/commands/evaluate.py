@@ -2,8 +2,8 @@ import argparse
 from statistics import fmean
 
 from jtp_dist.cli import flags, output, summary
-from jtp_dist.tools.evaluate import SEQLENS, Evaluation, evaluate
-from jtp_dist.world import World
+from jtp_dist.inference.evaluate import SEQLENS, Evaluation, evaluate
+from jtp_dist.runtime.world import World
 
 _COLUMNS = {
     "loss": "loss",

@@ -1,10 +1,10 @@
 import argparse
 
-from jtp_dist import logs
 from jtp_dist.cli import flags, summary
+from jtp_dist.runtime import logs
+from jtp_dist.runtime.world import World
 from jtp_dist.stages.extract import extract
-from jtp_dist.stages.work import Work
-from jtp_dist.world import World
+from jtp_dist.stages.opened_plan import Work
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,8 +1,8 @@
 import argparse
 
 from jtp_dist.cli import flags, summary
+from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import plan
-from jtp_dist.world import World
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

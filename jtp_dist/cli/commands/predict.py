@@ -3,12 +3,13 @@ import itertools
 import sys
 from dataclasses import asdict
 
-from jtp_dist import logs, spreadsheet
 from jtp_dist.cli import flags, output
-from jtp_dist.release.report import BadImage
-from jtp_dist.tools.predict import find_images, predictions
-from jtp_dist.tools.published import Published
-from jtp_dist.world import World
+from jtp_dist.inference.predict import find_images, predictions
+from jtp_dist.inference.published import Published
+from jtp_dist.runtime import logs
+from jtp_dist.runtime.world import World
+from jtp_dist.storage import spreadsheet
+from jtp_dist.workspace.report import BadImage
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@ import argparse
 from collections import Counter
 
 from jtp_dist.cli import flags, output
-from jtp_dist.tools.prune import KEEP, prune
-from jtp_dist.workspace import Workspace
-from jtp_dist.world import World
+from jtp_dist.maintenance.prune import KEEP, prune
+from jtp_dist.runtime.world import World
+from jtp_dist.workspace.paths import Workspace
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

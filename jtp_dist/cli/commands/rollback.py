@@ -1,9 +1,9 @@
 import argparse
 
 from jtp_dist.cli import flags, summary
-from jtp_dist.tools.rollback import rollback
-from jtp_dist.workspace import Workspace
-from jtp_dist.world import World
+from jtp_dist.maintenance.rollback import rollback
+from jtp_dist.runtime.world import World
+from jtp_dist.workspace.paths import Workspace
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,8 +1,8 @@
 import argparse
 
 from jtp_dist.cli import flags, summary
-from jtp_dist.stages.job import run_job
-from jtp_dist.world import World
+from jtp_dist.launchers.torchrun import run_job
+from jtp_dist.runtime.world import World
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,8 +1,8 @@
 import argparse
 
 from jtp_dist.cli import flags, output, summary
-from jtp_dist.tools.scan import TOP, Options, Scan, scan
-from jtp_dist.world import World
+from jtp_dist.inference.scan.job import TOP, Options, Scan, scan
+from jtp_dist.runtime.world import World
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, summary
 from jtp_dist.errors import InputError
+from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import Options
-from jtp_dist.workspace import Workspace
-from jtp_dist.world import World
+from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    from jtp_dist.tools import single
+    from jtp_dist.launchers import single
 
     for name, reason in _NOT_NEEDED.items():
         if getattr(args, name):

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, output, summary
 from jtp_dist.errors import InputError
+from jtp_dist.launchers import slurm
 from jtp_dist.manifest.values import absolute
+from jtp_dist.runtime.world import World
+from jtp_dist.stages.opened_plan import Work
 from jtp_dist.stages.plan import Options, plan
-from jtp_dist.stages.work import Work
-from jtp_dist.tools import submit
-from jtp_dist.world import World
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,12 +42,12 @@ def main(args: argparse.Namespace, world: World) -> int:
             "change it. Leave them out, or submit without --plan."
         )
     if not args.dry_run:
-        submit.require_sbatch()
+        slurm.require_sbatch()
     work = Work.open(manifest, args.plan) if args.plan else plan(manifest, args.parts or 1, options)
-    jobs = submit.jobs_for(work, request)
+    jobs = slurm.jobs_for(work, request)
     if not (args.json or args.plan):
         summary.show_plan(work, as_json=False)
-    queued = [] if args.dry_run else submit.queue(jobs, request.waits)
+    queued = [] if args.dry_run else slurm.queue(jobs, request.waits)
     ids = [job.id for job in queued] or [f"{job.stage.upper()}_JOB" for job in jobs]
     commands = [job.command(after) for job, after in zip(jobs, [None, *ids], strict=False)]
     if args.json:
@@ -55,23 +55,23 @@ def main(args: argparse.Namespace, world: World) -> int:
             {"stage": job.stage, "parts": job.parts, "id": id if queued else None, "command": c, "script": job.script}
             for job, id, c in zip(jobs, ids, commands, strict=True)
         ]
-        output.document(summary.plan_document(work) | {"jobs": described, "output": submit.output_folder(work)})
+        output.document(summary.plan_document(work) | {"jobs": described, "output": slurm.output_folder(work)})
     elif not jobs:
         print("Nothing to queue: every image is cached.")
     elif args.dry_run:
         for job, command in zip(jobs, commands, strict=True):
             print(f"\n# {output.printable(shlex.join(command))}\n{job.script}", end="")
     else:
-        rows = [(job.stage, id, submit.ranges(job.parts) or None) for job, id in zip(jobs, ids, strict=True)]
-        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {submit.output_folder(work)}")
+        rows = [(job.stage, id, slurm.ranges(job.parts) or None) for job, id in zip(jobs, ids, strict=True)]
+        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(work)}")
         if not request.waits:
-            print(f"To cancel: {shlex.join(submit.cancel_command(queued))}")
+            print(f"To cancel: {shlex.join(slurm.cancel_command(queued))}")
     return queued[-1].status if queued else 0
 
 
-def _request(args: argparse.Namespace) -> submit.Request:
+def _request(args: argparse.Namespace) -> slurm.Request:
     workspace = [] if args.workspace is None else [f"--workspace={args.workspace}"]
-    return submit.Request(
+    return slurm.Request(
         manifest=absolute(args.manifest, Path.cwd()),
         flags=[*workspace, *(f"--set={assignment}" for assignment in args.set)],
         device=args.device,

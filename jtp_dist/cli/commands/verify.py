@@ -1,8 +1,8 @@
 import argparse
 
 from jtp_dist.cli import flags, output, summary
-from jtp_dist.tools.verify import Difference, Verification, verify
-from jtp_dist.world import World
+from jtp_dist.inference.verify import Difference, Verification, verify
+from jtp_dist.runtime.world import World
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

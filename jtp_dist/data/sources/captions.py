@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from jtp_dist import decoding, stop
 from jtp_dist.data import labels
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.data.walk import OTHER_FILES, Folder, images_under
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import CaptionsSource
+from jtp_dist.runtime import stop
+from jtp_dist.storage import decoding
 
 MAX_BYTES = 2**20
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from jtp_dist import files, stop
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.manifest.settings import DemoSource
+from jtp_dist.runtime import stop
+from jtp_dist.storage import files
 
 # Each shape's colour and corners. A circle has none.
 SHAPES = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from jtp_dist.decoding import loosely, name_as_text
+from jtp_dist.storage.decoding import loosely, name_as_text
 
 _MD5_LENGTH = 32
 

@@ -1,0 +1,93 @@
+"""The current heads' validation figures at other resolutions. The cache is neither read nor written."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from jtp_dist import metrics
+from jtp_dist.errors import InputError
+from jtp_dist.inference.published import Published
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.release import figures
+from jtp_dist.runtime import progress
+from jtp_dist.storage.documents import Value
+from jtp_dist.workspace.checkpoints import Scored
+from jtp_dist.workspace.plans import Counts
+from jtp_dist.workspace.report import BadImage, Figures
+
+SEQLENS = range(64, 2049)  # What the clients allow.
+
+
+class AtSeqlen(Figures):
+    """The figures are at the published threshold. They are None if the images of a class are all gone."""
+
+    validation: Counts
+    best_threshold: float | None = None  # What calibrating at this resolution would choose,
+    best_cti: float | None = None  # and reach.
+
+
+class Evaluation(Value):
+    release: int
+    max_seqlen: int  # The release's own.
+    seqlens: list[int]
+    tags: dict[str, dict[int, AtSeqlen]]
+    gone: list[BadImage]
+
+
+def evaluate(manifest: Manifest, seqlens: Sequence[int], tags: Sequence[str] = (), device: str = "auto") -> Evaluation:
+    if outside := [seqlen for seqlen in seqlens if seqlen not in SEQLENS]:
+        raise InputError(f"--seqlen {outside[0]}: the clients allow {SEQLENS[0]} to {SEQLENS[-1]} patches.")
+    published, seqlens = Published.open(manifest, tags), sorted(set(seqlens))
+    heads, sides, thresholds = [], [], []
+    for checkpoint in map(published.checkpoint, published.tags):
+        heads.append(checkpoint.head)
+        sides.append(checkpoint.side("validation"))
+        thresholds.append(published.threshold(checkpoint))
+    logits, gone = _score(published, heads, sides, seqlens, device)
+    return Evaluation(
+        release=published.release.number,
+        max_seqlen=published.max_seqlen,
+        seqlens=seqlens,
+        tags={
+            tag: {n: _measure(published, tag, sides[at], logits[at, n], thresholds[at]) for n in seqlens}
+            for at, tag in enumerate(published.tags)
+        },
+        gone=gone,
+    )
+
+
+def _score(
+    published: Published, heads: Sequence[np.ndarray], sides: Sequence[Scored], seqlens: Sequence[int], device: str
+) -> tuple[dict[tuple[int, int], dict[str, float]], list[BadImage]]:
+    """Logits by head number, seqlen and image, and the images that are gone."""
+    from jtp_dist.features.extraction import ImageFile
+    from jtp_dist.inference.scorer import Scorer
+
+    users, paths = defaultdict[ImageFile, list[int]](list), published.release.paths
+    for number, side in enumerate(sides):
+        for image in side.images:
+            users[ImageFile(Path(paths.get(image, "")), image)].append(number)
+    scorer, logits = Scorer(published, heads, device), defaultdict[tuple[int, int], dict[str, float]](dict)
+    progress.reset()
+    for seqlen in seqlens:
+        scored, gone = scorer.score(users, partial(scorer.features, max_seqlen=seqlen))
+        if not scored:
+            raise published.all_gone(gone)
+        for (number, file), logit in scored.items():
+            logits[number, seqlen][str(file.hash)] = logit
+    return logits, gone
+
+
+def _measure(published: Published, tag: str, side: Scored, logits: dict[str, float], threshold: float) -> AtSeqlen:
+    images = [image for image in side.images if image in logits]
+    labels = side.labels[[image in logits for image in side.images]]
+    scored, state = Scored(images, labels, np.array([logits[image] for image in images])), published.release.state
+    counts = figures.counts(scored)
+    if not counts.positive or not counts.negative:
+        return AtSeqlen(validation=counts)
+    best, cti = metrics.best_threshold(scored.logits, labels, state.listed[tag].validation_thresholds)
+    measured = figures.measure(scored, threshold, state.tags[tag].prevalence)
+    return AtSeqlen(validation=counts, best_threshold=round(best, 6), best_cti=round(cti, 6), **dict(measured))

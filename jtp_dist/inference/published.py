@@ -1,0 +1,72 @@
+"""The current release together with its base: what every command that uses the heads begins with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.model.base import Base
+from jtp_dist.model.locate import identify, open_base
+from jtp_dist.release import figures
+from jtp_dist.stages.library import choose_names
+from jtp_dist.workspace.checkpoints import Checkpoint
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import Release, checkpoint_name
+from jtp_dist.workspace.report import BadImage
+
+
+@dataclass(frozen=True)
+class Published:
+    manifest: Manifest
+    release: Release
+    base: Base
+    tags: list[str]  # Those asked for, in the release's order. Each has a head.
+
+    @classmethod
+    def open(cls, manifest: Manifest, asked: Sequence[str] = (), release: Release | None = None) -> "Published":
+        """Give `release` where several processes must agree on it while another may be published."""
+        workspace = Workspace.of(manifest)
+        release = release or Release.require(workspace)
+        tags = _choose(manifest, release, asked)
+        base = open_base(manifest.model, workspace.root)
+        if identify(base, workspace.hashes).key != release.state.base.key:
+            raise InputError(
+                f"model: {manifest.model} is not the base that release {release.number} was trained on, "
+                f'"{release.state.base.title}". Name that base, or run the manifest to train heads for this one.'
+            )
+        return cls(manifest, release, base, tags)
+
+    @property
+    def max_seqlen(self) -> int:
+        """The release's, whatever the manifest says today."""
+        return self.release.state.max_seqlen
+
+    def checkpoint(self, tag: str) -> Checkpoint:
+        checkpoint = self.release.checkpoint(tag)
+        if checkpoint is None:
+            raise InputError(
+                f"{self.release.path / checkpoint_name(tag)} is lost or damaged. Run the manifest to train it again."
+            )
+        return checkpoint
+
+    def threshold(self, checkpoint: Checkpoint) -> float:
+        return figures.threshold_of(checkpoint, self.release.state.listed[checkpoint.record.tag].validation_thresholds)
+
+    def all_gone(self, gone: Sequence[BadImage]) -> InputError:
+        return InputError(
+            f"none of the {len(gone)} validation images of release {self.release.number} can be read, as "
+            f"{gone[0].path}: {gone[0].reason}. Mount their disk, or run the manifest if they have moved."
+        )
+
+
+def _choose(manifest: Manifest, release: Release, asked: Sequence[str]) -> list[str]:
+    served = release.state.heads
+    known = list(dict.fromkeys([*release.state.listed, *(tag.name for tag in manifest.tags)]))
+    names = choose_names(asked, known)
+    if asked and (headless := [name for name in names if name not in served]):
+        raise InputError(
+            f'--tags: "{headless[0]}" has no head in release {release.number}. Run the manifest, which says why.'
+        )
+    if not served:
+        raise InputError(f"release {release.number} has no heads. Its report says why: {release.path / 'report.html'}")
+    return [name for name in names if name in served]

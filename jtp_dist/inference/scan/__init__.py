@@ -1,0 +1,1 @@
+"""Score every source image under every head, and list where heads and labels disagree."""

@@ -1,0 +1,91 @@
+"""Heads on image files, past the cache: one pass of the trunk serves any number of heads."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jtp_dist.data.images import decoder
+from jtp_dist.data.images.decoder import Rejected
+from jtp_dist.features.extraction import ImageFile, Lacking, ahead
+from jtp_dist.inference.published import Published
+from jtp_dist.model.pool import Pool
+from jtp_dist.model.trunk import Trunk
+from jtp_dist.model.unfolded import UnfoldedPool
+from jtp_dist.model.weights import Weights
+from jtp_dist.runtime import compute, progress, stop
+from jtp_dist.runtime.world import Seat
+from jtp_dist.stages.worker import load_extractor, take_device
+from jtp_dist.workspace.report import BadImage
+
+Failed = Callable[[ImageFile, Rejected | Lacking], None]
+Extract = Callable[[Iterable[ImageFile], Failed], Iterator[tuple[ImageFile, Tensor]]]
+
+_PLAIN_DECODERS = 2  # They only have to keep up with a trunk that takes one image at a time.
+_SCORED = "images scored"
+
+
+class Scorer:
+    def __init__(self, published: Published, heads: Sequence[np.ndarray], device: str) -> None:
+        """Each head is [rows, pooled]."""
+        self._published, self._seat = published, Seat(device)
+        self._device, _ = take_device(self._seat)
+        self._weights = Weights(published.base, self._device)
+        self._pool = UnfoldedPool(Pool(self._weights, torch.float32), self._weights)
+        self._heads = torch.from_numpy(np.stack(heads)).to(self._device)
+
+    @property
+    def trunk_types(self) -> list[torch.dtype]:
+        """The types that extraction may have run the trunk in. This device's own comes first."""
+        return list(dict.fromkeys([compute.choose_dtype(self._device), torch.float32, torch.bfloat16]))
+
+    def features(
+        self, wanted: Iterable[ImageFile], failed: Failed, max_seqlen: int
+    ) -> Iterator[tuple[ImageFile, Tensor]]:
+        """Each readable file's features [patches, width], in order, as extraction would cache them."""
+        extractor = load_extractor(self._published.manifest, self._published.base, max_seqlen, self._seat)
+        for batch, features, _ in extractor.features(wanted, failed):
+            for image, own in zip(batch, features.split([image.patches for image in batch]), strict=True):
+                yield image.file, own
+
+    def plain_features(
+        self, wanted: Iterable[ImageFile], failed: Failed, dtype: torch.dtype
+    ) -> Iterator[tuple[ImageFile, Tensor]]:
+        """As `features` at the release's resolution, but with no batches and with the trunk in this type."""
+        trunk = Trunk(self._weights, dtype)
+        preprocessing = self._published.release.state.base.preprocessing(self._published.max_seqlen)
+
+        def decode(file: ImageFile) -> tuple[ImageFile, np.ndarray | Rejected | Lacking]:
+            try:
+                return file, decoder.decode(file.read(), preprocessing)
+            except (Rejected, Lacking) as error:
+                return file, error
+
+        for file, pixels in ahead(decode, wanted, _PLAIN_DECODERS, 2 * _PLAIN_DECODERS):
+            stop.check()
+            if isinstance(pixels, np.ndarray):
+                yield file, trunk([pixels]).bfloat16()
+            else:
+                failed(file, pixels)
+
+    def logits(self, features: Tensor, heads: Sequence[int] | None = None) -> np.ndarray:
+        """One image under the heads with these numbers, or under all."""
+        return self._pool.logits(self._heads if heads is None else self._heads[list(heads)], features).cpu().numpy()
+
+    def score(
+        self, users: Mapping[ImageFile, Sequence[int]], extract: Extract
+    ) -> tuple[dict[tuple[int, ImageFile], float], list[BadImage]]:
+        """Each file under the heads that use it: logits by head number and file, and the files that are gone."""
+        logits, gone = {}, []
+
+        def failed(file: ImageFile, error: Exception) -> None:
+            gone.append(BadImage(path=str(file.path), reason=str(error)))
+            progress.advance(_SCORED)
+
+        progress.expect(_SCORED, len(users))
+        for file, features in extract(users, failed):
+            for number, logit in zip(users[file], self.logits(features, users[file]).tolist(), strict=True):
+                logits[number, file] = logit
+            progress.advance(_SCORED)
+        return logits, sorted(gone, key=lambda image: image.path)

@@ -1,0 +1,232 @@
+"""Check a release as a client meets it: from its extension files and the image files to logits and decisions."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jtp_dist import metrics
+from jtp_dist.errors import InputError
+from jtp_dist.inference.published import Published
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.model import extension
+from jtp_dist.model.extension import THRESHOLDS, Extension
+from jtp_dist.runtime import progress
+from jtp_dist.storage import files, spreadsheet
+from jtp_dist.storage.documents import Value
+from jtp_dist.workspace.releases import extension_name
+from jtp_dist.workspace.report import BadImage
+
+TOLERANCE = 0.05  # Of 1 + |logit|.
+_ROUNDING = 1e-6  # Of a logit in scores.csv.
+
+
+class Difference(Value):
+    """One file on one image."""
+
+    file: str
+    tag: str
+    path: str
+    recorded: float
+    computed: float | None  # None if it is not finite.
+
+
+class FileCheck(Value):
+    tag: str
+    images: int = 0
+    largest_difference: float | None = None
+    faults: list[str] = []
+
+
+class Verification(Value):
+    release: int
+    ok: bool
+    images: int
+    largest_difference: float | None
+    files: dict[str, FileCheck]  # By path within the release.
+    beyond: list[Difference]  # The tolerance.
+    flipped: list[Difference]  # Decisions that differ, though the logits agree.
+    gone: list[BadImage]
+    other_type: list[str]  # Images that agree only with the trunk in the type that this device does not prefer.
+
+
+class _Score(NamedTuple):
+    path: str
+    label: int
+    logit: float
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    tag: str
+    head: np.ndarray | None  # None if no client would load it.
+    faults: list[str]
+
+
+def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -> Verification:
+    published = Published.open(manifest, tags)
+    scores, thresholds = _read_sheets(published)
+    served = [
+        _load(published, tag, version, scores[tag])
+        for version in sorted(extension.versions(published.base.architecture), reverse=True)
+        for tag in published.tags
+    ]
+    loaded = [file for file in served if file.head is not None]
+    computed, gone, other_type = _compute(published, loaded, scores, device)
+    if not computed and not any(file.faults for file in served):
+        raise published.all_gone(gone)
+    checks, beyond, flipped = {}, [], []
+    for file in served:
+        checks[file.name], off, flips = _compare(file, scores[file.tag], computed[file.name], thresholds[file.tag])
+        beyond += off
+        flipped += flips
+    checks |= dict(_strays(published))
+    differences = [check.largest_difference for check in checks.values() if check.largest_difference is not None]
+    return Verification(
+        release=published.release.number,
+        ok=not any(check.faults for check in checks.values()),
+        images=len({path for logits in computed.values() for path in logits}),
+        largest_difference=max(differences, default=None),
+        files=checks,
+        beyond=beyond,
+        flipped=flipped,
+        gone=gone,
+        other_type=other_type,
+    )
+
+
+def _read_sheets(published: Published) -> tuple[dict[str, list[_Score]], dict[str, float]]:
+    """Each tag's rows of scores.csv, and its threshold in calibration.csv."""
+    scores, thresholds = defaultdict[str, list[_Score]](list), {}
+    sheet = published.release.path / "scores.csv"
+    try:
+        for tag, path, label, logit in spreadsheet.loads(files.read_bytes(sheet), for_people=True)[1:]:
+            scores[tag].append(_Score(path, int(label), float(logit)))
+        logits = [score.logit for rows in scores.values() for score in rows]
+        if not scores.keys() >= set(published.tags) or not np.isfinite(logits).all():
+            raise ValueError
+        sheet = published.release.path / "calibration.csv"
+        for tag, threshold, _ in spreadsheet.loads(files.read_bytes(sheet), for_people=False)[1:]:
+            thresholds[tag] = float(threshold)
+        if not thresholds.keys() >= set(published.tags):
+            raise ValueError
+    except (FileNotFoundError, ValueError, csv.Error):
+        raise InputError(f"{sheet} is lost or damaged. Run the manifest to publish a whole release.") from None
+    return scores, thresholds
+
+
+def _load(published: Published, tag: str, version: int, scores: Sequence[_Score]) -> _File:
+    name = extension_name(tag, version)
+    try:
+        loaded = Extension.load(published.release.path / name, version, published.base)
+    except (FileNotFoundError, IsADirectoryError):
+        return _File(name, tag, None, ["it is missing"])
+    except ValueError as error:
+        return _File(name, tag, None, [f"a client would not load it: {error}"])
+    faults, export = [], published.release.state.listed[tag]
+    for key, found, wanted in (
+        ("label", loaded.tag, tag),
+        ("category", loaded.category, export.category),
+        ("implied tags", sorted(loaded.implies), sorted(export.implies)),
+    ):
+        if found != wanted:
+            faults.append(f"it gives {found!r} as its {key}, and the release {wanted!r}")
+    labels, logits = np.array([score.label for score in scores]), np.array([score.logit for score in scores])
+    tables = [metrics.confusion(logits + by, labels, metrics.thresholds(THRESHOLDS)) for by in (-_ROUNDING, _ROUNDING)]
+    if not ((np.minimum(*tables) <= loaded.validation) & (loaded.validation <= np.maximum(*tables))).all():
+        faults.append("its validation table, from which a client takes its threshold, disagrees with scores.csv")
+    return _File(name, tag, loaded.head, faults)
+
+
+def _strays(published: Published) -> Iterator[tuple[str, FileCheck]]:
+    """Files that a client would load beside ours."""
+    release = published.release
+    for version in extension.versions(published.base.architecture):
+        ours = {release.path / extension_name(tag, version) for tag in release.state.heads}
+        for path in sorted(set(min(ours).parent.glob("[!.]*.safetensors")) - ours):
+            fault = "it is no file of this release, and a client would load it too"
+            yield str(path.relative_to(release.path)), FileCheck(tag="", faults=[fault])
+
+
+def _compute(
+    published: Published, served: Sequence[_File], scores: dict[str, list[_Score]], device: str
+) -> tuple[dict[str, dict[str, float]], list[BadImage], list[str]]:
+    """Logits by file and image path, the images that are gone, and those that needed the trunk's other type.
+
+    Between bf16 and float32, the trunk's rounding alone can move a sound head's logit past the tolerance, and a
+    shared cache may hold features of both. So an image that disagrees in one type is tried in the other.
+    """
+    import torch
+
+    from jtp_dist.features.extraction import ImageFile
+    from jtp_dist.inference.scorer import Scorer
+
+    computed = defaultdict[str, dict[str, float]](dict)
+    if not served:
+        return computed, [], []
+    hashes = {path: image for image, path in published.release.paths.items()}
+    rows = {
+        (number, ImageFile(Path(score.path), hashes.get(score.path))): score
+        for number, file in enumerate(served)
+        for score in scores[file.tag]
+    }
+    scorer = Scorer(published, [file.head for file in served if file.head is not None], device)
+
+    def score(
+        pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype
+    ) -> tuple[dict[tuple[int, ImageFile], float], list[BadImage]]:
+        users = defaultdict[ImageFile, list[int]](list)
+        for number, image in pairs:
+            users[image].append(number)
+        return scorer.score(users, partial(scorer.plain_features, dtype=dtype)) if users else ({}, [])
+
+    progress.reset()
+    own, other = scorer.trunk_types
+    logits, gone = score(rows, own)
+    again, _ = score((pair for pair, logit in logits.items() if not _agree(logit, rows[pair].logit)), other)
+    agreed = {pair: logit for pair, logit in again.items() if _agree(logit, rows[pair].logit)}
+    for (number, image), logit in (logits | agreed).items():
+        computed[served[number].name][rows[number, image].path] = logit
+    return computed, gone, sorted({rows[pair].path for pair in agreed})
+
+
+def _agree(computed: float, recorded: float) -> bool:
+    return abs(computed - recorded) <= TOLERANCE * (1 + abs(recorded))
+
+
+def _compare(
+    file: _File, scores: Sequence[_Score], computed: dict[str, float], threshold: float
+) -> tuple[FileCheck, list[Difference], list[Difference]]:
+    """The file's verdict, its logits beyond the tolerance, and its flipped decisions within it."""
+    compared, faults = [score for score in scores if score.path in computed], list(file.faults)
+    recorded = np.array([score.logit for score in compared])
+    logits = np.array([computed[score.path] for score in compared])
+    finite, distance = np.isfinite(logits), abs(logits - recorded)
+    within = np.array(list(map(_agree, logits, recorded)), bool)
+    before, now = (metrics.probabilities(np.nan_to_num(values)) >= threshold for values in (recorded, logits))
+
+    def differences(chosen: np.ndarray) -> list[Difference]:
+        return [
+            Difference(
+                file=file.name,
+                tag=file.tag,
+                path=compared[at].path,
+                recorded=recorded[at],
+                computed=round(logits[at], 6) if finite[at] else None,
+            )
+            for at in np.flatnonzero(chosen)
+        ]
+
+    if not within.all():
+        faults.append(f"{(~within).sum()} of {len(compared)} logits are off by more than {TOLERANCE} · (1 + |logit|)")
+    if file.head is not None and not compared:
+        faults.append("none of its validation images can be read, so it could not be checked")
+    largest = round(distance[finite].max(), 6) if finite.any() else None
+    check = FileCheck(tag=file.tag, images=len(compared), largest_difference=largest, faults=faults)
+    return check, differences(~within), differences(within & (before != now))

@@ -1,0 +1,104 @@
+"""The single-tag trainer's way of working, as a manifest of one tag."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from jtp_dist.data.sources.folders import folder_name
+from jtp_dist.errors import InputError, Stopped
+from jtp_dist.launchers.torchrun import enter_workspace
+from jtp_dist.manifest.settings import CacheSettings, FoldersSource, Manifest, Tag
+from jtp_dist.manifest.values import absolute
+from jtp_dist.model.locate import open_base
+from jtp_dist.runtime.world import World
+from jtp_dist.stages.extract import extract
+from jtp_dist.stages.gather import gather
+from jtp_dist.stages.opened_plan import Work
+from jtp_dist.stages.plan import Options, plan
+from jtp_dist.stages.train import train
+from jtp_dist.stages.worker import take_device
+from jtp_dist.training import head_files
+from jtp_dist.training.run import Run
+from jtp_dist.workspace.checkpoints import LAST
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.report import Report
+
+FROM_THE_CHECKPOINT = ("seed", "init_from_tag", *head_files.OPTIMIZER_KEYS)
+_ENDLESS = 10**9  # Epochs.
+_AS_IT_WAS = {"validation_fraction": 0, "patience": 0, "candidates": (), "gate": False}
+
+
+def manifest_of(
+    name: str,
+    folder: Path,
+    model: str,
+    workspace: Path | None,
+    cache: dict[str, Any],
+    settings: dict[str, Any],
+    resume: str | None,
+) -> Manifest:
+    """The tag comes first. Tags that earlier calls published follow it, so that their heads stay."""
+    folder = absolute(folder, Path.cwd())
+    root = absolute(workspace, Path.cwd()) if workspace else folder.with_name(f"{folder.name}.workspace")
+    model = model if model.startswith(("hf://", "builtin:")) else str(absolute(model, Path.cwd()))
+    settings = _AS_IT_WAS | settings | {"name": name, "max_epochs": settings.get("max_epochs") or _ENDLESS}
+    if resume:
+        path = folder / folder_name(name) / "checkpoints" / resume
+        path = absolute(resume, Path.cwd()) if Path(resume).exists() and not path.exists() else path
+        loaded = head_files.load_head(path, open_base(model, root))
+        settings |= loaded.settings | {"init_from_file": path, "resume": True}
+    try:
+        tag, cache_settings = Tag.model_validate(settings), CacheSettings.model_validate(cache)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{'.'.join(map(str, fault['loc']))} cannot be {fault['input']!r}: {fault['msg']}") from None
+    sources = (FoldersSource(path=folder),)
+    manifest = Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag,))
+    release = Release.current(Workspace.of(manifest))
+    listed = release.state.listed if release else {}
+    others = [Tag(name=other, **export.model_dump()) for other, export in listed.items() if other != tag.name]
+    return manifest.model_copy(update={"tags": (tag, *others)})
+
+
+def run(
+    manifest: Manifest, options: Options, world: World, device: str, no_train: bool, show: Callable[[str], None]
+) -> tuple[Work, Report | None]:
+    """The first Ctrl-C in training finishes the epoch, saves and publishes. A second one stops at once."""
+    seat, interrupted = world.seat(device), False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        if interrupted:
+            os._exit(Stopped.exit_status)
+        interrupted = True
+        os.write(2, b"finishing this epoch; press Ctrl-C again to stop at once\n")  # Logging takes locks.
+
+    def watch(run: Run) -> bool:
+        for last in run.courses[0].history[-1:]:
+            show(f"EPOCH {last.epoch} VALIDATION: loss={last.loss:.4f}, cti={last.cti:.4f}, thr={last.threshold:.4f}")
+        return not interrupted
+
+    take_device(seat)
+    with ExitStack() as held:
+        enter_workspace(manifest, world, held, wait=0)
+        # Other tags' folders come and go, so the source's size says nothing here.
+        work = plan(manifest, 1, replace(options, allow_shrink=True))
+        world.each(lambda: extract(work, 0, seat))
+        if no_train:
+            return work, None
+        held.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        train(work, 0, seat, watch)
+        return work, gather(work, seat)
+
+
+def last_checkpoint(work: Work) -> Path | None:
+    ((name, planned),) = work.plan.tags.items()
+    path = work.workspace.run(name, planned.inputs.key) / LAST
+    return path if path.exists() else None

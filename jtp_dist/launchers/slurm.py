@@ -1,0 +1,210 @@
+"""A plan as SLURM jobs: an extract array, a train array and a gather, each waiting for the one before."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import jinja2
+
+from jtp_dist.errors import InputError, JtpDistError, Stopped
+from jtp_dist.runtime import stop
+from jtp_dist.stages.opened_plan import Work
+from jtp_dist.storage import files
+from jtp_dist.workspace.plans import STAGES, Stage, has_work
+
+log = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 60  # Before the time limit. A stage needs stop.GRACE_SECONDS at most.
+_POLL_SECONDS = 0.5
+_WAIT = ("--wait", "-W")
+_REFUSED = {
+    r"--array(=.*)?|-a.*": "submit makes the arrays. Give --parts N, or --at-once N to limit the running tasks",
+    r"--wrap(=.*)?": "submit writes the scripts",
+    r"--test-only": "it queues no job for the next to wait for. Give --dry-run",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    manifest: Path
+    flags: Sequence[str]  # For every stage.
+    device: str
+    sbatch: Sequence[str]
+    gather_sbatch: Sequence[str] | None  # In place of `sbatch`.
+    at_once: int | None
+    max_restarts: int
+    no_train: bool
+    only_unfinished: bool
+
+    def __post_init__(self) -> None:
+        for word in (*self.sbatch, *(self.gather_sbatch or ())):
+            for pattern, reason in _REFUSED.items():
+                if re.fullmatch(pattern, word):
+                    raise InputError(f"{word} cannot be passed to sbatch: {reason}.")
+
+    @property
+    def waits(self) -> bool:
+        return any(word in _WAIT for word in (*self.sbatch, *(self.gather_sbatch or ())))
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: str
+    parts: list[int]  # Empty for gather.
+    path: Path
+    script: str
+    options: list[str]
+
+    def command(self, after: str | None) -> list[str]:
+        # The last --dependency counts, so the user's holds back the first job, and through it the others.
+        dependency = [f"--dependency=afterany:{after}"] if after else []
+        return ["sbatch", "--parsable", *self.options, *dependency, str(self.path)]
+
+
+@dataclass(frozen=True)
+class Queued:
+    id: str
+    cluster: str | None
+    status: int  # The job's own exit status if sbatch waited for it, negative if it was interrupted, and else 0.
+
+
+def require_sbatch() -> None:
+    """Before planning, which may hash a library for hours."""
+    if not shutil.which("sbatch"):
+        raise InputError("sbatch is not on the PATH. Submit from a SLURM node, or give --dry-run.")
+
+
+def jobs_for(work: Work, request: Request) -> list[Job]:
+    """In the order in which they run."""
+    stages: list[Stage] = ["extract"] if request.no_train else list(STAGES)
+    arrays = [(stage, parts) for stage in stages if (parts := _parts(work, stage, request.only_unfinished))]
+    wanted = [*arrays, *([] if request.no_train else [("gather", list[int]())])]
+    return [_job(work, request, stage, parts, last=stage == wanted[-1][0]) for stage, parts in wanted]
+
+
+def queue(jobs: Sequence[Job], waits: bool) -> list[Queued]:
+    """All of the jobs or none: arrays without their gather would work for nobody."""
+    queued: list[Queued] = []
+    try:
+        for job in jobs:
+            stop.check()
+            files.write_bytes(job.path, os.fsencode(job.script))
+            queued.append(_sbatch(job, queued[-1].id if queued else None, waits and job is jobs[-1]))
+    except (JtpDistError, OSError):
+        if queued:
+            _cancel(queued)
+        raise
+    if queued and queued[-1].status < 0:
+        raise Stopped(f"stopped waiting, and the jobs go on. To cancel them: {shlex.join(cancel_command(queued))}")
+    return queued
+
+
+def cancel_command(queued: Sequence[Queued]) -> list[str]:
+    """The last job first, since a job starts as soon as the one before it is cancelled."""
+    cluster = [f"--clusters={queued[0].cluster}"] if queued[0].cluster else []
+    return ["scancel", *cluster, *(job.id for job in reversed(queued))]
+
+
+def ranges(parts: Sequence[int]) -> str:
+    """As --array takes them: 0-2,5."""
+    runs = ([part for _, part in run] for _, run in groupby(enumerate(parts), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def output_folder(work: Work) -> Path:
+    """Inside the plan's folder, so that scripts and their output are pruned with it."""
+    return work.folder.path / "slurm"
+
+
+def _parts(work: Work, stage: Stage, only_unfinished: bool) -> list[int]:
+    parts = [part for part in range(work.plan.parts) if has_work(work.plan, stage, part)]
+    return [part for part in parts if not only_unfinished or work.folder.state(work.plan, stage, part) != "done"]
+
+
+def _job(work: Work, request: Request, stage: str, parts: list[int], last: bool) -> Job:
+    folder, options, device = output_folder(work), request.sbatch, request.device
+    if stage == "gather" and request.gather_sbatch is not None:
+        options, device = request.gather_sbatch, "cpu" if device == "cpu" else "auto"  # Its node may have no GPU.
+    command = [sys.executable, "-m", "jtp_dist", stage, str(request.manifest), f"--plan={work.folder.id}"]
+    script = _template().render(
+        stage=stage,
+        plan=work.folder.id,
+        array=parts and ranges(parts) + (f"%{request.at_once}" if request.at_once else ""),
+        warning_seconds=_WARNING_SECONDS,
+        max_restarts=request.max_restarts,
+        folder=os.getcwd(),
+        command=[*command, f"--device={device}", *request.flags],
+    )
+    output = f"--output={_output_pattern(folder / stage, array=bool(parts))}"
+    wait = ["--wait"] if last and request.waits else []  # An earlier job's failure must not hold up the gather.
+    options = [output, *(word for word in options if word not in _WAIT), *wait]
+    return Job(stage, parts, folder / f"{stage}.sbatch", script, options)
+
+
+def _output_pattern(path: Path, array: bool) -> str:
+    """SLURM reads % as a field. After a backslash it reads none, so there an array's tasks share one file."""
+    if "\\" in str(path):
+        return str(path).replace("\\", "\\\\") + ".out"
+    return str(path).replace("%", "%%") + ("-%a.out" if array else ".out")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jtp_dist.launchers"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["quoted"] = shlex.quote
+    return environment.get_template("stage.sbatch")
+
+
+def _sbatch(job: Job, after: str | None, waits: bool) -> Queued:
+    done = _run(job.command(after), interruptible=waits)
+    found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
+    said = "; ".join(done.stderr.strip().splitlines())
+    if not found or (done.returncode and not waits):
+        raise InputError(
+            f"the {job.stage} job was not queued: {said or 'sbatch printed no job ID'}. "
+            "Check the options for sbatch, and that SLURM answers."
+        )
+    if said:
+        log.warning("%s", said)
+    return Queued(found[1], found[2], done.returncode)
+
+
+def _cancel(queued: Sequence[Queued]) -> None:
+    command, ids = cancel_command(queued), ", ".join(job.id for job in queued)
+    if _run(command).returncode:
+        log.warning("could not cancel the jobs that were queued already. Run: %s", shlex.join(command))
+    else:
+        log.warning("cancelled the jobs that were queued already: %s", ids)
+
+
+def _run(command: list[str], interruptible: bool = False) -> subprocess.CompletedProcess[str]:
+    # A job that is submitted from a requeued job would inherit its count, and give up early.
+    environment = {name: value for name, value in os.environ.items() if name != "SLURM_RESTART_COUNT"}
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        start_new_session=True,  # Ctrl-C must not end it between queuing a job and printing its ID.
+    ) as process:
+        while True:
+            try:
+                stdout, stderr = process.communicate(timeout=_POLL_SECONDS)
+                return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+            except subprocess.TimeoutExpired as so_far:
+                if interruptible and so_far.stdout and stop.requested():
+                    process.terminate()

@@ -1,0 +1,68 @@
+"""What a workspace is doing, read from its files and locks. Nothing is written."""
+
+from datetime import UTC, datetime
+
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Value
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import STAGES, Plan, PlanFolder, Planning
+from jtp_dist.workspace.releases import Release
+
+
+class PlanStatus(Value):
+    plan: str
+    time: str
+    release: int | None  # That it was gathered into.
+    extract: list[str]  # By part: done, running, failed or waiting.
+    train: list[str]
+    errors: list[str]
+
+
+class Status(Value):
+    workspace: str
+    running: bool
+    release: int | None
+    time: str | None
+    tags: dict[str, str]  # Each tag's status in the current release.
+    failed: dict[str, str]
+    releases: list[int]
+    plans: list[PlanStatus]  # Those that are unfinished, and the last, oldest first.
+
+
+def status(workspace: Workspace) -> Status:
+    release = Release.current(workspace)
+    report, folders = release.report() if release else None, PlanFolder.all(workspace.root)
+    plans = [
+        _of_plan(folder, plan, planning)
+        for folder in folders
+        if (plan := Plan.read_if_whole(folder.plan)) and (planning := Planning.read_if_whole(folder.planning))
+        if folder == folders[-1] or not folder.is_finished(plan)
+    ]
+    tags = report.tags if report else {}
+    return Status(
+        workspace=str(workspace.root),
+        running=files.is_locked(workspace.run_lock) or any("running" in plan.extract + plan.train for plan in plans),
+        release=release.number if release else None,
+        time=report.time if report else None,
+        tags={name: tag.status for name, tag in tags.items()},
+        failed={name: str(tag.reason) for name, tag in tags.items() if tag.status == "failed"},
+        releases=workspace.releases(),
+        plans=plans,
+    )
+
+
+def _of_plan(folder: PlanFolder, plan: Plan, planning: Planning) -> PlanStatus:
+    states = {stage: [str(folder.state(plan, stage, part)) for part in range(plan.parts)] for stage in STAGES}
+    errors = []
+    for stage, part in ((s, part) for s in STAGES for part, state in enumerate(states[s]) if state == "failed"):
+        record = folder.record(stage, part)
+        reasons = [record.error] if record.error else [f"{tag}: {why}" for tag, why in record.failures.items()]
+        errors += [f"{stage} part {part}: {reason}" for reason in reasons]
+    return PlanStatus(
+        plan=folder.id,
+        time=datetime.fromtimestamp(planning.time, UTC).isoformat(timespec="seconds"),
+        release=folder.release,
+        extract=states["extract"],
+        train=states["train"],
+        errors=errors,
+    )

@@ -1,0 +1,1 @@
+"""report.html: the page, its templates and its thumbnails."""

@@ -1,0 +1,149 @@
+"""report.html: one offline page. The table is plain HTML, and a script draws a tag's details when it is opened."""
+
+import base64
+import re
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from jtp_dist import metrics
+from jtp_dist.manifest.settings import STARTS
+from jtp_dist.model.extension import THRESHOLDS
+from jtp_dist.release.html.thumbnails import thumbnails_of
+from jtp_dist.workspace.checkpoints import Checkpoint, Course, Scored
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.report import Figures, Report, TagReport
+
+# Each tag shows this many false positives and as many misses. The more tags, the fewer, to bound the page's size.
+_MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
+_MOST_LISTED = 1000  # Files of one kind. report.json has them all.
+_SLOWEST = 10
+_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
+_SAID_BY_START = {*STARTS, "query", "solve"}
+
+
+def render(
+    report: Report,
+    changed_in: int,
+    heads: Mapping[str, Checkpoint],
+    paths: Mapping[str, str],
+    thumbnails: Workspace | None,
+) -> bytes:
+    """`paths` are those of held-out images, by hash. `thumbnails` is where they are kept, or None to show none."""
+    most = min(_MOST_MISTAKES, max(_FEWEST_MISTAKES, _MISTAKES_IN_ALL // max(len(heads), 1)))
+    details = [_details(tag, heads.get(name), paths, most) for name, tag in report.tags.items()]
+    shown = {mistake["image"] for tag in details for kind in tag.get("mistakes", ()) for mistake in kind["worst"]}
+    pictures = thumbnails_of({image: paths[image] for image in sorted(shown)}, thumbnails) if thumbnails else {}
+    timed = [(name, tag.seconds) for name, tag in report.tags.items() if tag.seconds]
+    precisions = [tag.average_precision for tag in report.tags.values() if tag.average_precision is not None]
+    errors = [f"part {number} did not finish: {part.error}" for number, part in enumerate(report.parts) if part.error]
+    page = _template().render(
+        report=report,
+        changed_in=changed_in,
+        quiet=_is_quiet(report, changed_in),
+        statuses=Counter(tag.status for tag in report.tags.values()),
+        warned=sum(bool(tag.warnings) for tag in report.tags.values()),
+        notices=errors + report.warnings,
+        mean_precision=np.mean(precisions) if precisions else None,
+        slowest=sorted(timed, key=lambda entry: -entry[1])[:_SLOWEST],
+        details=details,
+        pictures={image: base64.b64encode(content).decode() for image, content in pictures.items()},
+        with_pictures=thumbnails is not None,
+        most_listed=_MOST_LISTED,
+    )
+    return page.encode()
+
+
+def _is_quiet(report: Report, changed_in: int) -> bool:
+    """Such a night's page holds nothing that tells it from the last one's, so that their releases share the file."""
+    trained = any(tag.status in ("promoted", "held") for tag in report.tags.values())
+    return changed_in != report.release and not trained and not report.images.extracted
+
+
+def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], most: int) -> dict[str, Any]:
+    words = {
+        "status": tag.status,
+        "reason": _showable(tag.reason),
+        "why": _showable(tag.why),
+        "warnings": [_showable(warning) for warning in tag.warnings],
+    }
+    if head is None or tag.measured_on is None or tag.threshold is None:
+        return words
+    side = head.side(tag.measured_on)
+    tp, fp, _, _ = metrics.confusion(side.logits, side.labels, metrics.thresholds(THRESHOLDS)).T.tolist()
+    held_out = [head.side("validation"), head.side("test")]
+    facts = {*Figures.model_fields, "train", "validation", "test", "measured_on", "epoch", "steps", "extension"}
+    return {
+        **words,
+        **tag.model_dump(include=facts),
+        "tp": tp,
+        "fp": fp,
+        "chosen": head.record.chosen,
+        "candidates": [_candidate(course, head.record.courses[0]) for course in head.record.courses],
+        "mistakes": _mistakes(held_out, tag.threshold, paths, most),
+    }
+
+
+def _candidate(course: Course, written: Course) -> dict[str, Any]:
+    own = [
+        f"{key} {value}"
+        for key, value in course.recipe
+        if key not in _SAID_BY_START and value != getattr(written.recipe, key)
+    ]
+    name = f"as written: {course.start}" if course is written else ", ".join([course.start, *own])
+    return {
+        "name": _showable(name + " (diverged)" * course.diverged),
+        "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in course.history],
+    }
+
+
+def _mistakes(sides: list[Scored], threshold: float, paths: Mapping[str, str], most: int) -> list[dict[str, Any]]:
+    """False positives, then misses: how many there are, and the most confident."""
+    images = [image for side in sides for image in side.images]
+    labels, logits = np.concatenate([s.labels for s in sides]), np.concatenate([s.logits for s in sides])
+    probabilities, kinds = metrics.probabilities(logits), []
+    for label, confidence in ((0, logits), (1, -logits)):
+        wrong = np.flatnonzero((labels == label) & ((probabilities >= threshold) != labels))
+        worst = [
+            {"image": images[at], "path": _showable(paths[images[at]]), "probability": _rounded(probabilities[at])}
+            for at in wrong[np.argsort(-confidence[wrong], kind="stable")[:most]]
+        ]
+        kinds.append({"count": len(wrong), "of": int((labels == label).sum()), "worst": worst})
+    return kinds
+
+
+def _rounded(value: float | None) -> float | None:
+    """JSON has no word for what is not finite."""
+    return float(f"{value:.4g}") if value is not None and np.isfinite(value) else None
+
+
+def _showable(value: Any) -> Any:
+    """Control characters, and the bytes of a file name that is not UTF-8, are spelt out as \\xNN."""
+    if type(value) is not str:  # Markup is ours, and safe already.
+        return value
+    return _UNSHOWABLE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", value)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jtp_dist.release.html"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_showable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["duration"] = _duration
+    environment.policies["json.dumps_kwargs"] = {"sort_keys": True, "separators": (",", ":"), "allow_nan": False}
+    return environment.get_template("report.html")

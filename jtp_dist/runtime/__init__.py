@@ -1,0 +1,1 @@
+"""The process and its machine: ranks, signals, logs, progress, and the device."""

@@ -1,0 +1,75 @@
+"""How the ranks of one attempt find each other, in a store that torchrun keeps from one attempt to the next.
+
+That store still holds the addresses of ranks that died. torchrun's count of restarts cannot tell the attempts apart,
+since each node has its own. So each rank announces a fresh name, and rank 0 answers every name with its own.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from jtp_dist.errors import Stopped
+from jtp_dist.runtime import stop
+
+START_SECONDS = 1800  # For the last rank to start. Importing torch from a network disk can take minutes.
+CONNECT_SECONDS = 60  # To torchrun's store, which is there before any rank, or else is gone.
+_POLL_SECONDS = 0.05
+
+
+class Meeting:
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size, self._name = rank, size, uuid.uuid4().hex
+        seconds = CONNECT_SECONDS if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else START_SECONDS
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=seconds)))
+        store.set_timeout(timedelta(seconds=START_SECONDS))
+        self._store = dist.PrefixStore("jtp_dist", store)
+
+    @property
+    def final_status(self) -> int | None:
+        """That of an earlier attempt, if another would only repeat it."""
+        status = self._get("final status")
+        return int(status) if status else None
+
+    def settle(self, status: int) -> None:
+        self._store.set("final status", str(status))
+
+    def form_group(self, silence_seconds: float) -> None:
+        self._store.set(f"rank/{self._rank}", self._name)
+        attempt = self._lead() if self._rank == 0 else self._follow()
+        store, timeout = dist.PrefixStore(attempt, self._store), timedelta(seconds=silence_seconds)
+        dist.init_process_group("gloo", store=store, rank=self._rank, world_size=self._size, timeout=timeout)
+
+    def _lead(self) -> str:
+        absent = list(range(1, self._size))
+
+        def call() -> str | None:
+            absent[:] = [rank for rank in absent if not self._get(f"{self._name}/here/{rank}")]
+            for name in filter(None, (self._get(f"rank/{rank}") for rank in absent)):
+                self._store.set(f"{name}/attempt", self._name)
+            return None if absent else self._name
+
+        self._wait(call, lambda: f"rank {', '.join(map(str, absent))}")
+        self._store.set(f"{self._name}/complete", "yes")
+        return self._name
+
+    def _follow(self) -> str:
+        attempt = self._wait(lambda: self._get(f"{self._name}/attempt"), lambda: "rank 0")
+        self._store.set(f"{attempt}/here/{self._rank}", "yes")
+        self._wait(lambda: self._get(f"{attempt}/complete"), lambda: "some rank")
+        return attempt
+
+    def _get(self, key: str) -> str | None:
+        return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def _wait(self, look: Callable[[], str | None], who: Callable[[], str]) -> str:
+        deadline = time.monotonic() + START_SECONDS
+        while not (found := look()):
+            stop.check()
+            if time.monotonic() > deadline:
+                raise Stopped(f"{who()} did not start within {START_SECONDS} s. See what torchrun printed on its node.")
+            time.sleep(_POLL_SECONDS)
+        return found

@@ -1,0 +1,174 @@
+"""A frozen plan as this machine sees it today: the workspace, the base and the pictures may all have moved."""
+
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from jtp_dist.errors import Damaged, InputError, explained
+from jtp_dist.features.store import Store
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.model.base import Base
+from jtp_dist.model.locate import identify, open_base
+from jtp_dist.runtime import logs
+from jtp_dist.stages.library import root_of
+from jtp_dist.storage import files
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, Planning, Selection, Stage
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_FILES = 1000  # Of a source, to tell whether most of it is gone.
+_FEW_FILES = 10  # Losing fewer is no sign of a lost disk.
+
+
+@dataclass
+class Done:
+    """What a part has done so far."""
+
+    extracted: list[str] = field(default_factory=list)
+    lacking: dict[str, str] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Work:
+    manifest: Manifest
+    folder: PlanFolder
+    plan: Plan
+
+    @classmethod
+    def open(cls, manifest: Manifest, plan_id: str) -> "Work":
+        workspace = Workspace.of(manifest)
+        if not workspace.marker.exists():
+            raise InputError(
+                f"{socket.gethostname()} cannot see the workspace {workspace.root}. "
+                "Plan first, on a disk that every node mounts."
+            )
+        folder = PlanFolder(workspace.plan(plan_id))
+        if not re.fullmatch(r"\w+", plan_id) or not folder.plan.exists():
+            known = ", ".join(other.id for other in PlanFolder.all(workspace.root)[-3:])
+            raise InputError(f'--plan: {workspace.root} has no plan "{plan_id}". Its newest: {known or "none"}.')
+        if not workspace.cache.is_relative_to(workspace.root) and not files.names_in(workspace.cache):
+            raise InputError(
+                f"{socket.gethostname()} cannot see the cache {workspace.cache}. "
+                "Put it on a disk that every node mounts, or plan again if it was deleted."
+            )
+        with _frozen_files():
+            return cls(manifest, folder, Plan.read(folder.plan))
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        return Workspace.of(self.manifest)
+
+    @cached_property
+    def planning(self) -> Planning:
+        with _frozen_files():
+            return Planning.read(self.folder.planning)
+
+    @cached_property
+    def selection(self) -> Selection:
+        with _frozen_files():
+            return Selection.read(self.workspace.selection(self.plan.selection))
+
+    @property
+    def base(self) -> Base:
+        """Checked each time, since its file may be replaced while a run takes its hours."""
+        base = open_base(self.manifest.model, self.workspace.root)
+        if identify(base, self.workspace.hashes).key != self.plan.base.key:
+            raise InputError(f"the base {base.path} is not the one of plan {self.folder.id}. Plan again.")
+        return base
+
+    @cached_property
+    def roots(self) -> list[Path]:
+        """Each source's planned folder, or the manifest's if that is gone."""
+        today = dict(enumerate(self.manifest.sources))
+        return [
+            root_of(today[number], self.workspace)
+            if number in today and today[number].kind == source.kind and not _has_files(source.root)
+            else source.root
+            for number, source in enumerate(self.plan.sources)
+        ]
+
+    @cached_property
+    def paths(self) -> dict[str, str]:
+        """By hash."""
+        selection = self.selection
+        places = dict(zip(selection.images, zip(selection.sources, selection.paths, strict=True), strict=True))
+        roots = [str(root) for root in self.roots]
+        return {image: os.path.join(roots[at], path) for image, (at, path) in (places | selection.published).items()}
+
+    def store(self) -> Store:
+        return Store(self.workspace.cache / self.plan.feature_key, self.plan.replaced_shards)
+
+    def check_sources(self) -> None:
+        """A source that is lost, or mostly lost, must not pass for a night with fewer images."""
+        for number, root in enumerate(self.roots):
+            if not _has_files(root):
+                raise InputError(f"the source {root} is missing or empty. Mount its disk, and run this again.")
+            planned = zip(self.selection.sources, self.selection.paths, strict=True)
+            # Images are in the order of their hashes, so the first are a fair sample.
+            sample = list(islice((root / path for source, path in planned if source == number), _SAMPLED_FILES))
+            gone = sum(not files.retried(path.exists, path) for path in sample)
+            if gone >= _FEW_FILES and 2 * gone > len(sample):
+                raise InputError(
+                    f"the source {root} has lost over half of its images since the plan. "
+                    "Check its disk and run this again, or plan again with --allow-shrink if that is meant."
+                )
+
+    @contextmanager
+    def part(self, stage: Stage, part: int) -> Iterator[Done]:
+        """Hold the part's lock, and record what it did, however it ends."""
+        if not 0 <= part < self.plan.parts:
+            raise InputError(f"--part {part}: plan {self.folder.id} has the parts 0 to {self.plan.parts - 1}")
+        path, done = self.folder.record_path(stage, part), Done()
+        with files.locked(self.folder.lock(stage, part), f"{stage} part {part}"), logs.collected() as warnings:
+            before, began = self.folder.record(stage, part), time.monotonic()
+
+            def record(finished: bool, error: str | None) -> None:
+                PartRecord(
+                    done=finished,
+                    error=error,
+                    seconds=round(before.seconds + time.monotonic() - began, 3),
+                    extracted=sorted({*before.extracted, *done.extracted}),
+                    lacking=done.lacking,
+                    trained=done.trained,
+                    failures=done.failures,
+                    warnings=list(dict.fromkeys(before.warnings + warnings)),
+                ).write(path)
+
+            record(False, "it was killed")
+            try:
+                yield done
+            except Exception as error:
+                with suppress(OSError):  # The disk may be full, and `error` says so.
+                    record(False, str(explained(error)))
+                raise
+            record(True, None)
+
+
+def _has_files(folder: Path) -> bool:
+    def look() -> bool:
+        with os.scandir(folder) as entries:
+            return any(entries)
+
+    try:
+        return files.retried(look, folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+@contextmanager
+def _frozen_files() -> Iterator[None]:
+    try:
+        yield
+    except (Damaged, FileNotFoundError) as error:
+        raise InputError(f"the plan is not whole: {error}. Plan again.") from None

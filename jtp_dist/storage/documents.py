@@ -1,0 +1,70 @@
+"""The JSON documents that a workspace stores. Each carries a format number and a checksum."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict
+
+from jtp_dist.errors import Damaged, InputError
+from jtp_dist.storage import files
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+def canonical(value: Any) -> bytes:
+    """One spelling for one value. The standard library escapes file names that are not UTF-8; pydantic refuses them."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=os.fspath).encode()
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(canonical(values)).hexdigest()[:16]
+
+
+def refuse_newer(found: int, known: int, path: Path) -> None:
+    if found > known:
+        raise InputError(
+            f"{path} has format {found}, and this jtp_dist reads up to {known}. "
+            "A newer version wrote it: upgrade jtp_dist. The file was left alone."
+        )
+
+
+class Stored(Value):
+    FORMAT: ClassVar[int] = 1
+
+    def dumps(self) -> bytes:
+        document = {"format": self.FORMAT, **self.model_dump()}
+        body = json.dumps(document, separators=(",", ":"), default=os.fspath).encode()
+        return body[:-1] + _seal(body[:-1])
+
+    @classmethod
+    def loads(cls, content: bytes, path: Path) -> Self:
+        try:
+            document = json.loads(content)
+            refuse_newer(document["format"], cls.FORMAT, path)
+            body = content[: -len(_seal(b""))]
+            if content != body + _seal(body):
+                raise ValueError
+            return cls.model_validate(document)
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{path} is damaged") from None
+
+    def write(self, path: Path) -> None:
+        files.write_bytes(path, self.dumps())
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.loads(files.read_bytes(path), path)
+
+    @classmethod
+    def read_if_whole(cls, path: Path) -> Self | None:
+        return files.if_whole(cls.read, path)
+
+
+def _seal(body: bytes) -> bytes:
+    return b',"checksum":"%s"}\n' % xxhash.xxh3_64_hexdigest(body).encode()

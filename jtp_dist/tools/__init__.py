@@ -1,1 +1,0 @@
-"""Commands that use or maintain what a workspace holds."""

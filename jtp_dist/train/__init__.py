@@ -1,1 +1,0 @@
-"""Training heads on cached features."""

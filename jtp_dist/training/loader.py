@@ -1,0 +1,121 @@
+"""A pack's features on the device: all at once within the memory budget, or else streamed from the shards."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jtp_dist.features.extraction import ahead
+from jtp_dist.features.shards import Sample
+from jtp_dist.kernels import pool_attention_cpu
+from jtp_dist.kernels.pool_attention import Batch
+from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
+from jtp_dist.model.base import Sizes
+from jtp_dist.runtime import stop
+from jtp_dist.runtime.compute import large_zeros, upload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How features lie on a device."""
+
+    sizes: Sizes
+    max_seqlen: int
+    device: torch.device
+    dtype: torch.dtype
+    backend: type[Ragged]
+
+    @property
+    def patch_bytes(self) -> int:
+        return self.sizes.width * self.dtype.itemsize + self.sizes.heads * 4
+
+    @property
+    def longest(self) -> int:
+        """The same for every batch, so that a step's shapes are fixed."""
+        return self.max_seqlen + -self.max_seqlen % ROW_MULTIPLE
+
+
+class Features:
+    """One buffer, never replaced. Images are numbered in the order of `patches`."""
+
+    def __init__(
+        self, read: Callable[[str], Sample], patches: Mapping[str, int], layout: Layout, budget: int, at_once: int
+    ) -> None:
+        """`at_once` is the most images in one step. Two such steps are held, whatever the `budget` in bytes."""
+        self._read, self._layout, self._images = read, layout, list(patches)
+        self._numbers = {image: number for number, image in enumerate(patches)}
+        self._lengths = np.array(list(patches.values()), np.int64)
+        self.at_once = at_once
+        self._half = max(budget // layout.patch_bytes // 2, at_once * int(self._lengths.max(initial=0)))
+        self.resident = int(self._lengths.sum()) <= 2 * self._half
+        rows = (int(self._lengths.sum()) if self.resident else 2 * self._half) + layout.longest
+        self._x = large_zeros(rows, layout.sizes.width, layout.device, layout.dtype)
+        self._key_scale = torch.zeros(rows, layout.sizes.heads, device=layout.device)
+        self._starts = np.zeros(len(patches), np.int64)
+        if self.resident:
+            self._starts = self._fill(np.arange(len(patches)), 0)
+
+    def numbers(self, images: Sequence[str]) -> np.ndarray:
+        return np.array([self._numbers[image] for image in images], np.int64)
+
+    def batch(self, spans: Tensor) -> Batch:
+        """`spans` is [2, images]: starts and lengths."""
+        ragged = self._layout.backend(self._x, spans[0], spans[1], self._layout.longest)
+        return (pool_attention_cpu.BatchByImage if pool_attention_cpu.suits(ragged) else Batch)(ragged, self._key_scale)
+
+    def batches(self, numbers: np.ndarray) -> Iterator[Batch]:
+        """These images in order, a few at a time."""
+        for spans in self.spans([numbers[at : at + self.at_once] for at in range(0, len(numbers), self.at_once)]):
+            stop.check()
+            yield self.batch(spans)
+
+    def spans(self, steps: Sequence[np.ndarray]) -> Generator[Tensor, None, None]:
+        """Where each step's images lie, as [2, images] on the device. Each is valid until the next is asked for."""
+        if not steps:
+            return
+        if self.resident:
+            yield from self._upload(steps, self._starts)
+            return
+        windows = list(self._windows(steps))
+        with ThreadPoolExecutor(1) as loader:
+            # One half of the buffer is filled while the other is used. On a GPU, the stream's order keeps them apart.
+            def load(number: int) -> np.ndarray:
+                return self._fill(np.unique(np.concatenate(windows[number])), number % 2 * self._half)
+
+            filled = loader.submit(load, 0)
+            for number, window in enumerate(windows):
+                starts = filled.result()
+                if number + 1 < len(windows):
+                    filled = loader.submit(load, number + 1)
+                yield from self._upload(window, starts)
+
+    def _windows(self, steps: Sequence[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
+        first, rows = 0, 0
+        for number, step in enumerate(steps):
+            more = self._lengths[step].sum()
+            if rows + more > self._half:
+                yield steps[first:number]
+                first, rows = number, 0
+            rows += more
+        yield steps[first:]
+
+    def _upload(self, steps: Sequence[np.ndarray], starts: np.ndarray) -> Sequence[Tensor]:
+        numbers = np.concatenate(steps)
+        spans = upload(np.stack([starts[numbers], self._lengths[numbers]]), self._layout.device)
+        return spans.split([len(step) for step in steps], 1)
+
+    def _fill(self, numbers: np.ndarray, at: int) -> np.ndarray:
+        """Read these images into the buffer from row `at` on. Returns starts, by image number."""
+        starts, device = np.zeros_like(self._starts), self._layout.device
+        workers = 4 if device.type == "cuda" else 0  # A CPU's cores are busy stepping.
+        samples = ahead(self._read, (self._images[number] for number in numbers), workers, 2 * workers)
+        for number, sample in zip(numbers, samples, strict=True):
+            stop.check()
+            starts[number], end = at, at + len(sample.features)
+            self._x[at:end] = upload(sample.features.view(np.int16), device).view(torch.bfloat16)
+            self._key_scale[at:end] = upload(sample.key_scale, device)
+            at = end
+        return starts

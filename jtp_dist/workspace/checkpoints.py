@@ -1,0 +1,125 @@
+"""A tag's training on disk. `head` is what is served, and the other arrays are all that a resume needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from pydantic import BaseModel
+
+from jtp_dist.errors import Damaged
+from jtp_dist.manifest.settings import Recipe
+from jtp_dist.storage import files, tensorfile
+from jtp_dist.storage.documents import Stored, Value, refuse_newer
+
+FORMAT = 1
+LAST, RESULT = "last.safetensors", "result.safetensors"
+METADATA_KEY = "jtp_dist.checkpoint"
+
+
+class Epoch(Value):
+    epoch: int
+    train_loss: float | None  # None before the first step.
+    loss: float
+    cti: float
+    threshold: float
+
+
+class Course(BaseModel):
+    """How one candidate's training has gone."""
+
+    recipe: Recipe
+    start: str  # In words.
+    solved_loss: float | None = None  # A solved start's loss in cross-validation on the training images.
+    steps: int = 0
+    history: list[Epoch] = []
+    stopped: bool = False
+    diverged: bool = False
+
+    @property
+    def best(self) -> Epoch | None:
+        return min(self.history, key=lambda epoch: epoch.loss, default=None)
+
+
+class Record(Stored):
+    tag: str
+    key: str
+    base: str
+    architecture: str
+    seed: int
+    images: str  # A digest of the images that it had, since rejected and lacking ones are dropped.
+    final: bool  # False if an image was lacking, or training is unfinished: the tag is then trained again.
+    epoch: int  # Whole epochs behind `state`,
+    step: int  # and steps into the next.
+    courses: list[Course]
+    chosen: int
+    steps: int  # The chosen candidate's optimizer steps behind `state`.
+    seconds: float
+    near_duplicates: int = 0  # Held-out images that look like a training image.
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Images by hash, with their 0/1 labels and, where they were scored, a head's logits."""
+
+    images: list[str]
+    labels: np.ndarray
+    logits: np.ndarray
+
+    def arrays(self, side: str) -> dict[str, np.ndarray]:
+        packed = np.frombuffer(bytes.fromhex("".join(self.images)), np.uint8).reshape(-1, 16)
+        return {f"{side}.images": packed, f"{side}.labels": self.labels, f"{side}.logits": self.logits}
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray], side: str) -> "Scored":
+        text = arrays[f"{side}.images"].tobytes().hex()
+        images = [text[at : at + 32] for at in range(0, len(text), 32)]
+        return cls(images, arrays[f"{side}.labels"], arrays[f"{side}.logits"])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: Record
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def head(self) -> np.ndarray:
+        """[rows, pooled], rounded to bf16."""
+        return self.arrays["head"]
+
+    @property
+    def course(self) -> Course:
+        return self.record.courses[self.record.chosen]
+
+    def side(self, name: str) -> Scored:
+        return Scored.of(self.arrays, name)
+
+    def dumps(self) -> bytes:
+        record = self.record.dumps().decode()
+        metadata = {"format": str(FORMAT), METADATA_KEY: record, "checksum": _checksum(self.arrays)}
+        return tensorfile.dumps(self.arrays, metadata)
+
+    def write(self, path: Path) -> None:
+        files.write_bytes(path, self.dumps())
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            arrays, metadata = tensorfile.loads(files.read_bytes(path))
+            refuse_newer(int(metadata["format"]), FORMAT, path)
+            if metadata["checksum"] != _checksum(arrays):
+                raise ValueError
+            return cls(Record.loads(metadata[METADATA_KEY].encode(), path), arrays)
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{path} is damaged") from None
+
+    @classmethod
+    def read_if_whole(cls, path: Path) -> "Checkpoint | None":
+        return files.if_whole(cls.read, path)
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> str:
+    digest = xxhash.xxh3_64()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""The keys by which work is found again. None covers a path, a rank or the world size."""
+
+import re
+import unicodedata
+from dataclasses import asdict
+from typing import Any
+
+from jtp_dist.data.images.decoder import PREPROCESSING_VERSION, Preprocessing
+from jtp_dist.manifest.settings import Recipe, Tag
+from jtp_dist.storage.documents import Value, digest
+
+# Raise it when the same inputs would train another head.
+TRAINER_VERSION = 1
+
+
+def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
+    return digest(trunk, trunk_heads, asdict(preprocessing), PREPROCESSING_VERSION, cache_tag)
+
+
+class TagInputs(Value):
+    """All that a head depends on, in pieces, so that a summary can say which piece changed."""
+
+    trainer: int = TRAINER_VERSION
+    features: str
+    pool: str
+    start: str
+    images: str
+    settings: str
+
+    @property
+    def key(self) -> str:
+        return digest(self.model_dump())
+
+    def changes_since(self, earlier: "TagInputs") -> list[str]:
+        words = {
+            "trainer": "the trainer is a new version",
+            "features": "the features changed (the base, max_seqlen or cache.tag)",
+            "pool": "the base's pool changed",
+            "start": "its starting weights changed",
+            "images": "its images or labels changed",
+            "settings": "its settings changed",
+        }
+        return [text for name, text in words.items() if getattr(self, name) != getattr(earlier, name)]
+
+
+def tag_inputs(tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str) -> TagInputs:
+    """`starts` names each recipe's starting weights by content, and `images` is the digest of the tag's split."""
+    # Defaults are left out, so that a setting added later changes no key. A changed default raises TRAINER_VERSION.
+    own = [recipe.model_dump(exclude={"init_from_file"}, exclude_defaults=True) for recipe in recipes]
+    shared = tag.model_dump(
+        include={"name", "seed", "batch", "accumulate", "precision", "resume"}, exclude_defaults=True
+    )
+    return TagInputs(features=features, pool=pool, start=digest(starts), images=images, settings=digest(own, shared))
+
+
+def slug(tag: str) -> str:
+    """A file name for a tag. No two tags share one, on a disk that ignores case or accents too."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_()-]{0,79}", tag) and "--" not in tag and not _RESERVED.fullmatch(tag):
+        return tag
+    plain = unicodedata.normalize("NFKD", tag).encode("ascii", "ignore").decode().lower()
+    return f"{re.sub(r'[^a-z0-9()]+', '_', plain).strip('_')[:48] or 'tag'}--{digest(tag)[:12]}"
+
+
+_RESERVED = re.compile(r"con|prn|aux|nul|com\d|lpt\d")  # Windows, where clients run too, cannot open these.

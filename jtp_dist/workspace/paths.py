@@ -1,0 +1,115 @@
+"""Where everything lies in a workspace. docs/formats.md describes each file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import Manifest
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Stored, digest
+from jtp_dist.workspace.keys import slug
+
+
+class Marker(Stored):
+    """workspace.json: it tells a source's walk to stay out, and counts plannings and rollbacks."""
+
+    sequence: int = 0
+
+
+class Claim(Stored):
+    """A workspace's note in its cache, by which `prune` finds everyone who uses that cache."""
+
+    workspace: str  # Relative to the cache, if the cache is inside it.
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    cache: Path
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Workspace":
+        return cls(manifest.workspace, manifest.cache.path or manifest.workspace / "cache")
+
+    @property
+    def marker(self) -> Path:
+        return self.root / "workspace.json"
+
+    @property
+    def current(self) -> Path:
+        return self.root / "current"
+
+    @property
+    def run_lock(self) -> Path:
+        return self.root / "locks" / "run.lock"
+
+    @property
+    def hashes(self) -> Path:
+        return self.root / "hashes"
+
+    @property
+    def demo(self) -> Path:
+        return self.root / "demo"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    def plan(self, plan_id: str) -> Path:
+        return self.root / "plans" / plan_id
+
+    def selection(self, selection_id: str) -> Path:
+        return self.root / "selections" / f"{selection_id}.json"
+
+    def run(self, tag: str, key: str) -> Path:
+        return self.root / "runs" / slug(tag) / key
+
+    def release(self, number: int) -> Path:
+        return self.root / "releases" / f"{number:06d}"
+
+    def thumbnail(self, image: str) -> Path:
+        return self.root / "thumbnails" / f"{image}.webp"
+
+    def releases(self) -> list[int]:
+        return sorted(int(name) for name in files.names_in(self.root / "releases") if name.isdecimal())
+
+    def create(self) -> None:
+        try:
+            for folder in (self.root, self.cache):
+                folder.mkdir(parents=True, exist_ok=True)
+                if not os.access(folder, os.W_OK):
+                    raise PermissionError(13, "Permission denied", folder)
+        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+            raise InputError(f"cannot write to {error.filename}: {error.strerror}. Set another workspace.") from None
+        if not Marker.read_if_whole(self.marker):
+            with self.locked():
+                if not Marker.read_if_whole(self.marker):
+                    Marker().write(self.marker)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held briefly by whoever freezes a plan, publishes or prunes."""
+        with files.locked(self.root / "locks" / "publish.lock", "the workspace"):
+            yield
+
+    @contextmanager
+    def cache_locked(self) -> Iterator[None]:
+        """Held by a plan from its look at the cache until it is stored, and by prune. Taken after `locked`."""
+        with files.locked(self.cache / "workspaces" / "cache.lock", "the cache"):
+            yield
+
+    def claim_cache(self) -> None:
+        inside = self.cache.is_relative_to(self.root)
+        claim = Claim(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
+        path = self.cache / "workspaces" / f"{digest(claim.workspace)}.json"
+        if Claim.read_if_whole(path) != claim:
+            claim.write(path)
+
+    def next_sequence(self, at_least: int) -> int:
+        """Take the next number, under `locked`. `at_least` is the current release's, in case the marker was lost."""
+        marker = Marker(sequence=max((Marker.read_if_whole(self.marker) or Marker()).sequence, at_least) + 1)
+        marker.write(self.marker)
+        return marker.sequence

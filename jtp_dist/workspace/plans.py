@@ -1,0 +1,188 @@
+"""A frozen plan on disk, and the records that its parts leave beside it."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from jtp_dist.manifest.settings import Category, Recipe, Tag
+from jtp_dist.model.locate import BaseId
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Stored, Value
+from jtp_dist.workspace.keys import TagInputs
+
+Stage = Literal["extract", "train"]
+STAGES: tuple[Stage, Stage] = ("extract", "train")
+
+
+def pack(numbers: np.ndarray) -> str:
+    """Image numbers as text. A large plan has millions, which as JSON lists take seconds to read."""
+    return base64.b64encode(numbers.astype("<u4").tobytes()).decode()
+
+
+def unpack(text: str) -> list[int]:
+    return list(np.frombuffer(base64.b64decode(text), "<u4").tolist())
+
+
+def content_id(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+class Selection(Stored):
+    """A plan's images and splits. They are stored apart from it, so that nights with the same images share them."""
+
+    images: list[str]  # Hashes. An image's number is its place here.
+    sources: list[int]
+    paths: list[str]  # Within the source.
+    splits: dict[str, list[tuple[str, str]]]  # By tag and side: packed positives and negatives.
+    published: dict[str, tuple[int, str]]  # Today's places of other images that the current release names.
+
+
+class Counts(Value):
+    positive: int = 0
+    negative: int = 0
+
+
+class Export(Value):
+    """What a release takes from today's manifest. None of it trains anything."""
+
+    category: Category
+    implies: tuple[str, ...]
+    validation_thresholds: int
+
+
+class SourceCount(Value):
+    kind: str
+    root: Path
+    images: int
+
+
+class PlannedTag(Value):
+    tag: Tag
+    recipes: list[Recipe]
+    start_files: dict[str, str]  # The hash of each init_from_file.
+    inputs: TagInputs
+    action: Literal["train", "keep", "refuse"]
+    why: str | None  # It is trained or refused.
+    part: int | None = None
+    cost: int  # Patches that its training reads, at most.
+    train: Counts
+    validation: Counts
+    test: Counts
+    prevalence: float | None
+    warnings: list[str]
+
+
+class Plan(Stored):
+    parts: int
+    base: BaseId
+    max_seqlen: int
+    feature_key: str
+    sources: list[SourceCount]
+    selection: str
+    listed: dict[str, Export]  # Every tag of the manifest, also those that --tags left out.
+    tags: dict[str, PlannedTag]
+    extract: list[str]  # By part: packed image numbers.
+    replaced_shards: list[str]  # By --rebuild-cache.
+    total: int
+    cached: int
+    rejected: int
+    disk_bytes: int
+
+    def tags_of(self, part: int) -> list[PlannedTag]:
+        return [planned for planned in self.tags.values() if planned.part == part]
+
+
+class Planning(Stored):
+    """The last time that this plan was made. The same content on another night is the same plan."""
+
+    sequence: int
+    time: float
+    seconds: float
+    skipped: dict[str, int]
+    warnings: list[str]
+
+
+class Gathered(Stored):
+    sequence: int
+    release: int
+
+
+class PartRecord(Stored):
+    """What one stage of one part did, over all its attempts."""
+
+    done: bool = False
+    error: str | None = None
+    seconds: float = 0.0
+    extracted: list[str] = []
+    lacking: dict[str, str] = {}
+    trained: list[str] = []
+    failures: dict[str, str] = {}
+    warnings: list[str] = []
+
+
+@dataclass(frozen=True)
+class PlanFolder:
+    path: Path
+
+    @classmethod
+    def all(cls, workspace: Path) -> list["PlanFolder"]:
+        """Oldest planning first."""
+        folders = [cls(workspace / "plans" / name) for name in files.names_in(workspace / "plans")]
+        return sorted((folder for folder in folders if folder.plan.exists()), key=lambda folder: folder.sequence)
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def planning(self) -> Path:
+        return self.path / "planning.json"
+
+    @property
+    def gathered(self) -> Path:
+        return self.path / "gathered.json"
+
+    @property
+    def sequence(self) -> int:
+        planning = Planning.read_if_whole(self.planning)
+        return planning.sequence if planning else 0
+
+    @property
+    def release(self) -> int | None:
+        """The release that its last planning led to."""
+        gathered = Gathered.read_if_whole(self.gathered)
+        return gathered.release if gathered and gathered.sequence >= self.sequence else None
+
+    def record_path(self, stage: Stage, part: int) -> Path:
+        return self.path / "parts" / f"{stage}-{part}.json"
+
+    def record(self, stage: Stage, part: int) -> PartRecord:
+        return PartRecord.read_if_whole(self.record_path(stage, part)) or PartRecord()
+
+    def lock(self, stage: Stage, part: int) -> Path:
+        return self.path / "locks" / f"{stage}-{part}.lock"
+
+    def state(self, plan: Plan, stage: Stage, part: int) -> Literal["done", "running", "failed", "waiting"]:
+        if files.is_locked(self.lock(stage, part)):
+            return "running"
+        record = PartRecord.read_if_whole(self.record_path(stage, part))
+        if record:  # A part that was killed left the record that it began with.
+            return "done" if record.done and not record.failures else "failed"
+        return "waiting" if has_work(plan, stage, part) else "done"
+
+    def is_finished(self, plan: Plan) -> bool:
+        """Whether nobody would run any of it again."""
+        trained = (self.record("train", part).done for part in range(plan.parts) if plan.tags_of(part))
+        return self.release is not None and all(trained)
+
+
+def has_work(plan: Plan, stage: Stage, part: int) -> bool:
+    return bool(plan.extract[part] if stage == "extract" else plan.tags_of(part))

@@ -1,0 +1,116 @@
+"""A release as later nights read it: what was decided for each tag, and the heads in force."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from jtp_dist.errors import InputError
+from jtp_dist.model.locate import BaseId
+from jtp_dist.storage.documents import Stored, Value
+from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
+from jtp_dist.workspace.keys import TagInputs, slug
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import Export, SourceCount
+from jtp_dist.workspace.report import Report
+
+log = logging.getLogger(__name__)
+
+STATE, PLACES, REPORT = "state.json", "images.json", "report.json"
+
+
+class Decision(Value):
+    sequence: int  # Of the planning or rollback that last spoke for the tag.
+    decided: TagInputs | None = None  # While its inputs stay these, the tag is unchanged.
+    head: str | None = None  # The tag key of the served head.
+    held: bool = False  # Whether the gate held back the head of `decided`.
+    prevalence: float | None = None
+    warnings: list[str] = []
+
+
+class State(Stored):
+    sequence: int  # Of the newest planning that was gathered.
+    previous: int | None  # The release that was current before.
+    changed_in: int  # The last release, up to this one, whose heads differ from those before it.
+    base: BaseId
+    max_seqlen: int
+    feature_key: str
+    sources: list[SourceCount]
+    listed: dict[str, Export]
+    tags: dict[str, Decision]
+
+    @property
+    def heads(self) -> dict[str, str]:
+        return {tag: decision.head for tag, decision in self.tags.items() if decision.head}
+
+    @property
+    def last_sequence(self) -> int:
+        return max([self.sequence, *(decision.sequence for decision in self.tags.values())])
+
+
+class Places(Stored):
+    """Where the heads' validation and test images were last seen, by hash."""
+
+    paths: dict[str, str]
+
+
+def checkpoint_name(tag: str) -> str:
+    return f"checkpoints/{slug(tag)}.safetensors"
+
+
+def extension_name(tag: str, version: int = 2) -> str:
+    return f"extensions{'-v1' if version == 1 else ''}/{slug(tag)}.safetensors"
+
+
+@dataclass(frozen=True)
+class Release:
+    workspace: Workspace
+    number: int
+    state: State
+
+    @classmethod
+    def open(cls, workspace: Workspace, number: int) -> "Release | None":
+        state = State.read_if_whole(workspace.release(number) / STATE)
+        return cls(workspace, number, state) if state else None
+
+    @classmethod
+    def current(cls, workspace: Workspace) -> "Release | None":
+        """The release that `current` points at. If that link or its release is lost, the newest whole one."""
+        name = workspace.current.readlink().name if workspace.current.is_symlink() else ""
+        linked = [int(name)] if name.isdecimal() else []
+        for number in dict.fromkeys([*linked, *reversed(workspace.releases())]):
+            if release := cls.open(workspace, number):
+                if [number] != linked:
+                    log.warning("%s does not lead to a whole release; using release %d", workspace.current, number)
+                return release
+        return None
+
+    @classmethod
+    def require(cls, workspace: Workspace) -> "Release":
+        release = cls.current(workspace)
+        if release is None:
+            raise InputError(f"{workspace.root} has no release yet. Run the manifest first.")
+        return release
+
+    @property
+    def path(self) -> Path:
+        return self.workspace.release(self.number)
+
+    @cached_property
+    def paths(self) -> dict[str, str]:
+        places = Places.read_if_whole(self.path / PLACES)
+        return places.paths if places else {}
+
+    def report(self) -> Report:
+        return Report.read(self.path / REPORT)
+
+    def checkpoint(self, tag: str) -> Checkpoint | None:
+        """The served head's, or its run's copy of it if the release's is damaged."""
+        head = self.state.tags[tag].head if tag in self.state.tags else None
+        if head is None:
+            return None
+        published = Checkpoint.read_if_whole(self.path / checkpoint_name(tag))
+        return published or Checkpoint.read_if_whole(self.workspace.run(tag, head) / RESULT)
+
+    def checkpoints(self) -> dict[str, Checkpoint]:
+        return {tag: checkpoint for tag in self.state.heads if (checkpoint := self.checkpoint(tag))}

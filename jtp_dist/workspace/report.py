@@ -1,0 +1,112 @@
+"""report.json. docs/formats.md describes each field."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from jtp_dist.errors import Damaged
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Value, refuse_newer
+from jtp_dist.workspace.plans import Counts
+
+FORMAT = 1
+Status = Literal["promoted", "unchanged", "held", "failed"]
+Interval = tuple[float, float]
+
+
+class Figures(Value):
+    """A head on some images, at its threshold. Intervals are 95% ones. Without a head, each figure is None."""
+
+    loss: float | None = None
+    cti: float | None = None
+    threshold: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    average_precision: float | None = None
+    precision_interval: Interval | None = None
+    recall_interval: Interval | None = None
+    false_positive_rate: float | None = None
+    false_positive_rate_interval: Interval | None = None
+    prevalence: float | None = None
+    precision_at_prevalence: float | None = None
+    precision_at_prevalence_interval: Interval | None = None
+
+
+class Change(Value):
+    """The new head's figures less those of the head that it replaces."""
+
+    cti: float
+    average_precision: float
+
+
+class TagReport(Figures):
+    """The counts and figures describe the head in `extension`."""
+
+    status: Status
+    reason: str | None = None  # It was held or failed.
+    why: str | None = None  # It was trained, or rolled back.
+    part: int | None = None
+    steps: int = 0
+    extension: str | None = None
+    train: Counts = Counts()
+    validation: Counts = Counts()
+    test: Counts = Counts()
+    measured_on: Literal["validation", "test"] | None = None
+    epoch: int | None = None
+    start: str | None = None
+    seconds: float = 0.0  # Of training, for this release.
+    change: Change | None = None
+    warnings: list[str] = []
+
+
+class BadImage(Value):
+    path: str
+    reason: str
+
+
+class Images(Value):
+    total: int = 0
+    cached: int = 0
+    extracted: int = 0
+    rejected: list[BadImage] = []
+    lacking: list[BadImage] = []  # Changed, gone or unreadable since the plan.
+    blank: list[str] = []
+    skipped: dict[str, int] = {}
+
+
+class PartReport(Value):
+    extracted: int
+    seconds: float
+    extract_seconds: float
+    train_seconds: float
+    error: str | None = None
+
+
+class Report(Value):
+    format: int = FORMAT
+    plan: str | None = None  # None after a rollback.
+    release: int = 0
+    time: str = ""
+    base: str = ""
+    images: Images = Images()
+    parts: list[PartReport] = []
+    tags: dict[str, TagReport] = {}
+    removed: list[str] = []  # Tags that had a head in the release before, and have none now.
+    plan_seconds: float = 0.0
+    warnings: list[str] = []
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, tag in self.tags.items() if tag.status == "failed"]
+
+    def dumps(self) -> bytes:
+        return json.dumps(self.model_dump()).encode() + b"\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Report":
+        try:
+            document = json.loads(files.read_bytes(path))
+            refuse_newer(document["format"], FORMAT, path)
+            return cls.model_validate(document)
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{path} is damaged. The next run publishes a new one.") from None

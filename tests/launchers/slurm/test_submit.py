@@ -1,0 +1,131 @@
+"""What `submit` writes, which needs no SLURM."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jtp_dist.launchers.slurm import ranges
+from tests.faults.harness import LAUNCH, wait_until
+from tests.support import Job
+
+RECORDED = Path(__file__).parent / "recorded" / "dry-run.txt"
+AWKWARD = "a b 'c' \"d\" $(touch ran) `touch ran` ; * {{ e }} %j \\ 狐\n#SBATCH --hold\ntouch ran"
+
+
+def dry_run(job, *words) -> dict[str, dict]:
+    result = job.cli("submit", "--dry-run", "--json", *words)
+    assert result.status == 0, result.stderr
+    return {queued["stage"]: queued for queued in result.json["jobs"]}
+
+
+def program(path: Path, body: str) -> str:
+    path.write_text(f"#!{sys.executable}\nimport json, os, signal, sys\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_the_scripts_are_as_recorded(job, monkeypatch):
+    monkeypatch.chdir(job.root)
+    words = "--parts", 4, "--at-once", 2, "--set", "defaults.lr=3e-4", "--gather-sbatch=-p cpu"
+    result = job.cli("submit", "--dry-run", *words, "--", "--partition=gpu", "--gpus=1")
+    (plan,) = (job.workspace / "plans").iterdir()
+    scripts = result.stdout[result.stdout.index("# sbatch") :]
+    for text, name in ((str(job.root), "/JOB"), (shlex.quote(sys.executable), "PYTHON"), (plan.name, "PLAN")):
+        scripts = scripts.replace(text, name)
+    if os.environ.get("JTP_DIST_TEST_RECORD"):
+        RECORDED.write_text(scripts)
+    assert scripts == RECORDED.read_text(), "if the change is meant, record it with JTP_DIST_TEST_RECORD=1"
+    assert not (plan / "slurm").exists()
+
+
+def test_users_text_stays_text(tmp_path, monkeypatch):
+    job = Job(tmp_path / AWKWARD)
+    monkeypatch.chdir(job.root)
+    monkeypatch.setattr(sys, "executable", program(tmp_path / "py thon", "print(json.dumps([os.getcwd(), sys.argv]))"))
+    flags = [f"--workspace={AWKWARD}", f"--set=cache.tag={json.dumps(AWKWARD)}"]
+    for stage, queued in dry_run(job, *flags, "--", f"--comment={AWKWARD}").items():
+        folder, words = json.loads(subprocess.check_output(["bash", "-c", queued["script"]], cwd=tmp_path))
+        assert (folder, words[3:5], words[-2:]) == (str(job.root), [stage, str(job.manifest)], flags)
+        assert f"--comment={AWKWARD}" in queued["command"]
+        assert "--hold" not in queued["script"].split("set -u")[0]  # sbatch reads options up to the first command.
+    assert not list(tmp_path.rglob("ran"))
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_shellcheck_finds_nothing(job, tmp_path):
+    scripts = [*LAUNCH.glob("*.sh"), *LAUNCH.glob("*.sbatch")]
+    for stage, queued in dry_run(job, "--parts", 2).items():
+        scripts.append(tmp_path / f"{stage}.sbatch")
+        scripts[-1].write_text(queued["script"])
+    checked = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "restarts", "requeued"),
+    [
+        ("SIGUSR1", 3, 1, True),
+        ("SIGUSR1", 3, 2, False),
+        ("SIGUSR1", 0, 0, False),
+        ("SIGUSR1", 1, 0, False),
+        ("SIGTERM", 3, 0, False),
+    ],
+)
+def test_a_task_requeues_itself_only_if_the_time_limit_stopped_it(job, monkeypatch, name, status, restarts, requeued):
+    listen = f"signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{name}]); open('ready', 'w')"
+    stage = program(job.root / "stage", f"{listen}; signal.sigwait([signal.{name}]); sys.exit({status})")
+    program(job.root / "scontrol", "print(*sys.argv[1:])")
+    monkeypatch.chdir(job.root)
+    monkeypatch.setattr(sys, "executable", stage)
+    script = dry_run(job, "--max-restarts", 2)["train"]["script"]
+    environment = {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0", "SLURM_RESTART_COUNT": str(restarts)}
+    environment["PATH"] = f"{job.root}:{os.environ['PATH']}"
+    with subprocess.Popen(["bash", "-c", script], env=environment, stdout=subprocess.PIPE, text=True) as task:
+        wait_until((job.root / "ready").exists, "the stage to start")
+        task.send_signal(signal.Signals[name])
+        assert (task.stdout.read(), task.wait()) == ("requeue 7_0\n" if requeued else "", status)
+
+
+def test_only_parts_with_work_are_queued(job):
+    assert {stage: queued["parts"] for stage, queued in dry_run(job, "--parts", 4).items()} == {
+        "extract": [0, 1, 2, 3],
+        "train": [0, 1, 2],
+        "gather": [],
+    }
+    assert list(dry_run(job, "--no-train")) == ["extract"]
+    plan = job.plan("--parts", 4)["plan"]
+    job.cli("extract", "--plan", plan, "--part", 2)
+    assert "#SBATCH --array=0-1,3\n" in dry_run(job, "--plan", plan)["extract"]["script"]
+    job.run()
+    assert list(dry_run(job, "--parts", 4)) == ["gather"]
+    assert dry_run(job, "--no-train") == {}
+
+
+def test_ranges():
+    assert [ranges(parts) for parts in ([], [3], [0, 1, 2, 5, 7, 8])] == ["", "3", "0-2,5,7-8"]
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (("--dry-run", "--", "--array=0-3"), "--parts"),
+        (("--dry-run", "--gather-sbatch=--wrap=true"), "--wrap"),
+        (("--dry-run", "--gather-sbatch='"), "--gather-sbatch"),
+        (("--dry-run", "--plan", "abc", "--parts", 2), "frozen"),
+        (("--dry-run", "--parts", 0), "--parts"),
+        ((), "sbatch is not on the PATH"),
+    ],
+)
+def test_a_bad_request_gets_one_message_before_anything_is_planned(job, monkeypatch, words, named):
+    monkeypatch.setenv("PATH", str(job.root))
+    result = job.cli("submit", *words)
+    assert (result.status, len(result.stderr.splitlines())) == (2, 1)
+    assert named in result.stderr
+    assert not job.workspace.exists()

@@ -1,0 +1,82 @@
+import os
+import shutil
+
+from jtp_dist.storage import files
+from tests.support import DEFAULTS, Job, statuses
+
+
+def cache_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("shard.tar"))
+
+
+def prune(job, *words):
+    result = job.cli("prune", "--keep", 1, "--json", *words)
+    assert result.status == 0, result.stderr
+    return {item["kind"] for item in result.json["items"]}
+
+
+def test_prune_lists_first_and_leaves_what_the_next_night_needs(job):
+    job.run()
+    job.change(cache={"max_seqlen": 80}, defaults=DEFAULTS | {"gate": False})
+    job.run()
+    (job.workspace / "releases" / "notes.txt").write_text("mine")
+    before = sorted(job.workspace.rglob("*"))
+    assert prune(job) >= {"release", "plan", "run", "cache"}
+    assert sorted(job.workspace.rglob("*")) == before
+    prune(job, "--yes")
+    assert prune(job) == set()
+    assert sorted(os.listdir(job.workspace / "releases")) == ["000002", "notes.txt"]
+    report = job.run()
+    assert (report["images"]["extracted"], set(statuses(report).values())) == (0, {"unchanged"})
+    assert job.cli("verify").status == 0
+
+
+def test_mostly_dead_shards_are_rewritten(tmp_path):
+    job = Job(tmp_path, 200, tags=["stripes"], defaults=DEFAULTS | {"gate": False})
+    job.run()
+    job.change(defaults=DEFAULTS | {"gate": False, "max_positives": 20})
+    job.run()
+    before = cache_bytes(job.workspace)
+    assert "shard" in prune(job, "--yes")
+    assert cache_bytes(job.workspace) < before / 2
+    assert job.run("--set", "defaults.lr=0.01")["images"]["extracted"] == 0
+
+
+def test_an_unfinished_plan_keeps_its_features_and_results(job):
+    job.run()
+    plan = job.plan("--set", "cache.max_seqlen=80")["plan"]
+    for stage in ("extract", "train"):
+        job.cli(stage, "--plan", plan, "--part", 0)
+    prune(job, "--yes")
+    assert job.cli("gather", "--plan", plan).status == 0
+    assert job.report()["images"]["extracted"] == job.report()["images"]["total"]
+
+
+def test_a_run_of_some_tags_does_not_expose_the_others_images(job):
+    job.change(defaults=DEFAULTS | {"negatives_per_positive": 0.2})
+    job.run()
+    job.run("--tags", "stripes")
+    prune(job, "--yes")
+    assert job.run()["images"]["extracted"] == 0
+
+
+def test_a_shared_cache_keeps_what_the_other_workspace_needs(tmp_path):
+    ours, other = (Job(tmp_path / str(n), cache={"max_seqlen": n, "path": "../cache"}) for n in (64, 80))
+    ours.run(), other.run()
+    assert "cache" not in prune(ours, "--yes")
+    assert other.run()["images"]["extracted"] == 0
+    shutil.rmtree(other.workspace)  # Or its disk is unmounted.
+    result = ours.cli("prune", "--yes")
+    assert "cannot be seen" in result.stderr
+    assert len(list(tmp_path.glob("cache/*/*/shard.tar"))) == 2
+
+
+def test_prune_waits_for_no_run_and_takes_only_old_drafts(job):
+    job.run()
+    old, new = (job.workspace / "releases" / f"{files.DRAFT_PREFIX}{name}" for name in ("old", "new"))
+    old.mkdir(), new.mkdir()
+    os.utime(old, (0, 0))
+    with files.locked(job.workspace / "locks" / "run.lock", ""):
+        assert job.cli("prune", "--yes").status == 3
+    prune(job, "--yes")
+    assert (old.exists(), new.exists()) == (False, True)

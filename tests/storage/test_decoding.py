@@ -1,0 +1,47 @@
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jtp_dist.errors import InputError
+from jtp_dist.storage import decoding
+
+READERS = [lambda path: decoding.read_text(path, 2**20), lambda path: "".join(decoding.read_lines(path))]
+
+
+@pytest.mark.parametrize("read", READERS)
+@given(
+    lines=st.lists(st.text("abc ,éß€’", min_size=1).map("fox {}".format), min_size=1),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path_factory, read, lines, encoding, newline, pack):
+    path = tmp_path_factory.getbasetemp() / "saved"
+    lines = [" ".join(line) for line in lines]  # Windows-1252 letters side by side can be valid UTF-8.
+    path.write_bytes(pack(newline.join(lines).encode(encoding)))
+    assert read(path) == "\n".join(lines)
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_windows_1252_may_show_late_in_a_file(tmp_path, read):
+    (tmp_path / "a").write_bytes("猫\n".encode() * 50_000 + b"caf\xe9")
+    assert read(tmp_path / "a") == "猫\n" * 50_000 + "café"
+
+
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (gzip.compress(b"fox\n" * 100, mtime=0)[:-9], "unfinished gzip"),
+        (b"PK\x03\x04rest", "export the sheet as CSV"),
+        ("猫、犬".encode("shift_jis"), "Save it as UTF-8"),
+        (bytes(100), "not text"),
+        (b"fox, snow\0", "zero bytes"),
+    ],
+)
+def test_what_is_not_text_is_refused_with_the_cause(tmp_path, read, content, cause):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path / "a")

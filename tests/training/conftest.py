@@ -1,0 +1,57 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from jtp_dist.bench import workload
+from jtp_dist.features.store import Store
+from jtp_dist.manifest.settings import TrainSettings
+from jtp_dist.model.base import Base
+from jtp_dist.training.packs import Packer
+
+REFERENCE = Path(__file__).parents[1] / "fixtures" / "reference"
+
+
+@dataclass(frozen=True)
+class Library:
+    """A tiny base, and shards of random features for images of unequal lengths."""
+
+    base: Base
+    store: Store
+    images: list[str]
+
+    def packer(self, budget=2**30, device="cpu"):
+        return Packer(self.base, self.store, torch.device(device), 64, TrainSettings(), budget)
+
+    def task(self, folder, name="fox", first=0, count=24, **settings):
+        """Trains on `count` images from `first` on, 4 at a time, and validates on the last 8."""
+        settings = {"batch": 4, "lr": 1e-3, "warmup_steps": 3, "max_epochs": 3, "precision": "fp32"} | settings
+        return workload.task(folder, name, self.images[first : first + count], self.images[-8:], **settings)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    lengths = np.random.default_rng(0).integers(1, 65, 200).tolist()
+    bases = {name: Base.open(REFERENCE / name / "base.safetensors") for name in ("jtp3", "hydra35")}
+    folder = tmp_path_factory.mktemp("libraries")
+    images = workload.image_names(len(lengths))
+    return {name: Library(base, workload.store(folder / name, base, lengths), images) for name, base in bases.items()}
+
+
+@pytest.fixture
+def library(libraries):
+    return libraries["jtp3"]
+
+
+@pytest.fixture(params=["jtp3", "hydra35"])
+def each_library(libraries, request):
+    return libraries[request.param]
+
+
+@pytest.fixture(params=["gathered", "by_image"])
+def each_attention(request, monkeypatch):
+    """Tiny images are gathered. This sends them the way of large ones too."""
+    if request.param == "by_image":
+        monkeypatch.setattr("jtp_dist.kernels.pool_attention_cpu._FROM_NUMBERS", 0)

@@ -1,0 +1,93 @@
+"""Where candidates start, and which one is kept."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from jtp_dist import metrics
+from jtp_dist.manifest.settings import Recipe
+from jtp_dist.training.choice import choose
+from jtp_dist.training.loop import score
+from jtp_dist.training.optim import SERVED
+from jtp_dist.training.starts import Starter
+from jtp_dist.workspace.checkpoints import Epoch
+
+
+class Bench:
+    """A tag whose labels are what the base's last built-in tag says."""
+
+    def __init__(self, library, folder):
+        packer = library.packer()
+        self.kit = packer.kit("fp32")
+        self.features = packer.features(library.images, self.kit)
+        self.teacher = self.kit.built_in_heads[-1].float()
+        self.task = library.task(folder, count=192)
+        cut = np.median(self.logits(self.teacher, library.images))
+        sides = {name: getattr(self.task, name) for name in ("train", "validation")}
+        labels = {name: (self.logits(self.teacher, side.images) > cut).astype(np.uint8) for name, side in sides.items()}
+        self.task = replace(self.task, **{name: replace(side, labels=labels[name]) for name, side in sides.items()})
+
+    def logits(self, head, images):
+        return score(self.kit.pool, self.features, head[None], images)[:, 0].numpy()
+
+    def start(self, *recipes):
+        run = Starter(replace(self.task, recipes=[Recipe(**each) for each in recipes]), self.kit, self.features).run()
+        return run, self.kit.pool.exported(run.state.weights[:, SERVED])
+
+
+@pytest.mark.parametrize("most_folded", [0, 32])
+def test_a_built_in_tag_is_found_by_name_or_by_how_it_ranks_the_images(
+    each_library, tmp_path, monkeypatch, most_folded
+):
+    monkeypatch.setattr("jtp_dist.training.starts._MOST_FOLDED", most_folded)
+    monkeypatch.setattr("jtp_dist.training.starts._FOLDED_AT_ONCE", 3)
+    bench, name = Bench(each_library, tmp_path), each_library.base.labels[-1]
+    run, heads = bench.start({"init_from_tag": name}, {"init_from_rank": 1}, {"init_from_rank": 2})
+    assert [course.start == f"from the tag {name}" for course in run.courses] == [True, True, False]
+    assert torch.equal(heads[0], bench.kit.pool.exported(bench.teacher)) and torch.equal(heads[0], heads[1])
+
+
+def test_a_solved_start_is_a_result_before_any_step(each_library, tmp_path):
+    bench = Bench(each_library, tmp_path)
+    run, heads = bench.start({}, {"init_from_rank": 1, "solve": True}, {"solve": True})
+    assert [len(course.history) for course in run.courses] == [0, 1, 1]
+    assert torch.equal(heads[0, 0], heads[2, 0])  # The solve leaves the query alone.
+    train = bench.task.train
+    losses = [metrics.losses(bench.logits(head, train.images), train.labels).mean() for head in heads]
+    assert losses[1] < 0.45 < losses[0]
+    assert run.courses[1].solved_loss < run.courses[2].solved_loss  # The right query shows in cross-validation.
+
+
+def test_an_image_of_one_patch_pools_alike_under_any_query(each_library):
+    packer = each_library.packer()
+    kit = packer.kit("fp32")
+    batch = packer.features(each_library.images[:3], kit).batch(torch.tensor([[0, 1, 2], [1, 1, 1]]))
+    queries = torch.randn(1, 1, each_library.base.sizes.pooled, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(kit.pool.pooled_alone(batch.mean()[:, 0]), kit.pool.pooled(queries, batch)[0, :, 0])
+
+
+@pytest.mark.parametrize(("better_on", "chosen"), [(1, 1), (40, 0)])
+def test_a_lucky_image_does_not_unseat_the_favourite_and_a_steady_gain_does(library, tmp_path, better_on, chosen):
+    bench = Bench(library, tmp_path)
+    run, _ = bench.start({}, {})
+    labels = np.arange(40, dtype=np.uint8) % 2
+    run.task = replace(run.task, validation=replace(run.task.validation, labels=labels))
+    right = 2.0 * labels - 1
+    run.best_logits = np.stack([right, right])
+    run.best_logits[1, :better_on] *= -3 if better_on == 1 else 0.5
+    run.courses[1].solved_loss = 0.3
+    for course in run.courses:
+        course.history = [Epoch(epoch=1, train_loss=0, loss=0, cti=0, threshold=0.5)]
+    assert metrics.losses(run.best_logits, labels).mean(1).argmin() == 0
+    assert choose(run) == chosen
+
+
+@pytest.mark.parametrize("picked", [{"query": "seeking"}, {"init_from_rank": 1}])
+@pytest.mark.parametrize(("solved_loss", "chosen"), [(0.294, 0), (0.27, 1)])
+def test_a_query_that_has_seen_the_labels_needs_a_clear_lead(library, tmp_path, picked, solved_loss, chosen):
+    run, _ = Bench(library, tmp_path).start({"solve": True, "query": "even"}, {"solve": True} | picked)
+    run.best_logits[1] = run.best_logits[0]
+    run.courses[0].solved_loss, run.courses[1].solved_loss = 0.3, solved_loss
+    assert choose(run) == chosen

@@ -1,0 +1,91 @@
+"""What format 1 stored still opens.
+
+The fixture is a job with one release, and a plan for a third tag whose first epoch was saved before a stop.
+It was made in another folder, so these tests also show that a workspace and its pictures can move. Never make it again.
+"""
+
+import json
+import tarfile
+
+import pytest
+from safetensors.torch import load_file
+
+from jtp_dist.model.trunk import Trunk
+from jtp_dist.training.starts import Starter
+from jtp_dist.workspace.checkpoints import Checkpoint
+from tests.support import FIXTURES, Job, cli, statuses
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(FIXTURES / "workspace-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "tags.yaml", tmp_path / "tags.workspace"
+
+
+def never(*_, **__):
+    pytest.fail("stored work was done again")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_its_release_opens_whole(stored):
+    manifest, workspace = stored
+    assert cli("status", manifest).status == 0
+    predicted = cli("predict", manifest, manifest.parent / "pictures" / "0000.png")
+    assert [line.split(",")[1] for line in predicted.stdout.splitlines()[1:]] == ["red_circle", "blue_square"]
+    for path in workspace.glob("runs/*/*/*.safetensors"):
+        assert Checkpoint.read(path).head.tolist() == load_file(path)["head"].tolist()
+
+
+@pytest.mark.parametrize("way", ["as planned", "planned anew"])
+def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch, way):
+    manifest, workspace = stored
+    before = snapshot(workspace / "current" / "extensions")
+    monkeypatch.setattr(Trunk, "load", never)
+    monkeypatch.setattr(Starter, "run", never)
+    if way == "as planned":
+        (plan,) = (path.name for path in (workspace / "plans").iterdir() if not (path / "gathered.json").exists())
+        for stage in ("extract", "train"):
+            assert cli(stage, manifest, "--plan", plan, "--part", 0).status == 0
+        result = cli("gather", manifest, "--plan", plan, "--json")
+    else:
+        result = cli(manifest, "--json")
+    assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "unchanged", "stripes": "promoted"}
+    assert before.items() < snapshot(workspace / "current" / "extensions").items()
+    assert cli("verify", manifest).status == 0
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "workspace.json",
+        "hashes/base-*.json",
+        "cache/*/*/index.json",
+        "runs/stripes/*/last.safetensors",
+        "releases/*/state.json",
+        "releases/*/checkpoints/red_circle.safetensors",
+    ],
+)
+def test_a_file_of_a_newer_format_is_refused_and_left_alone(stored, pattern):
+    manifest, workspace = stored
+    assert cli("plan", manifest).status == 0
+    newer = {}
+    for path in workspace.glob(pattern):
+        content = path.read_bytes()
+        newer[path] = content.replace(b'"format":1', b'"format":2').replace(b'"format":"1"', b'"format":"2"')
+        assert newer[path] != content
+        path.write_bytes(newer[path])
+    result = cli(manifest)
+    assert result.status == (1 if pattern.startswith("runs") else 2)  # A tag's own file fails only that tag.
+    assert "has format 2" in result.stdout + result.stderr
+    assert {path: path.read_bytes() for path in newer} == newer
+
+
+def test_every_stored_file_carries_a_format_number(tmp_path):
+    job = Job(tmp_path)
+    job.run()
+    documents = list(job.workspace.rglob("*.json"))
+    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] == 1 for path in documents)
