@@ -10,7 +10,7 @@ from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.plan import Options
+from jtp_dist.stages.plan import PlanOptions
 from jtp_dist.workspace import releases
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.report import Report
@@ -47,16 +47,18 @@ def run(
     Raises InputError for bad input, and Stopped if another run holds the workspace for over `wait` seconds.
     """
     chosen = [tags] if isinstance(tags, str) else tags
-    options = Options(tags=chosen, force=force, rebuild_cache=rebuild_cache, allow_shrink=allow_shrink)
-    work, report = run_job(manifest, options, World(), device=device, wait=wait)
+    options = PlanOptions(tags=chosen, force=force, rebuild_cache=rebuild_cache, allow_shrink=allow_shrink)
+    opened, report = run_job(manifest, options, World(), device=device, wait=wait)
     assert report
-    return Release(report.release, work.workspace.release(report.release), report)
+    return Release(report.release, opened.workspace.release(report.release), report)
 
 
 def read_release(manifest: Manifest, number: int | None = None) -> Release:
     """The current release, or the one with this number."""
     workspace = Workspace.of(manifest)
-    release = releases.Release.require(workspace) if number is None else releases.Release.open(workspace, number)
+    release = (
+        releases.StoredRelease.require(workspace) if number is None else releases.StoredRelease.open(workspace, number)
+    )
     if release is None:
         raise InputError(f"{workspace.root} has no release {number}")
     return Release(release.number, release.path, release.report())

@@ -31,7 +31,11 @@ def pad(images: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
 class PlainPool:
     def __init__(self, base: Base, device: torch.device, dtype: torch.dtype) -> None:
         self._weights, self._dtype = _load(base, ("attn_pool.",), device, dtype), dtype
-        self._gated, self._heads, self._size = base.architecture == JTP3, base.sizes.heads, base.sizes.head_size
+        self._gated, self._heads, self._size = (
+            base.architecture == JTP3,
+            base.sizes.attention_heads,
+            base.sizes.head_size,
+        )
 
     def logits(self, trained: Tensor, x: Tensor, valid: Tensor) -> Tensor:
         """One head's trained weights [rows, pooled] on a padded batch: float32 [images]."""

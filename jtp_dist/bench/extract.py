@@ -12,14 +12,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from jtp_dist.bench import baselines, timing, workload
-from jtp_dist.bench.result import Options, Rate, Result, type_name
+from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
 from jtp_dist.data.hashes import hash_bytes
 from jtp_dist.data.images import decoder
 from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.data.images.grid import grid
-from jtp_dist.features.extraction import Extractor, ImageFile, Lacking
+from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
 from jtp_dist.features.shards import ShardWriter
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.model.base import PATCH_NUMBERS, Sizes
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import machine
@@ -34,11 +34,11 @@ _ROUNDS = 3
 _PLAIN_BATCH = {"cpu": 4, "cuda": 32}
 
 
-def extract(options: Options) -> Iterator[Result]:
+def extract(options: BenchOptions) -> Iterator[Result]:
     return (_measure(options, base) for base in options.bases)
 
 
-def _measure(options: Options, base_name: str) -> Result:
+def _measure(options: BenchOptions, base_name: str) -> Result:
     device, base = choose_device(options.device), workload.base(options, base_name)
     dtype, plain_dtype = choose_dtype(device), timing.fastest_type(device, options.quick)
     preprocessing = Preprocessing(64 if options.quick else 1024, base.background, base.resize)
@@ -49,7 +49,7 @@ def _measure(options: Options, base_name: str) -> Result:
     extractor = Extractor(Trunk.load(base, device, dtype), preprocessing, machine.cores())
     plain = baselines.PlainTrunk(base, device, plain_dtype)
 
-    def refuse(file: ImageFile, error: Rejected | Lacking) -> None:
+    def refuse(file: ImageFile, error: Rejected | Unavailable) -> None:
         raise error
 
     def write(some: list[ImageFile]) -> None:
@@ -71,7 +71,7 @@ def _measure(options: Options, base_name: str) -> Result:
     works = [lambda: write_plainly(files), lambda: write(files), limit.sample]
     theirs, ours, _ = timing.alternate(works, device, 1 if options.quick else _ROUNDS)
 
-    store = Store(folder / "cache")
+    store = FeatureStore(folder / "cache")
     difference = max(
         timing.require_same(
             f"the output for {file.path.name}",

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 
 from jtp_dist.bench import timing, workload
-from jtp_dist.bench.result import Options, Rate, Result
+from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.bench.steps import BATCH, Steps
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.runtime.compute import choose_device
-from jtp_dist.training.packs import Packer, memory_budget
-from jtp_dist.training.run import Run
+from jtp_dist.training.packs import PackTrainer, memory_budget
+from jtp_dist.training.run import TagRun
 from jtp_dist.workspace.checkpoints import RESULT
 
 _TRAIN, _VALIDATION = 320, 40
@@ -18,17 +18,17 @@ _ROUNDS = 3
 _BARE_STEPS = 4  # After each epoch, so that both rates meet the same noise. Their time is not the loop's.
 
 
-def loop(options: Options) -> Iterator[Result]:
+def loop(options: BenchOptions) -> Iterator[Result]:
     return (_measure(options, base) for base in options.bases)
 
 
-def _measure(options: Options, base_name: str) -> Result:
+def _measure(options: BenchOptions, base_name: str) -> Result:
     device, base = choose_device(options.device), workload.base(options, base_name)
     patches, epochs = (32, 1) if options.quick else (1024, 10)
     folder, images = options.folder / f"loop-{base_name}", workload.image_names(_TRAIN + _VALIDATION)
     store = workload.store(folder / "cache", base, [patches] * len(images))
-    packer = Packer(base, store, device, patches, TrainSettings(), memory_budget(TrainSettings(), device, 1))
-    bare, steps = Steps(packer.kit(), store, tags=1, candidates=1), epochs * (_TRAIN // BATCH)
+    trainer = PackTrainer(base, store, device, patches, TrainSettings(), memory_budget(TrainSettings(), device, 1))
+    bare, steps = Steps(trainer.frozen(), store, tags=1, candidates=1), epochs * (_TRAIN // BATCH)
     bare.take(1)  # A part loads the pool's weights once, for all its tags.
 
     def train(name: str) -> tuple[float, float]:
@@ -36,14 +36,14 @@ def _measure(options: Options, base_name: str) -> Result:
         task = workload.task(folder, name, images[:_TRAIN], images[_TRAIN:], max_epochs=epochs, patience=0)
         between: list[float] = []
 
-        def watch(_: Run) -> bool:
+        def watch(_: TagRun) -> bool:
             between.append(timing.seconds(lambda: bare.take(_BARE_STEPS), device))
             return True
 
         began = time.perf_counter()
-        failures = packer.train([task], watch)
+        failures = trainer.train([task], watch)
         taken, result = time.perf_counter() - began, task.saved(RESULT)
-        if not result or result.course.steps != steps:
+        if not result or result.candidate.steps != steps:
             raise JtpDistError(f"bench: the loop did not take its {steps} steps: {failures}. Please report this.")
         return taken - sum(between), sum(between) / (len(between) * _BARE_STEPS) * steps
 

@@ -10,24 +10,24 @@ from pathlib import Path
 import torch
 
 from jtp_dist.bench import workload
-from jtp_dist.bench.result import Options, Result, peak_host_memory
+from jtp_dist.bench.result import BenchOptions, Result, peak_host_memory
 from jtp_dist.bench.steps import BATCH
 from jtp_dist.errors import JtpDistError
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.runtime.compute import choose_device
-from jtp_dist.training.packs import Packer
+from jtp_dist.training.packs import PackTrainer
 
 _FITTING = 128  # Images in the budget.
 _VALIDATION = 16
 
 
-def memory(options: Options) -> Iterator[Result]:
+def memory(options: BenchOptions) -> Iterator[Result]:
     return (_measure(options, base) for base in options.bases)
 
 
-def _measure(options: Options, base_name: str) -> Result:
+def _measure(options: BenchOptions, base_name: str) -> Result:
     base, folder = workload.base(options, base_name), options.folder / f"memory-{base_name}"
     patches, multiples = (32, [2]) if options.quick else (256, [1, 2, 5, 10])
     workload.store(folder / "cache", base, [patches] * (_FITTING * multiples[-1]))
@@ -56,18 +56,18 @@ def _measure(options: Options, base_name: str) -> Result:
 
 def _train(base: Base, folder: Path, device: torch.device, patches: int, multiple: int) -> tuple[int, int, float]:
     """One epoch. Returns the budget and the peak in bytes, and steps per second from the shards to the result."""
-    packer = Packer(base, Store(folder / "cache"), device, patches, TrainSettings(), budget=0)
-    kit = packer.kit()
-    packer.budget = _FITTING * patches * kit.layout.patch_bytes
+    trainer = PackTrainer(base, FeatureStore(folder / "cache"), device, patches, TrainSettings(), budget=0)
+    frozen = trainer.frozen()
+    trainer.budget = _FITTING * patches * frozen.layout.patch_bytes
     images = workload.image_names(_FITTING * multiple)
     task = workload.task(
         folder, f"tag_{multiple}", images[_VALIDATION:], images[:_VALIDATION], max_epochs=1, batch=BATCH
     )
     began = time.perf_counter()
-    if failures := packer.train([task], lambda _: True):
+    if failures := trainer.train([task], lambda _: True):
         raise JtpDistError(str(failures))
     peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()
-    return packer.budget, peak, task.epoch_steps / (time.perf_counter() - began)
+    return trainer.budget, peak, task.epoch_steps / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":

@@ -16,19 +16,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist import metrics
-from jtp_dist.bench.result import Options, Result
+from jtp_dist.bench.result import BenchOptions, Result
 from jtp_dist.data.split import Splitter
 from jtp_dist.errors import InputError, JtpDistError
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Tag
-from jtp_dist.runtime.world import Seat, World
+from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages import plan
 from jtp_dist.stages.library import read_library
 from jtp_dist.stages.worker import Worker
-from jtp_dist.training.run import Task
-from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, Scored
+from jtp_dist.training.run import TagTask
+from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, LabelledImages
 from jtp_dist.workspace.keys import slug
 
 SEEDS = (1, 2, 3)
@@ -52,57 +52,57 @@ class Trial:
     """A job's images in the cache, and ways to train on them."""
 
     def __init__(self, manifest: Manifest, device: str, folder: Path) -> None:
-        work, _ = run_job(manifest, plan.Options(), World(), device=device, no_train=True)
-        self.worker = Worker(manifest, work.base, work.store(), work.plan.max_seqlen, Seat(device))
+        opened, _ = run_job(manifest, plan.PlanOptions(), World(), device=device, no_train=True)
+        self.worker = Worker(manifest, opened.base, opened.store(), opened.plan.max_seqlen, LocalRank(device))
         self._manifest, self._folder, self._runs = manifest, folder, 0
-        library, used = read_library(manifest, manifest.tags), set(work.selection.images)
+        library, used = read_library(manifest, manifest.tags), set(opened.selection.images)
         inside = np.array([image in used and image in self.worker.store for image in library.catalog.hashes])
         self._catalog = replace(
             library.catalog,
             labelled=[labelled & inside for labelled in library.catalog.labelled],
             having={label: [i for i in images if inside[i]] for label, images in library.catalog.having.items()},
-            lacking={label: [i for i in images if inside[i]] for label, images in library.catalog.lacking.items()},
+            negatives={label: [i for i in images if inside[i]] for label, images in library.catalog.negatives.items()},
         )
         self._splitter = Splitter(self._catalog, library.relations)
 
-    def tasks(self, seed: int, **settings: Any) -> list[Task]:
+    def tasks(self, seed: int, **settings: Any) -> list[TagTask]:
         self._runs += 1
         return [self._task(tag.model_copy(update=_HELD_OUT | settings | {"seed": seed})) for tag in self._manifest.tags]
 
-    def _task(self, tag: Tag) -> Task:
+    def _task(self, tag: Tag) -> TagTask:
         train, validation, test = (
-            Scored(
+            LabelledImages(
                 [self._catalog.hashes[image] for image in (*yes, *no)],
                 np.repeat(np.array([1, 0], np.uint8), [len(yes), len(no)]),
                 np.zeros(0, np.float32),
             )
-            for yes, no in self._splitter.split(tag).sides
+            for yes, no in self._splitter.split(tag).splits
         )
-        if any(len(set(side.labels)) < 2 for side in (train, validation, test)):
+        if any(len(set(split.labels)) < 2 for split in (train, validation, test)):
             raise InputError(f'bench quality: "{tag.name}" has too few images to hold a quarter of them out.')
         folder = self._folder / f"quality-{self._runs}" / slug(tag.name)
-        sides = {"train": train, "validation": validation, "test": test}
-        return Task(
-            tag=tag, key="", base="", recipes=recipes_of(tag), start_files={}, folder=folder, whole=True, **sides
+        splits = {"train": train, "validation": validation, "test": test}
+        return TagTask(
+            tag=tag, key="", base="", recipes=recipes_of(tag), start_files={}, folder=folder, whole=True, **splits
         )
 
-    def train(self, tasks: list[Task]) -> Outcome:
-        began, packer = time.perf_counter(), self.worker.packer
-        for pack in packer.packs(tasks):
-            if failures := packer.train(pack, lambda _: True):
+    def train(self, tasks: list[TagTask]) -> Outcome:
+        began, trainer = time.perf_counter(), self.worker.trainer
+        for pack in trainer.packs(tasks):
+            if failures := trainer.train(pack, lambda _: True):
                 raise JtpDistError(f"bench quality: {failures}")
         seconds, results = time.perf_counter() - began, [Checkpoint.read(task.folder / RESULT) for task in tasks]
-        tests = {result.record.tag: result.side("test") for result in results}
+        tests = {result.record.tag: result.split("test") for result in results}
         return Outcome(
-            {name: metrics.average_precision(side.logits, side.labels) for name, side in tests.items()},
+            {name: metrics.average_precision(split.logits, split.labels) for name, split in tests.items()},
             seconds,
-            sum(r.record.epoch for r in results) / max(1, sum(r.course.history[-1].epoch for r in results)),
+            sum(r.record.epoch for r in results) / max(1, sum(r.candidate.history[-1].epoch for r in results)),
         )
 
-    def regress(self, tasks: list[Task]) -> Outcome:
+    def regress(self, tasks: list[TagTask]) -> Outcome:
         began, precisions = time.perf_counter(), {}
         for task in tasks:
-            train, test = (self._means(side.images) for side in (task.train, task.test))
+            train, test = (self._means(split.images) for split in (task.train, task.test))
             logits = _tuned_regression(train, torch.from_numpy(task.train.labels).double(), test)
             precisions[task.tag.name] = metrics.average_precision(logits.numpy(), task.test.labels)
         return Outcome(precisions, time.perf_counter() - began)
@@ -112,7 +112,7 @@ class Trial:
         return torch.stack([features.float().mean(0) for features in samples]).double()
 
 
-def quality(options: Options) -> Iterator[Result]:
+def quality(options: BenchOptions) -> Iterator[Result]:
     manifest = load_manifest(options.manifest)
     trial, seeds = Trial(manifest, options.device, options.folder), SEEDS[:1] if options.quick else SEEDS
     outcomes: dict[str, list[Outcome]] = {"default": [], "recipe": [], "regression": []}

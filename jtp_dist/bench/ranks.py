@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jtp_dist.bench.result import Options, Rate, Result
+from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import JtpDistError
 
 
-def ranks(options: Options) -> Iterator[Result]:
+def ranks(options: BenchOptions) -> Iterator[Result]:
     workspaces = {count: options.folder / f"ranks-{count}" for count in (1, 2)}
     (alone, first), (paired, second) = (_run(options, path, count) for count, path in workspaces.items())
     difference = max(abs(tag["loss"] - second["tags"][name]["loss"]) for name, tag in first["tags"].items())
@@ -37,7 +37,7 @@ def ranks(options: Options) -> Iterator[Result]:
     )
 
 
-def _run(options: Options, workspace: Path, count: int) -> tuple[float, dict[str, Any]]:
+def _run(options: BenchOptions, workspace: Path, count: int) -> tuple[float, dict[str, Any]]:
     """On `count` ranks, or with 0 in a plain process. Each rank is held to a core of its own, decoding included."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"] if count else []
     flags = [str(options.manifest), "--workspace", str(workspace), "--device", options.device, "--json"]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
-from jtp_dist.bench.result import Options, Rate, Result, type_name
+from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
 from jtp_dist.data.images import decoder
 from jtp_dist.data.sources import demo
 from jtp_dist.errors import JtpDistError
@@ -21,19 +21,19 @@ from jtp_dist.model.weights import Weights
 from jtp_dist.runtime.compute import choose_device, choose_dtype
 from jtp_dist.runtime.world import World
 from jtp_dist.stages import plan
-from jtp_dist.stages.opened_plan import Work
-from jtp_dist.workspace.plans import unpack
-from jtp_dist.workspace.releases import Release
+from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.workspace.plans import decode_numbers
+from jtp_dist.workspace.releases import StoredRelease
 
 _SEQLEN, _TRUNK_BATCH, _ROUNDS = 64, 4, 2
 _START = "random_0"  # Both sides start from this built-in tag, so they can be held to the same answer.
 
 
-def refresh(options: Options) -> Iterator[Result]:
+def refresh(options: BenchOptions) -> Iterator[Result]:
     return (result for base in options.bases for result in _measure(options, base))
 
 
-def _measure(options: Options, base_name: str) -> Iterator[Result]:
+def _measure(options: BenchOptions, base_name: str) -> Iterator[Result]:
     device, base = choose_device(options.device), workload.base(options, base_name)
     dtype, count = timing.fastest_type(device, options.quick), 100 if options.quick else 200
     exact = dtype == choose_dtype(device) == torch.float32
@@ -54,16 +54,21 @@ def _measure(options: Options, base_name: str) -> Iterator[Result]:
         for name in times:
             _draw(folder / "pictures", drawn, name)
             began = time.perf_counter()
-            work, report = run_job(manifest, plan.Options(force=True), World(), device=options.device)
-            ours, plain = time.perf_counter() - began, _OneTagAtATime(work, folder, device, dtype)
-            logits = {tag: plain.train(tag) for tag, planned in work.plan.tags.items() if planned.action == "train"}
+            opened, report = run_job(manifest, plan.PlanOptions(force=True), World(), device=options.device)
+            ours, plain = time.perf_counter() - began, _OneTagAtATime(opened, folder, device, dtype)
+            logits = {tag: plain.train(tag) for tag, planned in opened.plan.tags.items() if planned.action == "train"}
             times[name].append((ours, time.perf_counter() - began - ours))
-            for tag, head in Release.require(work.workspace).checkpoints().items():
+            for tag, head in StoredRelease.require(opened.workspace).checkpoints().items():
                 if tag in logits:
-                    _require_same(tag, torch.from_numpy(head.side("validation").logits), logits[tag].cpu(), exact)
+                    _require_same(tag, torch.from_numpy(head.split("validation").logits), logits[tag].cpu(), exact)
             assert report
-            drawn = [int(Path(path).stem) for path in work.selection.paths[: count // 100]]
-            uses = sum(len(unpack(side)) for sides in work.selection.splits.values() for pair in sides for side in pair)
+            drawn = [int(Path(path).stem) for path in opened.selection.paths[: count // 100]]
+            uses = sum(
+                len(decode_numbers(side))
+                for sides in opened.selection.splits.values()
+                for pair in sides
+                for side in pair
+            )
             facts[name] = {
                 "extracted": report.images.extracted,
                 "extracted_by_the_baseline": plain.extracted,
@@ -104,16 +109,16 @@ def _draw(folder: Path, numbers: list[int], night: str) -> None:
 class _OneTagAtATime:
     """It is given our splits, skips unchanged tags, and loads its weights once: all in the baseline's favour."""
 
-    def __init__(self, work: Work, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._work, self._folder, self._device, self._dtype, self.extracted = work, folder, device, dtype, 0
-        self._trunk = baselines.PlainTrunk(work.base, device, dtype)
-        self._pool = baselines.PlainPool(work.base, device, dtype)
+    def __init__(self, opened: OpenedPlan, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._opened, self._folder, self._device, self._dtype, self.extracted = opened, folder, device, dtype, 0
+        self._trunk = baselines.PlainTrunk(opened.base, device, dtype)
+        self._pool = baselines.PlainPool(opened.base, device, dtype)
 
     def train(self, name: str) -> Tensor:
         """The validation logits of the epoch with the lowest loss."""
-        work, tag = self._work, self._work.plan.tags[name].tag
-        (x, valid, targets), held_out = (self._load(name, *pair) for pair in work.selection.splits[name][:2])
-        start = Weights(work.base, self._device).built_in_heads()[work.base.labels.index(_START)].float()
+        opened, tag = self._opened, self._opened.plan.tags[name].tag
+        (x, valid, targets), held_out = (self._load(name, *pair) for pair in opened.selection.splits[name][:2])
+        start = Weights(opened.base, self._device).built_in_heads()[opened.base.labels.index(_START)].float()
         optimizer, task, epochs = baselines.PlainScheduleFree(start, tag), workload.task(self._folder, name, [], []), []
         for epoch in range(tag.max_epochs):
             order = task.generator(1, epoch).permutation(len(x))[: len(x) // tag.batch * tag.batch]
@@ -124,13 +129,13 @@ class _OneTagAtATime:
         return min(epochs, key=lambda logits: float(F.binary_cross_entropy_with_logits(logits, held_out[2])))
 
     def _load(self, name: str, positives: str, negatives: str) -> tuple[Tensor, Tensor, Tensor]:
-        work, yes, no = self._work, unpack(positives), unpack(negatives)
-        cache = {work.selection.images[i]: self._folder / name / work.selection.images[i] for i in yes + no}
+        opened, yes, no = self._opened, decode_numbers(positives), decode_numbers(negatives)
+        cache = {opened.selection.images[i]: self._folder / name / opened.selection.images[i] for i in yes + no}
         missing = [image for image, path in cache.items() if not path.exists()]
         (self._folder / name).mkdir(exist_ok=True)
-        preprocessing = work.plan.base.preprocessing(_SEQLEN)
+        preprocessing = opened.plan.base.preprocessing(_SEQLEN)
         for some in (missing[at : at + _TRUNK_BATCH] for at in range(0, len(missing), _TRUNK_BATCH)):
-            pixels = [decoder.decode(Path(work.paths[image]).read_bytes(), preprocessing) for image in some]
+            pixels = [decoder.decode(Path(opened.paths[image]).read_bytes(), preprocessing) for image in some]
             for image, features in zip(some, self._trunk(pixels, _SEQLEN), strict=True):
                 save_file({"x": features.bfloat16().cpu()}, cache[image])
         self.extracted += len(missing)

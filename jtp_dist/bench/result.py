@@ -10,11 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from jtp_dist.storage.documents import Value
+from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.version import VERSION
 
 
-class Rate(Value):
+class Rate(FrozenModel):
     """Work per second: the median of the rounds, and their slowest and fastest."""
 
     median: float
@@ -22,12 +22,12 @@ class Rate(Value):
     high: float
 
     @classmethod
-    def of(cls, work: float, seconds: Sequence[float]) -> "Rate":
-        rates = [work / each for each in seconds]
+    def of(cls, opened: float, seconds: Sequence[float]) -> "Rate":
+        rates = [opened / each for each in seconds]
         return cls(median=statistics.median(rates), low=min(rates), high=max(rates))
 
 
-class Result(Value):
+class Result(FrozenModel):
     name: str
     base: str | None = None
     ratio: float | None = None
@@ -46,7 +46,7 @@ class Result(Value):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class BenchOptions:
     device: str  # As --device gives it.
     bases: tuple[str, ...]
     quick: bool  # Tiny sizes, whose timings mean nothing.

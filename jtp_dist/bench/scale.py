@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jtp_dist.bench.result import Options, Rate, Result, peak_host_memory
+from jtp_dist.bench.result import BenchOptions, Rate, Result, peak_host_memory
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.stages import plan as planning
 from jtp_dist.stages.balance import extraction_costs, patch_counts
-from jtp_dist.workspace.plans import unpack
+from jtp_dist.workspace.plans import decode_numbers
 
 _SHAPES = ((60, 60), (100, 100), (133, 133), (280, 197), (438, 438), (744, 1052))
 _ROUNDS = 3
 _RANKS = (8, 64, 512)
 
 
-def plan(options: Options) -> Iterator[Result]:
+def plan(options: BenchOptions) -> Iterator[Result]:
     images, tags = _sizes(options)
     libraries = {
         "table": _library(options, images, tags, "table"),
@@ -48,16 +48,16 @@ def plan(options: Options) -> Iterator[Result]:
     )
 
 
-def balance(options: Options) -> Iterator[Result]:
+def balance(options: BenchOptions) -> Iterator[Result]:
     """The largest part's cost over the mean, and for training the least that the largest tag allows."""
     images, tags = _sizes(options)
     manifest, extra = load_manifest(_library(options, images, tags, "table")), dict[str, float]()
     for ranks in _RANKS:
-        work = planning.plan(manifest, ranks, planning.Options(force=True))
-        shapes = [_SHAPES[int(Path(path).stem) % len(_SHAPES)] for path in work.selection.paths]
-        costs = extraction_costs(patch_counts(shapes, work.plan.max_seqlen), work.base.sizes.width)
-        extracting = np.array([costs[unpack(part)].sum() for part in work.plan.extract])
-        by_part = [[planned.cost for planned in work.plan.tags_of(part)] for part in range(ranks)]
+        opened = planning.plan(manifest, ranks, planning.PlanOptions(force=True))
+        shapes = [_SHAPES[int(Path(path).stem) % len(_SHAPES)] for path in opened.selection.paths]
+        costs = extraction_costs(patch_counts(shapes, opened.plan.max_seqlen), opened.base.sizes.width)
+        extracting = np.array([costs[decode_numbers(part)].sum() for part in opened.plan.extract])
+        by_part = [[planned.cost for planned in opened.plan.tags_of(part)] for part in range(ranks)]
         training, each = np.array([sum(part) for part in by_part]), [cost for part in by_part for cost in part]
         extra |= {
             f"extract_at_{ranks}": float(extracting.max() / extracting.mean()),
@@ -68,11 +68,11 @@ def balance(options: Options) -> Iterator[Result]:
     yield options.result("balance", sizes={"images": images, "tags": tags}, extra=extra)
 
 
-def _sizes(options: Options) -> tuple[int, int]:
+def _sizes(options: BenchOptions) -> tuple[int, int]:
     return (600, 20) if options.quick else (100_000, 1000)
 
 
-def _library(options: Options, images: int, tags: int, kind: str) -> Path:
+def _library(options: BenchOptions, images: int, tags: int, kind: str) -> Path:
     """A manifest over small distinct files. Its tags have from 0.1% to 10% of the images, spread evenly in ratio."""
     folder, names = options.folder / f"library-{images}", [f"tag_{number}" for number in range(_sizes(options)[1])]
     if not folder.exists():
@@ -111,5 +111,5 @@ def _plan_afresh(manifest: Path) -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    planning.plan(load_manifest(sys.argv[1]), 8, planning.Options())
+    planning.plan(load_manifest(sys.argv[1]), 8, planning.PlanOptions())
     print(peak_host_memory())

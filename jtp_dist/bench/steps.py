@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
-from jtp_dist.bench.result import Options, Rate, Result, type_name
-from jtp_dist.features.store import Store
+from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.base import JTP3, Base
 from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
 from jtp_dist.training import optim
-from jtp_dist.training.frozen import Kit
-from jtp_dist.training.loader import Features
+from jtp_dist.training.frozen import FrozenWeights
+from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.step import Stepper
 
 BATCH = 16
@@ -24,29 +24,29 @@ _IMAGES = 128  # Far more than a cache holds, and enough that the tags of a pack
 _HEAD_STEPS = 16  # In a round, so that it lasts about as long as one step of the baseline.
 
 
-def step(options: Options) -> Iterator[Result]:
+def step(options: BenchOptions) -> Iterator[Result]:
     return (_measure(options, "step", base, tags=1, candidates=1) for base in options.bases)
 
 
-def pack(options: Options) -> Iterator[Result]:
+def pack(options: BenchOptions) -> Iterator[Result]:
     return (_measure(options, "pack", base, tags=8, candidates=1) for base in options.bases)
 
 
-def candidates(options: Options) -> Iterator[Result]:
+def candidates(options: BenchOptions) -> Iterator[Result]:
     return (_measure(options, "candidates", base, tags=1, candidates=4) for base in options.bases)
 
 
 class Steps:
     """The trainer's steps with nothing around them: features are resident, and nothing is validated or saved."""
 
-    def __init__(self, kit: Kit, store: Store, tags: int, candidates: int) -> None:
+    def __init__(self, frozen: FrozenWeights, store: FeatureStore, tags: int, candidates: int) -> None:
         patches = {image: store.slot(image).patches for image in workload.image_names(_IMAGES)}
-        budget = 2 * sum(patches.values()) * kit.layout.patch_bytes
-        self.features = Features(store.read, patches, kit.layout, budget, tags * BATCH)
-        self._stepper, self._device = Stepper(kit.pool, self.features), kit.layout.device
-        heads = torch.randn(tags * candidates, *kit.pool.base.head_shape, generator=torch.Generator().manual_seed(0))
+        budget = 2 * sum(patches.values()) * frozen.layout.patch_bytes
+        self.features = FeatureLoader(store.read, patches, frozen.layout, budget, tags * BATCH)
+        self._stepper, self._device = Stepper(frozen.pool, self.features), frozen.layout.device
+        heads = torch.randn(tags * candidates, *frozen.pool.base.head_shape, generator=torch.Generator().manual_seed(0))
         heads[:, 1:] /= heads.shape[2] ** 0.5
-        self.state = optim.begin(heads.to(self._device), kit.layout.dtype)
+        self.state = optim.begin(heads.to(self._device), frozen.layout.dtype)
         self.recipes = [Recipe(lr=1e-4 * (1 + number % candidates)) for number in range(len(heads))]
         # One positive in three. With half, the gradients of such similar images would cancel, leaving the rounding.
         self.targets = (torch.arange(BATCH, device=self._device) % 3 == 2).float().repeat(1, tags, 1)
@@ -63,13 +63,13 @@ class Steps:
             self._done += sum(1 for _ in self._stepper.run(self.state, inputs))
 
 
-def _measure(options: Options, name: str, base_name: str, tags: int, candidates: int) -> Result:
+def _measure(options: BenchOptions, name: str, base_name: str, tags: int, candidates: int) -> Result:
     device, base = choose_device(options.device), workload.base(options, base_name)
     dtype, plain_dtype = choose_dtype(device), timing.fastest_type(device, options.quick)
     patches, heads = 32 if options.quick else 1024, tags * candidates
     folder = options.folder / f"steps-{base_name}"
-    store = Store(folder) if folder.exists() else workload.store(folder, base, [patches] * _IMAGES)
-    steps = Steps(Kit(base, device, dtype, patches, "auto"), store, tags, candidates)
+    store = FeatureStore(folder) if folder.exists() else workload.store(folder, base, [patches] * _IMAGES)
+    steps = Steps(FrozenWeights(base, device, dtype, patches, "auto"), store, tags, candidates)
 
     # The baseline steps the last head, on a batch that is ready for it.
     plain = baselines.PlainPool(base, device, plain_dtype)
@@ -87,7 +87,7 @@ def _measure(options: Options, name: str, base_name: str, tags: int, candidates:
     _require_same_gradient(plain_step(), exact, plain_dtype)
     steps.take(1)
     # Schedule-free AdamW has no momentum, so that slot holds the gradient.
-    difference = _require_same_gradient(steps.state.weights[-1, optim.MOMENTUM], exact, dtype)
+    difference = _require_same_gradient(steps.state.weights[-1, optim.EXP_AVG], exact, dtype)
 
     count, limit = _HEAD_STEPS // heads, timing.Limit(device, dtype, options.quick)
     works = [plain_step, lambda: steps.take(count), limit.sample]
@@ -125,5 +125,5 @@ def _work(base: Base, patches: int, tags: int, candidates: int) -> tuple[int, in
     matrices = [(projection, heads), (projection, rows), (2 * down, rows), (down, heads * (base.head_shape[0] - 1))]
     if rounds == 2:
         matrices.append((3 * down + 2 * sizes.pooled**2 + 2 * projection, rows))
-    products = rounds * 2 * features * candidates * sizes.heads + sum(size * met for size, met in matrices)
+    products = rounds * 2 * features * candidates * sizes.attention_heads + sum(size * met for size, met in matrices)
     return 4 * products, 2 * (rounds * features + sum(size for size, _ in matrices))

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from jtp_dist.bench.result import Options, Rate, Result
+from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import InputError
 
 # Each function takes the Options and yields Results.
@@ -40,7 +40,7 @@ def run(
         if unknown := [name for name in asked if name not in known]:
             raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
     with tempfile.TemporaryDirectory(prefix="jtp-dist-bench-") as folder:
-        options = Options(
+        options = BenchOptions(
             device=device, bases=tuple(bases or BASES), quick=quick, folder=Path(folder), manifest=manifest
         )
         return [result for name in names or USUAL for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from jtp_dist.bench.result import Options
+from jtp_dist.bench.result import BenchOptions
 from jtp_dist.features.shards import Sample, ShardWriter
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.base import EPS, HYDRA35, JTP3, Base, Sizes
 from jtp_dist.model.synthetic import DEMO, random_base
 from jtp_dist.model.weights import Weights
-from jtp_dist.training.run import Task
-from jtp_dist.workspace.checkpoints import Scored
+from jtp_dist.training.run import TagTask
+from jtp_dist.workspace.checkpoints import LabelledImages
 
 # The trunk's 27 blocks are all alike, and built-in tags take no part in a step.
-_PUBLISHED = Sizes(width=1152, blocks=3, mlp=4304, heads=32, head_size=64, hidden=6144, tags=4)
+_PUBLISHED = Sizes(width=1152, blocks=3, mlp=4304, attention_heads=32, head_size=64, hidden=6144, tags=4)
 _BASES = {"jtp3": (JTP3, _PUBLISHED), "hydra35": (HYDRA35, replace(_PUBLISHED, hidden=5120))}
 _DISTINCT_PATCHES = 4096
 
 
-def base(options: Options, name: str) -> Base:
+def base(options: BenchOptions, name: str) -> Base:
     path = options.folder / f"{name}.safetensors"
     if not path.exists():
         architecture, sizes = _BASES[name]
@@ -36,7 +36,7 @@ def image_names(count: int) -> list[str]:
     return [f"{number:032x}" for number in range(count)]
 
 
-def store(folder: Path, base: Base, lengths: Sequence[int]) -> Store:
+def store(folder: Path, base: Base, lengths: Sequence[int]) -> FeatureStore:
     """Shards of images of these lengths, under `image_names`.
 
     Patches are drawn from one set, since a true key scale for each would take longer than the benchmark.
@@ -51,7 +51,7 @@ def store(folder: Path, base: Base, lengths: Sequence[int]) -> Store:
         for image, length in zip(image_names(len(lengths)), lengths, strict=True):
             rows = torch.randint(len(x), (length,), generator=generator)
             writer.add(image, Sample(x[rows].view(torch.uint16).numpy(), scale[rows].numpy()), blank=False)
-    return Store(folder)
+    return FeatureStore(folder)
 
 
 def task(
@@ -61,24 +61,24 @@ def task(
     validation: Sequence[str],
     candidates: Sequence[dict[str, Any]] = ({},),
     **settings: Any,
-) -> Task:
+) -> TagTask:
     """A tag of which every second image is positive. Each candidate overrides some of `settings`."""
 
-    def side(images: Sequence[str]) -> Scored:
-        return Scored(list(images), np.arange(len(images), dtype=np.uint8) % 2, np.zeros(0, np.float32))
+    def split(images: Sequence[str]) -> LabelledImages:
+        return LabelledImages(list(images), np.arange(len(images), dtype=np.uint8) % 2, np.zeros(0, np.float32))
 
     tag = Tag(name=name, **settings)
     written = tag.model_dump(include=set(Recipe.model_fields))
     (folder / name).mkdir(parents=True, exist_ok=True)
-    return Task(
+    return TagTask(
         tag=tag,
         key=name,
         base="random",
         recipes=[Recipe(**written | changes) for changes in candidates],
         start_files={},
         folder=folder / name,
-        train=side(train),
-        validation=side(validation),
-        test=side([]),
+        train=split(train),
+        validation=split(validation),
+        test=split([]),
         whole=True,
     )

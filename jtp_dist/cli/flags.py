@@ -9,7 +9,7 @@ from typing import Any
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.stages.plan import Options
+from jtp_dist.stages.plan import PlanOptions
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,10 @@ def manifest(args: argparse.Namespace) -> Manifest:
     return load_manifest(args.manifest, args.set, args.workspace)
 
 
-def options(args: argparse.Namespace) -> Options:
-    return Options(tags=args.tags, force=args.force, rebuild_cache=args.rebuild_cache, allow_shrink=args.allow_shrink)
+def options(args: argparse.Namespace) -> PlanOptions:
+    return PlanOptions(
+        tags=args.tags, force=args.force, rebuild_cache=args.rebuild_cache, allow_shrink=args.allow_shrink
+    )
 
 
 def part(args: argparse.Namespace) -> int:

@@ -5,54 +5,54 @@ from typing import Any
 
 from jtp_dist.cli import output
 from jtp_dist.stages.gather import count_images
-from jtp_dist.stages.opened_plan import Work
+from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import Counts, Stage, unpack
+from jtp_dist.workspace.plans import Counts, Stage, decode_numbers
 from jtp_dist.workspace.report import Images, Report
 
 _MOST_LISTED = 20
 
 
-def plan_document(work: Work) -> dict[str, Any]:
-    plan, shown = work.plan, {"action", "why", "part", "train", "validation", "test", "warnings"}
+def plan_document(opened: OpenedPlan) -> dict[str, Any]:
+    plan, shown = opened.plan, {"action", "why", "part", "train", "validation", "test", "warnings"}
     return {
-        "plan": work.folder.id,
+        "plan": opened.folder.id,
         "parts": plan.parts,
         "images": {
             "total": plan.total,
             "cached": plan.cached,
             "rejected": plan.rejected,
-            "to_extract": sum(len(unpack(images)) for images in plan.extract),
-            "skipped": work.planning.skipped,
+            "to_extract": sum(len(decode_numbers(images)) for images in plan.extract),
+            "skipped": opened.planning.skipped,
         },
         "disk_bytes": plan.disk_bytes,
-        "warnings": work.planning.warnings + [f"{n}: {w}" for n, tag in plan.tags.items() for w in tag.warnings],
+        "warnings": opened.planning.warnings + [f"{n}: {w}" for n, tag in plan.tags.items() for w in tag.warnings],
         "tags": {name: planned.model_dump(include=shown) for name, planned in plan.tags.items()},
     }
 
 
-def show_plan(work: Work, as_json: bool) -> None:
-    document = plan_document(work)
+def show_plan(opened: OpenedPlan, as_json: bool) -> None:
+    document = plan_document(opened)
     if as_json:
         output.document(document)
         return
-    tags, images = work.plan.tags, document["images"]
+    tags, images = opened.plan.tags, document["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part, t.why or "") for n, t in tags.items()]
     print(output.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
-        f"{images['to_extract']} to extract, which need {output.size(work.plan.disk_bytes)}."
+        f"{images['to_extract']} to extract, which need {output.size(opened.plan.disk_bytes)}."
         + _skipped(images["skipped"])
     )
-    print(f"Plan {work.folder.id}, in {work.plan.parts} part{'s' * (work.plan.parts != 1)}.")
+    print(f"Plan {opened.folder.id}, in {opened.plan.parts} part{'s' * (opened.plan.parts != 1)}.")
 
 
-def show_part(work: Work, stage: Stage, part: int, as_json: bool) -> int:
+def show_part(opened: OpenedPlan, stage: Stage, part: int, as_json: bool) -> int:
     """Returns the exit status."""
-    record = work.folder.record(stage, part)
+    record = opened.folder.record(stage, part)
     if as_json:
-        facts = {"plan": work.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
+        facts = {"plan": opened.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
         output.document(facts | record.model_dump(include={"seconds", "trained", "failures", "warnings"}))
     else:
         section("Failed", [f"{name}: {reason}" for name, reason in record.failures.items()])
@@ -60,10 +60,10 @@ def show_part(work: Work, stage: Stage, part: int, as_json: bool) -> int:
     return int(bool(record.failures))
 
 
-def show_extraction(work: Work, as_json: bool) -> None:
-    images = count_images(work, [work.folder.record("extract", part) for part in range(work.plan.parts)])
+def show_extraction(opened: OpenedPlan, as_json: bool) -> None:
+    images = count_images(opened, [opened.folder.record("extract", part) for part in range(opened.plan.parts)])
     if as_json:
-        output.document({"plan": work.folder.id, "images": images.model_dump()})
+        output.document({"plan": opened.folder.id, "images": images.model_dump()})
     else:
         _show_images(images)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jtp_dist.data.hashes import Known
+from jtp_dist.data.hashes import HashedFile
 from jtp_dist.data.listing import Listing
 from jtp_dist.data.relations import Relations
 
@@ -22,7 +22,7 @@ class Catalog:
     labelled: list[np.ndarray] = field(default_factory=list)  # By source: the images that it can give as negatives.
     vocabularies: list[set[str]] = field(default_factory=list)  # By source.
     having: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    lacking: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # By `negative` folders.
+    negatives: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # By `negative` folders.
 
     def mask(self, by_label: dict[str, list[int]], labels: Iterable[str]) -> np.ndarray:
         found = np.zeros(len(self.hashes), bool)
@@ -32,7 +32,7 @@ class Catalog:
 
 
 def build_catalog(
-    listings: Sequence[Listing], known: Sequence[dict[str, Known]], relations: Relations, wanted: Collection[str]
+    listings: Sequence[Listing], known: Sequence[dict[str, HashedFile]], relations: Relations, wanted: Collection[str]
 ) -> Catalog:
     """Only the `wanted` labels keep their lists of images."""
     first: dict[str, tuple[tuple[int, str], tuple[int, int]]] = {}
@@ -59,7 +59,7 @@ def build_catalog(
                 for label in labels & wanted:
                     catalog.having[label].append(image)
             for label in entry.negative_for:
-                catalog.lacking[relations.canonical(label)].append(image)
+                catalog.negatives[relations.canonical(label)].append(image)
         catalog.labelled.append(labelled)
         catalog.vocabularies.append(vocabulary)
     _join_families(catalog.groups, posts)

@@ -9,13 +9,13 @@ from jtp_dist.data.images import decoder
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.runtime import machine, progress, stop
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Stored, digest
+from jtp_dist.storage.documents import Document, digest
 
 _DIGITS = 32
 _CHUNK = 256
 
 
-class Known(NamedTuple):
+class HashedFile(NamedTuple):
     size: int
     mtime_ns: int
     hash: str
@@ -23,11 +23,11 @@ class Known(NamedTuple):
     width: int
 
 
-class Remembered(Stored):
-    files: dict[str, Known]  # By path within one source.
+class HashIndex(Document):
+    files: dict[str, HashedFile]  # By path within one source.
 
 
-class Doubt(Stored):
+class RehashMarker(Document):
     """A part found other bytes than this hash promised, so the next plan reads its files again."""
 
 
@@ -46,24 +46,28 @@ def hash_file(path: Path) -> str:
 class Hashes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._doubts = {Path(name).stem: folder / "doubts" / name for name in files.names_in(folder / "doubts")}
+        self._rehash_markers = {Path(name).stem: folder / "doubts" / name for name in files.names_in(folder / "doubts")}
 
-    def doubt(self, image: str) -> None:
-        Doubt().write(self._folder / "doubts" / f"{image}.json")
+    def mark_for_rehash(self, image: str) -> None:
+        RehashMarker().write(self._folder / "doubts" / f"{image}.json")
 
-    def settle_doubts(self) -> None:
-        for path in self._doubts.values():
+    def clear_rehash_markers(self) -> None:
+        for path in self._rehash_markers.values():
             path.unlink(missing_ok=True)
 
-    def of(self, listing: Listing, kind: str) -> dict[str, Known]:
+    def of(self, listing: Listing, kind: str) -> dict[str, HashedFile]:
         """By path. A file that is gone or closed to us is left out, with a warning."""
         path = self._folder / f"{digest(kind, listing.root)}.json"
-        stored = Remembered.read_if_whole(path)
+        stored = HashIndex.read_if_intact(path)
         before = stored.files if stored else {}
         known, new = {}, []
         for entry in listing.entries:
             old = before.get(entry.path)
-            if old and (old.size, old.mtime_ns) == (entry.size, entry.mtime_ns) and old.hash not in self._doubts:
+            if (
+                old
+                and (old.size, old.mtime_ns) == (entry.size, entry.mtime_ns)
+                and old.hash not in self._rehash_markers
+            ):
                 known[entry.path] = old
             else:
                 new.append(entry)
@@ -74,20 +78,20 @@ class Hashes:
                     stop.check()
                     chunk = new[at : at + _CHUNK]
                     for entry, found in zip(chunk, threads.map(lambda e: _read(listing, e), chunk), strict=True):
-                        if isinstance(found, Known):
+                        if isinstance(found, HashedFile):
                             known[entry.path] = found
                         else:
                             listing.warnings.append(f"{listing.root / entry.path} is left out: {found.strerror}")
                     progress.advance("files hashed", len(chunk))
         finally:  # Also after a signal: hashing a library can take hours.
             if known != before:
-                Remembered.model_construct(files=known).write(path)
+                HashIndex.model_construct(files=known).write(path)
         return known
 
 
-def _read(listing: Listing, entry: Entry) -> Known | OSError:
+def _read(listing: Listing, entry: Entry) -> HashedFile | OSError:
     path = listing.root / entry.path
     try:
-        return Known(entry.size, entry.mtime_ns, hash_file(path), *decoder.measure(path))
+        return HashedFile(entry.size, entry.mtime_ns, hash_file(path), *decoder.measure(path))
     except (FileNotFoundError, PermissionError) as error:
         return error

@@ -11,13 +11,13 @@ from jtp_dist.data.labels import folder_label, nearest, normalise
 from jtp_dist.data.relations import Relations
 from jtp_dist.manifest.settings import Tag
 
-SIDES = ("train", "validation", "test")
+SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 
 
 @dataclass(frozen=True)
-class Split:
-    sides: list[tuple[np.ndarray, np.ndarray]]  # Positives and negatives of each of SIDES, as sorted image numbers.
+class TagSplits:
+    splits: list[tuple[np.ndarray, np.ndarray]]  # Positives and negatives of each of SIDES, as sorted image numbers.
     digest: str
     prevalence: float | None  # The tag's share of the labelled library. Folders alone do not tell it.
     capped: bool  # Whether max_positives left some out.
@@ -26,7 +26,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Labels:
+class TagLabels:
     """What the sources say of one tag, as masks over the catalog."""
 
     positive: np.ndarray
@@ -47,12 +47,12 @@ def own_labels(tag: Tag, relations: Relations) -> set[str]:
     return {relations.canonical(normalise(tag.name)), folder_label(tag.name)}
 
 
-def label(tag: Tag, catalog: Catalog, relations: Relations) -> Labels:
+def label(tag: Tag, catalog: Catalog, relations: Relations) -> TagLabels:
     names, ignored, hard = labels_used(tag, relations)
     warnings = []
     kept = ~catalog.mask(catalog.having, ignored)
     positive = catalog.mask(catalog.having, names) & kept
-    given = catalog.mask(catalog.lacking, names | own_labels(tag, relations)) & kept
+    given = catalog.mask(catalog.negatives, names | own_labels(tag, relations)) & kept
     if (both := positive & given).any():
         warnings.append(
             f"{both.sum()} images are both positive and negative, and are left out: "
@@ -67,7 +67,7 @@ def label(tag: Tag, catalog: Catalog, relations: Relations) -> Labels:
         if drawable.any():
             warnings.append("its negatives come from sources that never use the tag, so some may show it")
     warnings += [f'no image has the label "{name}"' for name in sorted(ignored | hard) if name not in catalog.having]
-    return Labels(positive & ~both, given & ~both, drawable, catalog.mask(catalog.having, hard), warnings)
+    return TagLabels(positive & ~both, given & ~both, drawable, catalog.mask(catalog.having, hard), warnings)
 
 
 def _mix(values: np.ndarray, salt: int) -> np.ndarray:
@@ -86,29 +86,29 @@ class Splitter:
         self._bits = np.frombuffer(bytes.fromhex("".join(catalog.hashes)), "<u8").reshape(-1, 2)
         self._seed: int | None = None
 
-    def split(self, tag: Tag) -> Split:
+    def split(self, tag: Tag) -> TagSplits:
         self._use_seed(tag.seed)
         labels = label(tag, self._catalog, self._relations)
         negative = labels.given | labels.drawable
-        side = self._sides(tag, labels.positive, negative)
-        positives = list(self._in_order(labels.positive, side))
+        split = self._assign_splits(tag, labels.positive, negative)
+        positives = list(self._in_order(labels.positive, split))
         positives = _cap(tag, positives)
-        drawn = list(self._in_order(labels.drawable, side))
-        sides = []
-        for number, given in enumerate(self._in_order(labels.given, side)):
+        drawn = list(self._in_order(labels.drawable, split))
+        splits = []
+        for number, given in enumerate(self._in_order(labels.given, split)):
             ratio = (number == TEST and tag.test_negatives_per_positive) or tag.negatives_per_positive
             count = max(round(ratio * len(positives[number])), tag.validation_samples * (number == VALIDATION))
             pool = drawn[number]
             if tag.hard_negatives:
                 pool = pool[np.argsort(~labels.hard[pool], kind="stable")]
             chosen = np.concatenate([given, pool[: max(0, count - len(given))]])
-            sides.append((np.sort(positives[number]), np.sort(chosen)))
+            splits.append((np.sort(positives[number]), np.sort(chosen)))
         digest = hashlib.sha256()
-        for images in (images for pair in sides for images in pair):
+        for images in (images for pair in splits for images in pair):
             digest.update(len(images).to_bytes(8, "little") + self._bits[images].tobytes())
         found = int(np.count_nonzero(labels.positive))
-        return Split(
-            sides=sides,
+        return TagSplits(
+            splits=splits,
             digest=digest.hexdigest()[:16],
             prevalence=found / (found + int(np.count_nonzero(negative))) if labels.drawable.any() else None,
             capped=sum(map(len, positives)) < found,
@@ -123,25 +123,25 @@ class Splitter:
             self._by_place = np.argsort(self._place, kind="stable")
             self._by_draw = np.argsort(_mix(self._bits[:, 1], 2 * seed + 2), kind="stable")
 
-    def _sides(self, tag: Tag, *classes: np.ndarray) -> np.ndarray:
+    def _assign_splits(self, tag: Tag, *classes: np.ndarray) -> np.ndarray:
         """Low places validate and high ones test. More images can only lower the place up to which a class tops up."""
         place, groups = self._place, self._catalog.groups
-        side = np.zeros(len(place), np.int8)
-        side[self._by_place[: np.searchsorted(place, tag.validation_fraction, sorter=self._by_place)]] = VALIDATION
+        split = np.zeros(len(place), np.int8)
+        split[self._by_place[: np.searchsorted(place, tag.validation_fraction, sorter=self._by_place)]] = VALIDATION
         tested = np.searchsorted(place, 1 - tag.test_fraction, sorter=self._by_place)
-        side[self._by_place[tested:]] = TEST
+        split[self._by_place[tested:]] = TEST
         topped_up = np.zeros(len(place), bool)
         for members in classes:
             lowest = self._by_place[np.flatnonzero(members.take(self._by_place[:tested]))[: tag.validation_samples]]
             topped_up[groups[lowest]] = True
-        side[topped_up.take(groups)] = VALIDATION
-        return side
+        split[topped_up.take(groups)] = VALIDATION
+        return split
 
-    def _in_order(self, mask: np.ndarray, side: np.ndarray) -> Iterator[np.ndarray]:
+    def _in_order(self, mask: np.ndarray, split: np.ndarray) -> Iterator[np.ndarray]:
         """The masked images of each side, in the order in which they are drawn."""
         images = self._by_draw.compress(mask.take(self._by_draw)) if mask.any() else self._by_draw[:0]
-        sides = side.take(images)
-        return (images.compress(sides == number) for number in range(len(SIDES)))
+        splits = split.take(images)
+        return (images.compress(splits == number) for number in range(len(SPLITS)))
 
 
 def _cap(tag: Tag, positives: list[np.ndarray]) -> list[np.ndarray]:

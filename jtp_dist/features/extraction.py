@@ -31,7 +31,7 @@ R = TypeVar("R")
 BATCH_PATCHES = {"cpu": 2048, "cuda": 32768}
 
 
-class Lacking(Exception):
+class Unavailable(Exception):
     """The file is not what was planned: changed, gone or unreadable. That says nothing of the image itself."""
 
 
@@ -45,9 +45,9 @@ class ImageFile:
             decoder.check_file_size(files.retried(self.path.stat, self.path).st_size)
             content = files.read_bytes(self.path)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-            raise Lacking(f"could not be read ({error.strerror})") from None
+            raise Unavailable(f"could not be read ({error.strerror})") from None
         if self.hash and hash_bytes(content) != self.hash:
-            raise Lacking("has changed since it was planned")
+            raise Unavailable("has changed since it was planned")
         return content
 
 
@@ -62,7 +62,7 @@ class Decoded:
         return self.pixels.size // (3 * PATCH * PATCH)
 
 
-def ahead(work: Callable[[T], R], items: Iterable[T], workers: int, depth: int) -> Iterator[R]:
+def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int, depth: int) -> Iterator[R]:
     """`map` in threads, in order, at most `depth` items ahead of the consumer."""
     if workers == 0:
         yield from map(work, items)
@@ -88,12 +88,12 @@ class Extractor:
         self._most_images = batch or self._most_patches
 
     def features(
-        self, wanted: Iterable[ImageFile], failed: Callable[[ImageFile, Rejected | Lacking], None]
+        self, wanted: Iterable[ImageFile], failed: Callable[[ImageFile, Rejected | Unavailable], None]
     ) -> Iterator[tuple[list[Decoded], Tensor, Tensor]]:
         """Batches of images, with their bf16 features and key scales end to end, on the device."""
         batch: list[Decoded] = []
         depth = 2 * (self._workers + self._most_patches // self._preprocessing.max_seqlen)
-        for file, decoded in ahead(self._decode, wanted, self._workers, depth):
+        for file, decoded in prefetch(self._decode, wanted, self._workers, depth):
             stop.check()
             if not isinstance(decoded, Decoded):
                 failed(file, decoded)
@@ -110,7 +110,7 @@ class Extractor:
         self,
         wanted: Iterable[ImageFile],
         writer: ShardWriter,
-        failed: Callable[[ImageFile, Rejected | Lacking], None],
+        failed: Callable[[ImageFile, Rejected | Unavailable], None],
         done: Callable[[int], None],
     ) -> None:
         def store(batch: list[Decoded], features: Tensor, key_scale: Tensor, copied: torch.cuda.Event | None) -> None:
@@ -131,16 +131,16 @@ class Extractor:
             (batch, features.to("cpu", non_blocking=True), scale.to("cpu", non_blocking=True), self._mark())
             for batch, features, scale in self.features(wanted, failed)
         )
-        for _ in ahead(lambda copy: store(*copy), copies, workers=1, depth=2):
+        for _ in prefetch(lambda copy: store(*copy), copies, workers=1, depth=2):
             pass
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._trunk.device.type == "cuda" else None
 
-    def _decode(self, file: ImageFile) -> tuple[ImageFile, Decoded | Rejected | Lacking]:
+    def _decode(self, file: ImageFile) -> tuple[ImageFile, Decoded | Rejected | Unavailable]:
         try:
             pixels = decoder.decode(file.read(), self._preprocessing)
-        except (Rejected, Lacking) as error:
+        except (Rejected, Unavailable) as error:
             return file, error
         return file, Decoded(file, pixels, decoder.is_blank(pixels))
 

@@ -15,7 +15,7 @@ import xxhash
 
 from jtp_dist.errors import Damaged
 from jtp_dist.storage import files, tensorfile
-from jtp_dist.storage.documents import Stored, canonical, refuse_newer
+from jtp_dist.storage.documents import Document, canonical, refuse_newer
 
 TAR, INDEX = "shard.tar", "index.json"
 SAMPLE_FORMAT = 1
@@ -39,7 +39,7 @@ class Slot(NamedTuple):
     blank: bool
 
 
-class Index(Stored):
+class Index(Document):
     images: dict[str, Slot]
 
 

@@ -10,17 +10,17 @@ from jtp_dist.features import shards
 from jtp_dist.features.shards import INDEX, TAR, Index, Sample, Slot
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Stored
+from jtp_dist.storage.documents import Document
 
 log = logging.getLogger(__name__)
 
 
-class Rejection(Stored):
+class Rejection(Document):
     decoder: str
     reason: str
 
 
-class Store:
+class FeatureStore:
     """A view of the cache as it was at the last `refresh`. Any number of processes may read and add to it."""
 
     def __init__(self, folder: Path, ignored: Collection[str] = ()) -> None:
@@ -53,7 +53,7 @@ class Store:
             self._places.update((image, (name, slot)) for image, slot in index.images.items())
         rejected = self.folder / "rejected"
         rejections = {Path(name).stem: rejected / name for name in files.names_in(rejected)}
-        found = {image: Rejection.read_if_whole(path) for image, path in rejections.items() if image not in self}
+        found = {image: Rejection.read_if_intact(path) for image, path in rejections.items() if image not in self}
         self.rejected = {image: r.reason for image, r in found.items() if r and r.decoder == decoder_version()}
 
     def reject(self, image: str, reason: str) -> None:
@@ -71,7 +71,7 @@ class Store:
         unchecked = list(images)
         while unchecked:
             self.refresh()
-            damaged = [image for image in unchecked if image in self and not self._is_whole(image)]
+            damaged = [image for image in unchecked if image in self and not self._is_intact(image)]
             for name in {self.shard_of(image) for image in damaged}:
                 lost = {image for image in damaged if self.shard_of(image) == name}
                 whole = {image: slot for image, slot in self._indexes.pop(name).images.items() if image not in lost}
@@ -79,7 +79,7 @@ class Store:
                     Index(images=whole).write(self.folder / name / INDEX)
             unchecked = damaged  # Another shard may hold a second copy.
 
-    def _is_whole(self, image: str) -> bool:
+    def _is_intact(self, image: str) -> bool:
         stop.check()
         try:
             self.read(image)
@@ -98,7 +98,7 @@ class Store:
         folder = self.folder / name
         try:
             size = files.retried((folder / TAR).stat, folder / TAR).st_size
-            stored = self._indexes.get(name) or Index.read_if_whole(folder / INDEX)
+            stored = self._indexes.get(name) or Index.read_if_intact(folder / INDEX)
             if stored is None:
                 log.warning("%s is lost; rebuilding it from the shard", folder / INDEX)
             index = stored or shards.build_index(folder)

@@ -9,19 +9,19 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.inference.published import Published
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.release import figures
 from jtp_dist.runtime import progress
-from jtp_dist.storage.documents import Value
-from jtp_dist.workspace.checkpoints import Scored
+from jtp_dist.storage.documents import FrozenModel
+from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.plans import Counts
-from jtp_dist.workspace.report import BadImage, Figures
+from jtp_dist.workspace.report import BadImage, Metrics
 
 SEQLENS = range(64, 2049)  # What the clients allow.
 
 
-class AtSeqlen(Figures):
+class AtSeqlen(Metrics):
     """The figures are at the published threshold. They are None if the images of a class are all gone."""
 
     validation: Counts
@@ -29,7 +29,7 @@ class AtSeqlen(Figures):
     best_cti: float | None = None  # and reach.
 
 
-class Evaluation(Value):
+class Evaluation(FrozenModel):
     release: int
     max_seqlen: int  # The release's own.
     seqlens: list[int]
@@ -40,19 +40,19 @@ class Evaluation(Value):
 def evaluate(manifest: Manifest, seqlens: Sequence[int], tags: Sequence[str] = (), device: str = "auto") -> Evaluation:
     if outside := [seqlen for seqlen in seqlens if seqlen not in SEQLENS]:
         raise InputError(f"--seqlen {outside[0]}: the clients allow {SEQLENS[0]} to {SEQLENS[-1]} patches.")
-    published, seqlens = Published.open(manifest, tags), sorted(set(seqlens))
-    heads, sides, thresholds = [], [], []
+    published, seqlens = ServedHeads.open(manifest, tags), sorted(set(seqlens))
+    heads, splits, thresholds = [], [], []
     for checkpoint in map(published.checkpoint, published.tags):
         heads.append(checkpoint.head)
-        sides.append(checkpoint.side("validation"))
+        splits.append(checkpoint.split("validation"))
         thresholds.append(published.threshold(checkpoint))
-    logits, gone = _score(published, heads, sides, seqlens, device)
+    logits, gone = _score(published, heads, splits, seqlens, device)
     return Evaluation(
         release=published.release.number,
         max_seqlen=published.max_seqlen,
         seqlens=seqlens,
         tags={
-            tag: {n: _measure(published, tag, sides[at], logits[at, n], thresholds[at]) for n in seqlens}
+            tag: {n: _measure(published, tag, splits[at], logits[at, n], thresholds[at]) for n in seqlens}
             for at, tag in enumerate(published.tags)
         },
         gone=gone,
@@ -60,15 +60,19 @@ def evaluate(manifest: Manifest, seqlens: Sequence[int], tags: Sequence[str] = (
 
 
 def _score(
-    published: Published, heads: Sequence[np.ndarray], sides: Sequence[Scored], seqlens: Sequence[int], device: str
+    published: ServedHeads,
+    heads: Sequence[np.ndarray],
+    splits: Sequence[LabelledImages],
+    seqlens: Sequence[int],
+    device: str,
 ) -> tuple[dict[tuple[int, int], dict[str, float]], list[BadImage]]:
     """Logits by head number, seqlen and image, and the images that are gone."""
     from jtp_dist.features.extraction import ImageFile
     from jtp_dist.inference.scorer import Scorer
 
     users, paths = defaultdict[ImageFile, list[int]](list), published.release.paths
-    for number, side in enumerate(sides):
-        for image in side.images:
+    for number, split in enumerate(splits):
+        for image in split.images:
             users[ImageFile(Path(paths.get(image, "")), image)].append(number)
     scorer, logits = Scorer(published, heads, device), defaultdict[tuple[int, int], dict[str, float]](dict)
     progress.reset()
@@ -81,10 +85,15 @@ def _score(
     return logits, gone
 
 
-def _measure(published: Published, tag: str, side: Scored, logits: dict[str, float], threshold: float) -> AtSeqlen:
-    images = [image for image in side.images if image in logits]
-    labels = side.labels[[image in logits for image in side.images]]
-    scored, state = Scored(images, labels, np.array([logits[image] for image in images])), published.release.state
+def _measure(
+    published: ServedHeads, tag: str, split: LabelledImages, logits: dict[str, float], threshold: float
+) -> AtSeqlen:
+    images = [image for image in split.images if image in logits]
+    labels = split.labels[[image in logits for image in split.images]]
+    scored, state = (
+        LabelledImages(images, labels, np.array([logits[image] for image in images])),
+        published.release.state,
+    )
     counts = figures.counts(scored)
     if not counts.positive or not counts.negative:
         return AtSeqlen(validation=counts)

@@ -8,7 +8,7 @@ from pathlib import Path
 from jtp_dist import metrics
 from jtp_dist.data.walk import images_under
 from jtp_dist.errors import InputError
-from jtp_dist.inference.published import Published
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.workspace.report import BadImage
@@ -40,7 +40,7 @@ def predict(
     prediction. Other bad input raises at once.
     """
     loaded = manifest if isinstance(manifest, Manifest) else load_manifest(Path(manifest))
-    published = Published.open(loaded, [tags] if isinstance(tags, str) else tags)
+    published = ServedHeads.open(loaded, [tags] if isinstance(tags, str) else tags)
     found = find_images([paths] if isinstance(paths, str | os.PathLike) else paths, published.tags)
     return predictions(published, found, device, unreadable)
 
@@ -60,7 +60,7 @@ def find_images(paths: Iterable[PathLike], tags: Sequence[str]) -> list[Path]:
 
 
 def predictions(
-    published: Published, paths: Sequence[Path], device: str, unreadable: Callable[[BadImage], object] | None
+    published: ServedHeads, paths: Sequence[Path], device: str, unreadable: Callable[[BadImage], object] | None
 ) -> Iterator[Prediction]:
     """The heads are loaded at once, and the images are read as the result is consumed."""
     from jtp_dist.features.extraction import ImageFile

@@ -11,22 +11,22 @@ from jtp_dist.release import figures
 from jtp_dist.stages.library import choose_names
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import Release, checkpoint_name
+from jtp_dist.workspace.releases import StoredRelease, checkpoint_name
 from jtp_dist.workspace.report import BadImage
 
 
 @dataclass(frozen=True)
-class Published:
+class ServedHeads:
     manifest: Manifest
-    release: Release
+    release: StoredRelease
     base: Base
     tags: list[str]  # Those asked for, in the release's order. Each has a head.
 
     @classmethod
-    def open(cls, manifest: Manifest, asked: Sequence[str] = (), release: Release | None = None) -> "Published":
+    def open(cls, manifest: Manifest, asked: Sequence[str] = (), release: StoredRelease | None = None) -> "ServedHeads":
         """Give `release` where several processes must agree on it while another may be published."""
         workspace = Workspace.of(manifest)
-        release = release or Release.require(workspace)
+        release = release or StoredRelease.require(workspace)
         tags = _choose(manifest, release, asked)
         base = open_base(manifest.model, workspace.root)
         if identify(base, workspace.hashes).key != release.state.base.key:
@@ -59,7 +59,7 @@ class Published:
         )
 
 
-def _choose(manifest: Manifest, release: Release, asked: Sequence[str]) -> list[str]:
+def _choose(manifest: Manifest, release: StoredRelease, asked: Sequence[str]) -> list[str]:
     served = release.state.heads
     known = list(dict.fromkeys([*release.state.listed, *(tag.name for tag in manifest.tags)]))
     names = choose_names(asked, known)

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from jtp_dist.data.images import decoder
 from jtp_dist.data.images.decoder import Rejected
-from jtp_dist.features.extraction import ImageFile, Lacking, ahead
-from jtp_dist.inference.published import Published
+from jtp_dist.features.extraction import ImageFile, Unavailable, prefetch
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import compute, progress, stop
-from jtp_dist.runtime.world import Seat
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.worker import load_extractor, take_device
 from jtp_dist.workspace.report import BadImage
 
-Failed = Callable[[ImageFile, Rejected | Lacking], None]
+Failed = Callable[[ImageFile, Rejected | Unavailable], None]
 Extract = Callable[[Iterable[ImageFile], Failed], Iterator[tuple[ImageFile, Tensor]]]
 
 _PLAIN_DECODERS = 2  # They only have to keep up with a trunk that takes one image at a time.
@@ -27,10 +27,10 @@ _SCORED = "images scored"
 
 
 class Scorer:
-    def __init__(self, published: Published, heads: Sequence[np.ndarray], device: str) -> None:
+    def __init__(self, published: ServedHeads, heads: Sequence[np.ndarray], device: str) -> None:
         """Each head is [rows, pooled]."""
-        self._published, self._seat = published, Seat(device)
-        self._device, _ = take_device(self._seat)
+        self._published, self._local = published, LocalRank(device)
+        self._device, _ = take_device(self._local)
         self._weights = Weights(published.base, self._device)
         self._pool = UnfoldedPool(Pool(self._weights, torch.float32), self._weights)
         self._heads = torch.from_numpy(np.stack(heads)).to(self._device)
@@ -44,7 +44,7 @@ class Scorer:
         self, wanted: Iterable[ImageFile], failed: Failed, max_seqlen: int
     ) -> Iterator[tuple[ImageFile, Tensor]]:
         """Each readable file's features [patches, width], in order, as extraction would cache them."""
-        extractor = load_extractor(self._published.manifest, self._published.base, max_seqlen, self._seat)
+        extractor = load_extractor(self._published.manifest, self._published.base, max_seqlen, self._local)
         for batch, features, _ in extractor.features(wanted, failed):
             for image, own in zip(batch, features.split([image.patches for image in batch]), strict=True):
                 yield image.file, own
@@ -56,13 +56,13 @@ class Scorer:
         trunk = Trunk(self._weights, dtype)
         preprocessing = self._published.release.state.base.preprocessing(self._published.max_seqlen)
 
-        def decode(file: ImageFile) -> tuple[ImageFile, np.ndarray | Rejected | Lacking]:
+        def decode(file: ImageFile) -> tuple[ImageFile, np.ndarray | Rejected | Unavailable]:
             try:
                 return file, decoder.decode(file.read(), preprocessing)
-            except (Rejected, Lacking) as error:
+            except (Rejected, Unavailable) as error:
                 return file, error
 
-        for file, pixels in ahead(decode, wanted, _PLAIN_DECODERS, 2 * _PLAIN_DECODERS):
+        for file, pixels in prefetch(decode, wanted, _PLAIN_DECODERS, 2 * _PLAIN_DECODERS):
             stop.check()
             if isinstance(pixels, np.ndarray):
                 yield file, trunk([pixels]).bfloat16()

@@ -12,13 +12,13 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.inference.published import Published
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model import extension
 from jtp_dist.model.extension import THRESHOLDS, Extension
 from jtp_dist.runtime import progress
 from jtp_dist.storage import files, spreadsheet
-from jtp_dist.storage.documents import Value
+from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.releases import extension_name
 from jtp_dist.workspace.report import BadImage
 
@@ -26,7 +26,7 @@ TOLERANCE = 0.05  # Of 1 + |logit|.
 _ROUNDING = 1e-6  # Of a logit in scores.csv.
 
 
-class Difference(Value):
+class Difference(FrozenModel):
     """One file on one image."""
 
     file: str
@@ -36,14 +36,14 @@ class Difference(Value):
     computed: float | None  # None if it is not finite.
 
 
-class FileCheck(Value):
+class FileCheck(FrozenModel):
     tag: str
     images: int = 0
     largest_difference: float | None = None
     faults: list[str] = []
 
 
-class Verification(Value):
+class Verification(FrozenModel):
     release: int
     ok: bool
     images: int
@@ -70,7 +70,7 @@ class _File:
 
 
 def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -> Verification:
-    published = Published.open(manifest, tags)
+    published = ServedHeads.open(manifest, tags)
     scores, thresholds = _read_sheets(published)
     served = [
         _load(published, tag, version, scores[tag])
@@ -101,7 +101,7 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
     )
 
 
-def _read_sheets(published: Published) -> tuple[dict[str, list[_Score]], dict[str, float]]:
+def _read_sheets(published: ServedHeads) -> tuple[dict[str, list[_Score]], dict[str, float]]:
     """Each tag's rows of scores.csv, and its threshold in calibration.csv."""
     scores, thresholds = defaultdict[str, list[_Score]](list), {}
     sheet = published.release.path / "scores.csv"
@@ -121,7 +121,7 @@ def _read_sheets(published: Published) -> tuple[dict[str, list[_Score]], dict[st
     return scores, thresholds
 
 
-def _load(published: Published, tag: str, version: int, scores: Sequence[_Score]) -> _File:
+def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Score]) -> _File:
     name = extension_name(tag, version)
     try:
         loaded = Extension.load(published.release.path / name, version, published.base)
@@ -144,7 +144,7 @@ def _load(published: Published, tag: str, version: int, scores: Sequence[_Score]
     return _File(name, tag, loaded.head, faults)
 
 
-def _strays(published: Published) -> Iterator[tuple[str, FileCheck]]:
+def _strays(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
     """Files that a client would load beside ours."""
     release = published.release
     for version in extension.versions(published.base.architecture):
@@ -155,7 +155,7 @@ def _strays(published: Published) -> Iterator[tuple[str, FileCheck]]:
 
 
 def _compute(
-    published: Published, served: Sequence[_File], scores: dict[str, list[_Score]], device: str
+    published: ServedHeads, served: Sequence[_File], scores: dict[str, list[_Score]], device: str
 ) -> tuple[dict[str, dict[str, float]], list[BadImage], list[str]]:
     """Logits by file and image path, the images that are gone, and those that needed the trunk's other type.
 

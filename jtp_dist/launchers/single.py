@@ -19,15 +19,15 @@ from jtp_dist.model.locate import open_base
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
-from jtp_dist.stages.opened_plan import Work
-from jtp_dist.stages.plan import Options, plan
+from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages.plan import PlanOptions, plan
 from jtp_dist.stages.train import train
 from jtp_dist.stages.worker import take_device
 from jtp_dist.training import head_files
-from jtp_dist.training.run import Run
+from jtp_dist.training.run import TagRun
 from jtp_dist.workspace.checkpoints import LAST
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import Report
 
 FROM_THE_CHECKPOINT = ("seed", "init_from_tag", *head_files.OPTIMIZER_KEYS)
@@ -61,17 +61,17 @@ def manifest_of(
         raise InputError(f"{'.'.join(map(str, fault['loc']))} cannot be {fault['input']!r}: {fault['msg']}") from None
     sources = (FoldersSource(path=folder),)
     manifest = Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag,))
-    release = Release.current(Workspace.of(manifest))
+    release = StoredRelease.current(Workspace.of(manifest))
     listed = release.state.listed if release else {}
     others = [Tag(name=other, **export.model_dump()) for other, export in listed.items() if other != tag.name]
     return manifest.model_copy(update={"tags": (tag, *others)})
 
 
 def run(
-    manifest: Manifest, options: Options, world: World, device: str, no_train: bool, show: Callable[[str], None]
-) -> tuple[Work, Report | None]:
+    manifest: Manifest, options: PlanOptions, world: World, device: str, no_train: bool, show: Callable[[str], None]
+) -> tuple[OpenedPlan, Report | None]:
     """The first Ctrl-C in training finishes the epoch, saves and publishes. A second one stops at once."""
-    seat, interrupted = world.seat(device), False
+    local, interrupted = world.local(device), False
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted
@@ -80,25 +80,25 @@ def run(
         interrupted = True
         os.write(2, b"finishing this epoch; press Ctrl-C again to stop at once\n")  # Logging takes locks.
 
-    def watch(run: Run) -> bool:
-        for last in run.courses[0].history[-1:]:
+    def watch(run: TagRun) -> bool:
+        for last in run.candidates[0].history[-1:]:
             show(f"EPOCH {last.epoch} VALIDATION: loss={last.loss:.4f}, cti={last.cti:.4f}, thr={last.threshold:.4f}")
         return not interrupted
 
-    take_device(seat)
+    take_device(local)
     with ExitStack() as held:
         enter_workspace(manifest, world, held, wait=0)
         # Other tags' folders come and go, so the source's size says nothing here.
-        work = plan(manifest, 1, replace(options, allow_shrink=True))
-        world.each(lambda: extract(work, 0, seat))
+        opened = plan(manifest, 1, replace(options, allow_shrink=True))
+        world.each(lambda: extract(opened, 0, local))
         if no_train:
-            return work, None
+            return opened, None
         held.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
-        train(work, 0, seat, watch)
-        return work, gather(work, seat)
+        train(opened, 0, local, watch)
+        return opened, gather(opened, local)
 
 
-def last_checkpoint(work: Work) -> Path | None:
-    ((name, planned),) = work.plan.tags.items()
-    path = work.workspace.run(name, planned.inputs.key) / LAST
+def last_checkpoint(opened: OpenedPlan) -> Path | None:
+    ((name, planned),) = opened.plan.tags.items()
+    path = opened.workspace.run(name, planned.inputs.key) / LAST
     return path if path.exists() else None

@@ -16,7 +16,7 @@ import jinja2
 
 from jtp_dist.errors import InputError, JtpDistError, Stopped
 from jtp_dist.runtime import stop
-from jtp_dist.stages.opened_plan import Work
+from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import files
 from jtp_dist.workspace.plans import STAGES, Stage, has_work
 
@@ -82,12 +82,12 @@ def require_sbatch() -> None:
         raise InputError("sbatch is not on the PATH. Submit from a SLURM node, or give --dry-run.")
 
 
-def jobs_for(work: Work, request: Request) -> list[Job]:
+def jobs_for(opened: OpenedPlan, request: Request) -> list[Job]:
     """In the order in which they run."""
     stages: list[Stage] = ["extract"] if request.no_train else list(STAGES)
-    arrays = [(stage, parts) for stage in stages if (parts := _parts(work, stage, request.only_unfinished))]
+    arrays = [(stage, parts) for stage in stages if (parts := _parts(opened, stage, request.only_unfinished))]
     wanted = [*arrays, *([] if request.no_train else [("gather", list[int]())])]
-    return [_job(work, request, stage, parts, last=stage == wanted[-1][0]) for stage, parts in wanted]
+    return [_job(opened, request, stage, parts, last=stage == wanted[-1][0]) for stage, parts in wanted]
 
 
 def queue(jobs: Sequence[Job], waits: bool) -> list[Queued]:
@@ -119,24 +119,24 @@ def ranges(parts: Sequence[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def output_folder(work: Work) -> Path:
+def output_folder(opened: OpenedPlan) -> Path:
     """Inside the plan's folder, so that scripts and their output are pruned with it."""
-    return work.folder.path / "slurm"
+    return opened.folder.path / "slurm"
 
 
-def _parts(work: Work, stage: Stage, only_unfinished: bool) -> list[int]:
-    parts = [part for part in range(work.plan.parts) if has_work(work.plan, stage, part)]
-    return [part for part in parts if not only_unfinished or work.folder.state(work.plan, stage, part) != "done"]
+def _parts(opened: OpenedPlan, stage: Stage, only_unfinished: bool) -> list[int]:
+    parts = [part for part in range(opened.plan.parts) if has_work(opened.plan, stage, part)]
+    return [part for part in parts if not only_unfinished or opened.folder.state(opened.plan, stage, part) != "done"]
 
 
-def _job(work: Work, request: Request, stage: str, parts: list[int], last: bool) -> Job:
-    folder, options, device = output_folder(work), request.sbatch, request.device
+def _job(opened: OpenedPlan, request: Request, stage: str, parts: list[int], last: bool) -> Job:
+    folder, options, device = output_folder(opened), request.sbatch, request.device
     if stage == "gather" and request.gather_sbatch is not None:
         options, device = request.gather_sbatch, "cpu" if device == "cpu" else "auto"  # Its node may have no GPU.
-    command = [sys.executable, "-m", "jtp_dist", stage, str(request.manifest), f"--plan={work.folder.id}"]
+    command = [sys.executable, "-m", "jtp_dist", stage, str(request.manifest), f"--plan={opened.folder.id}"]
     script = _template().render(
         stage=stage,
-        plan=work.folder.id,
+        plan=opened.folder.id,
         array=parts and ranges(parts) + (f"%{request.at_once}" if request.at_once else ""),
         warning_seconds=_WARNING_SECONDS,
         max_restarts=request.max_restarts,

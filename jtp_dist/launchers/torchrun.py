@@ -10,16 +10,16 @@ from pathlib import Path
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import logs, progress, stop
-from jtp_dist.runtime.world import Seat, World
+from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.library import choose_tags, open_workspace
-from jtp_dist.stages.opened_plan import Work
-from jtp_dist.stages.plan import Options, plan
+from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages.plan import PlanOptions, plan
 from jtp_dist.stages.train import train
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import unpack
+from jtp_dist.workspace.plans import decode_numbers
 from jtp_dist.workspace.report import Report
 
 log = logging.getLogger(__name__)
@@ -29,27 +29,27 @@ SIGHTING_SECONDS = 10  # For a network disk to show another node's new file.
 
 def run_job(
     manifest: Manifest,
-    options: Options,
+    options: PlanOptions,
     world: World,
     *,
     device: str = "auto",
     no_train: bool = False,
     wait: float = 0,
-) -> tuple[Work, Report | None]:
+) -> tuple[OpenedPlan, Report | None]:
     """`wait` is the seconds to wait for another run to leave the workspace. With `no_train` there is no report."""
-    seat = world.seat(device)
+    local = world.local(device)
     progress.reset()
     with ExitStack() as held:
         world.first(lambda: choose_tags(manifest, options.tags))
-        world.each(lambda: _check_device(seat))
+        world.each(lambda: _check_device(local))
         enter_workspace(manifest, world, held, wait)
         plan_id = world.first(lambda: _announced(plan(manifest, world.size, options)))
-        work = world.own(lambda: Work.open(manifest, plan_id))
-        world.each(lambda: extract(work, world.rank, seat))
+        opened = world.own(lambda: OpenedPlan.open(manifest, plan_id))
+        world.each(lambda: extract(opened, world.rank, local))
         if no_train:
-            return work, None
-        world.each(lambda: train(work, world.rank, seat))
-        return work, world.first(lambda: gather(work, seat))
+            return opened, None
+        world.each(lambda: train(opened, world.rank, local))
+        return opened, world.first(lambda: gather(opened, local))
 
 
 def enter_workspace(manifest: Manifest, world: World, held: ExitStack, wait: float) -> None:
@@ -87,18 +87,18 @@ def _look_for(sign: Path) -> None:
         time.sleep(0.2)
 
 
-def _check_device(seat: Seat) -> None:
-    if seat.device not in ("auto", "cpu"):  # These two always exist, and a quiet night need not import torch.
+def _check_device(local: LocalRank) -> None:
+    if local.device not in ("auto", "cpu"):  # These two always exist, and a quiet night need not import torch.
         from jtp_dist.stages.worker import take_device
 
-        take_device(seat)
+        take_device(local)
 
 
-def _announced(work: Work) -> str:
-    actions = [planned.action for planned in work.plan.tags.values()]
+def _announced(opened: OpenedPlan) -> str:
+    actions = [planned.action for planned in opened.plan.tags.values()]
     log.info(
         "plan %s: %d of %d images to extract; %d tags to train, %d unchanged, %d refused",
-        *(work.folder.id, sum(len(unpack(images)) for images in work.plan.extract), work.plan.total),
+        *(opened.folder.id, sum(len(decode_numbers(images)) for images in opened.plan.extract), opened.plan.total),
         *(actions.count(action) for action in ("train", "keep", "refuse")),
     )
-    return work.folder.id
+    return opened.folder.id

@@ -7,36 +7,36 @@ from pathlib import Path
 
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import STAGES, Plan, PlanFolder, Planning, Selection
-from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.plans import STAGES, Plan, PlanFolder, PlanningRecord, Selection
+from jtp_dist.workspace.releases import StoredRelease
 
 # A plan that a newer one has overtaken may still wait in a queue, for so long at most.
 ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 @dataclass
-class Needs:
+class LiveSet:
     paths: set[Path] = field(default_factory=set)  # Releases, plans, selections, runs and thumbnails.
     images: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # By feature key.
     busy: bool = False  # Whether a part of a plan is running.
 
 
-def needs_of(workspace: Workspace, keep: int) -> Needs:
+def live_set_of(workspace: Workspace, keep: int) -> LiveSet:
     """`keep` releases, the current one among them, every unfinished plan, and each listed tag's last plan."""
-    needs, current = Needs(), Release.current(workspace)
+    live, current = LiveSet(), StoredRelease.current(workspace)
     numbers = [number for number in workspace.releases() if not current or number != current.number]
-    kept = [Release.open(workspace, number) for number in numbers[max(0, len(numbers) - keep + 1) :]]
+    kept = [StoredRelease.open(workspace, number) for number in numbers[max(0, len(numbers) - keep + 1) :]]
     for release in filter(None, [current, *kept]):
-        needs.paths.add(release.path)
-        needs.paths.update(workspace.thumbnail(image) for image in release.paths)
+        live.paths.add(release.path)
+        live.paths.update(workspace.thumbnail(image) for image in release.paths)
         for name, decision in release.state.tags.items():
             keys = (decision.head, decision.decided and decision.decided.key)
-            needs.paths.update(workspace.run(name, key) for key in keys if key)
+            live.paths.update(workspace.run(name, key) for key in keys if key)
     if current:
-        needs.images[current.state.feature_key].update(current.paths)
+        live.images[current.state.feature_key].update(current.paths)
     uncovered = set(current.state.listed) if current else set()
     for folder in reversed(PlanFolder.all(workspace.root)):
-        plan, planning = Plan.read_if_whole(folder.plan), Planning.read_if_whole(folder.planning)
+        plan, planning = Plan.read_if_intact(folder.plan), PlanningRecord.read_if_intact(folder.planning)
         if plan is None or planning is None:
             continue
         running = any(files.is_locked(folder.lock(stage, part)) for stage in STAGES for part in range(plan.parts))
@@ -45,14 +45,14 @@ def needs_of(workspace: Workspace, keep: int) -> Needs:
         # After a run with --tags, the other tags' images are known from an earlier plan alone.
         last_word = folder.release is not None and not uncovered.isdisjoint(plan.tags)
         if running or last_word or not (folder.is_finished(plan) or abandoned):
-            _add_plan(needs, workspace, folder, plan)
+            _add_plan(live, workspace, folder, plan)
         if last_word:
             uncovered -= plan.tags.keys()
-        needs.busy |= running
-    return needs
+        live.busy |= running
+    return live
 
 
-def _add_plan(needs: Needs, workspace: Workspace, folder: PlanFolder, plan: Plan) -> None:
-    needs.paths |= {folder.path, workspace.selection(plan.selection)}
-    needs.paths.update(workspace.run(name, planned.inputs.key) for name, planned in plan.tags.items())
-    needs.images[plan.feature_key].update(Selection.read(workspace.selection(plan.selection)).images)
+def _add_plan(live: LiveSet, workspace: Workspace, folder: PlanFolder, plan: Plan) -> None:
+    live.paths |= {folder.path, workspace.selection(plan.selection)}
+    live.paths.update(workspace.run(name, planned.inputs.key) for name, planned in plan.tags.items())
+    live.images[plan.feature_key].update(Selection.read(workspace.selection(plan.selection)).images)

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.release.publish import Draft, publish
+from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.stages.library import choose_names
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import Decision, Release
+from jtp_dist.workspace.releases import Decision, StoredRelease
 from jtp_dist.workspace.report import Report, TagReport
 
 
 def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()) -> Report:
     """Without `to`, go back to the last release in which these tags' heads were others."""
     workspace = Workspace.of(manifest)
-    Release.require(workspace)
+    StoredRelease.require(workspace)
     with workspace.locked():
-        current = Release.require(workspace)
+        current = StoredRelease.require(workspace)
         state, names = current.state, choose_names(tags, list(current.state.listed))
-        target = last_different(current, names) if to is None else Release.open(workspace, to)
+        target = last_different(current, names) if to is None else StoredRelease.open(workspace, to)
         if target is None:
             known = ", ".join(map(str, workspace.releases()[-10:]))
             cause = "no earlier release has other heads" if to is None else f"there is no whole release {to}"
@@ -34,7 +34,7 @@ def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()
             if now.head != head:
                 reports[name] = TagReport(status="promoted", why=f"rolled back to release {target.number}")
         heads = current.checkpoints() | old
-        draft = Draft(
+        draft = ReleaseDraft(
             state=state.model_copy(update={"tags": decisions}),
             heads={name: heads[name] for name in state.listed if name in heads},
             report=Report(tags={name: reports[name] for name in state.listed if name in heads}),
@@ -44,18 +44,20 @@ def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()
         return publish(workspace, draft, [current, target])
 
 
-def last_different(current: Release, names: Sequence[str]) -> Release | None:
+def last_different(current: StoredRelease, names: Sequence[str]) -> StoredRelease | None:
     """Quiet nights, and nights that only added tags, are passed over."""
     now = current.state.heads
     for number in reversed([number for number in current.workspace.releases() if number < current.number]):
-        release = Release.open(current.workspace, number)
+        release = StoredRelease.open(current.workspace, number)
         then = release.state.heads if release else {}
         if any(name in then and then[name] != now.get(name) for name in names):
             return release
     return None
 
 
-def _heads_to_restore(current: Release, target: Release, names: Sequence[str], strict: bool) -> dict[str, Checkpoint]:
+def _heads_to_restore(
+    current: StoredRelease, target: StoredRelease, names: Sequence[str], strict: bool
+) -> dict[str, Checkpoint]:
     if target.state.base.key != current.state.base.key:
         raise InputError(
             f'release {target.number} is for another base, "{target.state.base.title}". '

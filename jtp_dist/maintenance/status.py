@@ -3,13 +3,13 @@
 from datetime import UTC, datetime
 
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Value
+from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import STAGES, Plan, PlanFolder, Planning
-from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.plans import STAGES, Plan, PlanFolder, PlanningRecord
+from jtp_dist.workspace.releases import StoredRelease
 
 
-class PlanStatus(Value):
+class PlanStatus(FrozenModel):
     plan: str
     time: str
     release: int | None  # That it was gathered into.
@@ -18,7 +18,7 @@ class PlanStatus(Value):
     errors: list[str]
 
 
-class Status(Value):
+class Status(FrozenModel):
     workspace: str
     running: bool
     release: int | None
@@ -30,12 +30,12 @@ class Status(Value):
 
 
 def status(workspace: Workspace) -> Status:
-    release = Release.current(workspace)
+    release = StoredRelease.current(workspace)
     report, folders = release.report() if release else None, PlanFolder.all(workspace.root)
     plans = [
         _of_plan(folder, plan, planning)
         for folder in folders
-        if (plan := Plan.read_if_whole(folder.plan)) and (planning := Planning.read_if_whole(folder.planning))
+        if (plan := Plan.read_if_intact(folder.plan)) and (planning := PlanningRecord.read_if_intact(folder.planning))
         if folder == folders[-1] or not folder.is_finished(plan)
     ]
     tags = report.tags if report else {}
@@ -51,7 +51,7 @@ def status(workspace: Workspace) -> Status:
     )
 
 
-def _of_plan(folder: PlanFolder, plan: Plan, planning: Planning) -> PlanStatus:
+def _of_plan(folder: PlanFolder, plan: Plan, planning: PlanningRecord) -> PlanStatus:
     states = {stage: [str(folder.state(plan, stage, part)) for part in range(plan.parts)] for stage in STAGES}
     errors = []
     for stage, part in ((s, part) for s in STAGES for part, state in enumerate(states[s]) if state == "failed"):

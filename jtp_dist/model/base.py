@@ -32,14 +32,14 @@ class Sizes:
     width: int
     blocks: int
     mlp: int
-    heads: int  # The pool's attention heads.
+    attention_heads: int  # Of the pool.
     head_size: int
     hidden: int  # The pool's feed-forward.
     tags: int
 
     @property
     def pooled(self) -> int:
-        return self.heads * self.head_size
+        return self.attention_heads * self.head_size
 
 
 def trunk_shapes(sizes: Sizes) -> Shapes:
@@ -72,7 +72,7 @@ def pool_shapes(architecture: str, sizes: Sizes) -> Shapes:
             own |= {f"{name}.proj_in.weight": up, f"{name}.proj_out.weight": down}
     return {f"attn_pool.{name}": shape for name, shape in own.items()} | {
         KEYS_AND_VALUES: (2 * pooled, sizes.width),
-        "attn_pool.q": (sizes.heads, sizes.tags, sizes.head_size),
+        "attn_pool.q": (sizes.attention_heads, sizes.tags, sizes.head_size),
         OUTPUTS[architecture]: (sizes.tags, pooled, 2) if architecture == JTP3 else (sizes.tags, pooled),
     }
 
@@ -147,7 +147,9 @@ class Base:
         trunk = {name: self.extents[name] for name in trunk_shapes(self.sizes)}
         pool = {name: extent for name, extent in self.extents.items() if name not in trunk}
         both = pool[KEYS_AND_VALUES]
-        keys = Extent(both.dtype, (self.sizes.heads, self.sizes.head_size), both.start, (both.start + both.end) // 2)
+        keys = Extent(
+            both.dtype, (self.sizes.attention_heads, self.sizes.head_size), both.start, (both.start + both.end) // 2
+        )
         return self._hash(trunk | {"keys": keys}), self._hash(pool)
 
     def _hash(self, extents: dict[str, Extent]) -> str:
@@ -175,7 +177,7 @@ def _sizes(architecture: str, extents: dict[str, Extent]) -> Sizes:
         width=size("embeds.proj.weight", 0),
         mlp=size("blocks.0.mlp.fc1.weight", 0),
         blocks=1 + max(int(name.split(".")[1]) for name in extents if name.startswith("blocks.")),
-        heads=size("attn_pool.q", 0),
+        attention_heads=size("attn_pool.q", 0),
         tags=size("attn_pool.q", 1),
         head_size=size("attn_pool.q", 2),
         hidden=size("attn_pool.ff_out.weight" if architecture == JTP3 else "attn_pool.ff.proj_out.weight", 1),

@@ -89,7 +89,7 @@ def head_from(arrays: Mapping[str, np.ndarray], base: Base) -> np.ndarray:
             raise ValueError(f"its {name} has the shape {named[name].shape}, and this base needs {shapes[name]}")
         return name, named[name]
 
-    _, query = find({"q": (sizes.heads, 1, sizes.head_size)})
+    _, query = find({"q": (sizes.attention_heads, 1, sizes.head_size)})
     gated: dict[str, tuple[int, ...]] = {
         "head.proj.weight": (1, 2, sizes.pooled),
         "out_proj.weight": (1, sizes.pooled, 2),

@@ -7,10 +7,10 @@ from jtp_dist.errors import InputError
 from jtp_dist.model.base import Base
 from jtp_dist.model.synthetic import demo_base
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Stored, Value, digest
+from jtp_dist.storage.documents import Document, FrozenModel, digest
 
 
-class BaseId(Value):
+class BaseId(FrozenModel):
     """What a plan and a release know of their base."""
 
     title: str
@@ -31,7 +31,7 @@ class BaseId(Value):
         return Preprocessing(max_seqlen, self.background, self.resize)
 
 
-class _Remembered(Stored):
+class _BaseHashes(Document):
     stamp: tuple[int, int, int]  # Size, and the times of the last write and of the last change of any kind.
     hashes: tuple[str, str]
 
@@ -54,14 +54,14 @@ def identify(base: Base, memory: Path) -> BaseId:
     """The weights are read only if the file has changed since they were hashed into the folder `memory`."""
     status, path = base.path.stat(), memory / f"base-{digest(base.path)}.json"
     stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    known = _Remembered.read_if_whole(path)
+    known = _BaseHashes.read_if_intact(path)
     if known is None or known.stamp != stamp:
-        known = _Remembered(stamp=stamp, hashes=base.hash_weights())
+        known = _BaseHashes(stamp=stamp, hashes=base.hash_weights())
         known.write(path)
     return BaseId(
         title=base.title,
         architecture=base.architecture,
-        heads=base.sizes.heads,
+        heads=base.sizes.attention_heads,
         trunk=known.hashes[0],
         pool=known.hashes[1],
         trunk_heads=base.trunk_heads,

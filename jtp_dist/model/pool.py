@@ -13,13 +13,13 @@ from torch import Tensor
 
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.model.base import EPS, JTP3
-from jtp_dist.model.weights import Frozen, Weights
+from jtp_dist.model.weights import FrozenLinear, Weights
 
 
 class Pool:
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
-        def linear(name: str) -> Frozen:
-            return Frozen(weights.get(f"attn_pool.{name}.weight", dtype))
+        def linear(name: str) -> FrozenLinear:
+            return FrozenLinear(weights.get(f"attn_pool.{name}.weight", dtype))
 
         self.base, self.device, self.dtype = weights.base, weights.device, dtype
         self.gated = self.base.architecture == JTP3
@@ -51,7 +51,7 @@ class Pool:
         x = self._attended(queries, partial(self._attend, batch=batch))
         return self._feed_forward(x, *self._last).unflatten(0, (len(queries), -1))
 
-    def pooled_alone(self, patches: Tensor) -> Tensor:
+    def pooled_single_patch(self, patches: Tensor) -> Tensor:
         """Images of one patch each, [images, width], to [images, pooled]. No query has a say in that."""
         values = torch.einsum("iw,hwd->ihd", patches.to(self.dtype), self._values).flatten(1)
         return self._feed_forward(self._attended(values, lambda _: values), *self._last)
@@ -85,10 +85,10 @@ class Pool:
         x = self._feed_forward(x, *self._first)
         return x + self._answer(attend(self.rms(self._ask(x).float())))
 
-    def _feed_forward(self, x: Tensor, up: Frozen, down: Frozen) -> Tensor:
+    def _feed_forward(self, x: Tensor, up: FrozenLinear, down: FrozenLinear) -> Tensor:
         return x + down(self._hidden(x, up))
 
-    def _hidden(self, x: Tensor, up: Frozen) -> Tensor:
+    def _hidden(self, x: Tensor, up: FrozenLinear) -> Tensor:
         weight, bias = self._norm if self.gated else (None, None)
         a, b = up(F.layer_norm(x, x.shape[-1:], weight, bias, EPS)).chunk(2, -1)
         return (F.silu(a) if self.gated else F.softplus(a)) * b

@@ -20,7 +20,7 @@ from jtp_dist.model.base import JTP3, Sizes, trunk_shapes
 from jtp_dist.model.synthetic import random_pool
 from jtp_dist.storage import files, tensorfile
 
-_POOL = {"heads": 16, "head_size": 64, "hidden": 3072, "tags": 8}
+_POOL = {"attention_heads": 16, "head_size": 64, "hidden": 3072, "tags": 8}
 _POSITIONS = 16  # A side of the format's position embedding.
 _PROJECTION = "embeddings.patch_embeddings.projection"
 _BLOCK = {

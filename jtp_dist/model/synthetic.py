@@ -5,7 +5,7 @@ import numpy as np
 from jtp_dist.model.base import HYDRA35, JTP3, Shapes, Sizes, pool_shapes, trunk_shapes
 from jtp_dist.storage import tensorfile
 
-DEMO = Sizes(width=128, blocks=1, mlp=256, heads=8, head_size=16, hidden=192, tags=4)
+DEMO = Sizes(width=128, blocks=1, mlp=256, attention_heads=8, head_size=16, hidden=192, tags=4)
 
 
 def _random(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
@@ -24,10 +24,12 @@ def _random(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
 
 
 def random_pool(
-    architecture: str, width: int, heads: int, head_size: int, hidden: int, tags: int, seed: int
+    architecture: str, width: int, attention_heads: int, head_size: int, hidden: int, tags: int, seed: int
 ) -> dict[str, np.ndarray]:
     """A pool and its built-in tags, in float32, under their names in a base."""
-    sizes = Sizes(width=width, blocks=0, mlp=0, heads=heads, head_size=head_size, hidden=hidden, tags=tags)
+    sizes = Sizes(
+        width=width, blocks=0, mlp=0, attention_heads=attention_heads, head_size=head_size, hidden=hidden, tags=tags
+    )
     return _random(pool_shapes(architecture, sizes), seed)
 
 

@@ -12,18 +12,18 @@ from torch import Tensor
 from jtp_dist.data.images.grid import PATCH
 from jtp_dist.kernels.trunk_attention import choose_attention
 from jtp_dist.model.base import EPS, PATCH_NUMBERS, Base
-from jtp_dist.model.weights import Frozen, Weights
+from jtp_dist.model.weights import FrozenLinear, Weights
 from jtp_dist.runtime.compute import upload
 
 
 @dataclass(frozen=True)
 class Block:
     norm1: Callable[[Tensor], Tensor]
-    qkv: Frozen
-    proj: Frozen
+    qkv: FrozenLinear
+    proj: FrozenLinear
     norm2: Callable[[Tensor], Tensor]
-    fc1: Frozen
-    fc2: Frozen
+    fc1: FrozenLinear
+    fc2: FrozenLinear
 
 
 class Trunk:
@@ -31,17 +31,17 @@ class Trunk:
 
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         # On the trunk's many rows, and without AVX-512, BLAS multiplies float32 a sixth faster than oneDNN.
-        pack = dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2"
+        prepack = dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2"
 
-        def linear(name: str, gelu: bool = False) -> Frozen:
-            return Frozen(weights.get(f"{name}.weight", dtype), weights.get(f"{name}.bias", dtype), gelu, pack)
+        def linear(name: str, gelu: bool = False) -> FrozenLinear:
+            return FrozenLinear(weights.get(f"{name}.weight", dtype), weights.get(f"{name}.bias", dtype), gelu, prepack)
 
         def norm(name: str) -> Callable[[Tensor], Tensor]:
             weight, bias = weights.get(f"{name}.weight"), weights.get(f"{name}.bias")
             return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=EPS)
 
         base, self.device = weights.base, weights.device
-        self._heads, self._pool_heads = base.trunk_heads, base.sizes.heads
+        self._heads, self._pool_heads = base.trunk_heads, base.sizes.attention_heads
         self._embed = linear("embeds.proj")
         self._positions = weights.get("embeds.pos_embed")[0]
         self._blocks = [
@@ -56,7 +56,7 @@ class Trunk:
             for at in (f"blocks.{number}" for number in range(base.sizes.blocks))
         ]
         self._norm = norm("norm")
-        self._keys = Frozen(weights.keys_and_values(dtype)[0].flatten(0, 1), pack=pack)
+        self._keys = FrozenLinear(weights.keys_and_values(dtype)[0].flatten(0, 1), prepack=prepack)
         self._attention = choose_attention(self.device, dtype, self._heads, base.sizes.width // self._heads)
 
     @classmethod

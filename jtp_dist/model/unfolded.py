@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist.model.pool import Pool
-from jtp_dist.model.weights import Frozen, Weights
+from jtp_dist.model.weights import FrozenLinear, Weights
 
 _HEADS_AT_ONCE = 1024
 
@@ -15,7 +15,7 @@ class UnfoldedPool:
 
     def __init__(self, pool: Pool, weights: Weights) -> None:
         self._pool = pool
-        self._keys, self._values = (Frozen(half.flatten(0, 1)) for half in weights.keys_and_values(pool.dtype))
+        self._keys, self._values = (FrozenLinear(half.flatten(0, 1)) for half in weights.keys_and_values(pool.dtype))
 
     @torch.no_grad()
     def logits(self, heads: Tensor, features: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ class UnfoldedPool:
         pool = self._pool
 
         def by_head(x: Tensor) -> Tensor:
-            return x.to(pool.dtype).unflatten(1, (pool.base.sizes.heads, -1)).transpose(0, 1)[None]
+            return x.to(pool.dtype).unflatten(1, (pool.base.sizes.attention_heads, -1)).transpose(0, 1)[None]
 
         keys, values = by_head(pool.rms(self._keys(features).float())), by_head(self._values(features))
 

@@ -24,7 +24,7 @@ class Weights:
 
     def keys_and_values(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Each [heads, head_size, width]."""
-        keys, values = self.get(KEYS_AND_VALUES, dtype).unflatten(0, (2, self.base.sizes.heads, -1))
+        keys, values = self.get(KEYS_AND_VALUES, dtype).unflatten(0, (2, self.base.sizes.attention_heads, -1))
         return keys, values
 
     def built_in_heads(self) -> Tensor:
@@ -34,17 +34,17 @@ class Weights:
         return torch.cat([queries[:, None], outputs.mT if self.base.architecture == JTP3 else outputs[:, None]], 1)
 
 
-class Frozen:
+class FrozenLinear:
     """A linear layer whose weights never change. Gradients flow to its input alone.
 
     On a CPU, oneDNN rearranges a weight matrix at every product, which for a few rows costs more than the product.
     So it is rearranged once, through the operators that torch's own compiler uses for frozen weights.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, pack: bool = True) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, prepack: bool = True) -> None:
         self._bias, self._gelu, self.dtype = bias, gelu, weight.dtype
-        self._packed = pack and _can_pack(weight)
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if self._packed else weight
+        self._prepacked = prepack and _can_prepack(weight)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if self._prepacked else weight
 
     def __call__(self, x: Tensor) -> Tensor:
         """[..., inputs] to [..., outputs], in the weight's type."""
@@ -52,22 +52,22 @@ class Frozen:
         return _FrozenProduct.apply(x, self) if x.requires_grad else self.product(x)
 
     def product(self, x: Tensor) -> Tensor:
-        if self._packed:
+        if self._prepacked:
             after, form = ("gelu", "tanh") if self._gelu else ("none", "")
             return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self._weight, self._bias, after, [], form)
         x = F.linear(x, self._weight, self._bias)
         return F.gelu(x, approximate="tanh") if self._gelu else x
 
     @cached_property
-    def transposed(self) -> "Frozen":
+    def transposed(self) -> "FrozenLinear":
         assert not self._gelu, "only the trunk has GELU, and nothing is trained through it"
-        other = Frozen((self._weight.to_dense() if self._packed else self._weight).T)
+        other = FrozenLinear((self._weight.to_dense() if self._prepacked else self._weight).T)
         if self._bias is None:
             other.transposed = self
         return other
 
 
-def _can_pack(weight: Tensor) -> bool:
+def _can_prepack(weight: Tensor) -> bool:
     if (
         weight.device.type != "cpu"
         or not torch.backends.mkldnn.is_available()
@@ -81,7 +81,7 @@ def _can_pack(weight: Tensor) -> bool:
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Frozen) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: FrozenLinear) -> Tensor:
         ctx.layer = layer
         return layer.product(x)
 

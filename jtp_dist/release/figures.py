@@ -5,41 +5,41 @@ from typing import Any
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.workspace.checkpoints import Checkpoint, Scored
+from jtp_dist.workspace.checkpoints import Checkpoint, LabelledImages
 from jtp_dist.workspace.plans import Counts
-from jtp_dist.workspace.report import Figures
+from jtp_dist.workspace.report import Metrics
 
 _FEW_TO_TRAIN, _FEW_TO_JUDGE = 50, 20  # Images of one class.
 _STILL_FALLING = 0.002  # Validation loss in one epoch.
 
 
-def counts(side: Scored) -> Counts:
-    positive = int(side.labels.sum())
-    return Counts(positive=positive, negative=len(side.labels) - positive)
+def counts(split: LabelledImages) -> Counts:
+    positive = int(split.labels.sum())
+    return Counts(positive=positive, negative=len(split.labels) - positive)
 
 
 def threshold_of(checkpoint: Checkpoint, thresholds: int) -> float:
-    validation = checkpoint.side("validation")
+    validation = checkpoint.split("validation")
     return metrics.best_threshold(validation.logits, validation.labels, thresholds)[0]
 
 
-def measured_side(checkpoint: Checkpoint) -> str:
+def measured_split(checkpoint: Checkpoint) -> str:
     """The test images, which no choice has seen, if they hold both classes."""
-    test = counts(checkpoint.side("test"))
+    test = counts(checkpoint.split("test"))
     return "test" if test.positive and test.negative else "validation"
 
 
-def measure(side: Scored, threshold: float, prevalence: float | None = None) -> Figures:
-    tp, fp, tn, fn = metrics.confusion(side.logits, side.labels, np.array([threshold]))[0].tolist()
+def measure(split: LabelledImages, threshold: float, prevalence: float | None = None) -> Metrics:
+    tp, fp, tn, fn = metrics.confusion(split.logits, split.labels, np.array([threshold]))[0].tolist()
     recall, false_rate = tp / max(tp + fn, 1), fp / max(fp + tn, 1)
     recalls, false_rates = metrics.interval(tp, tp + fn), metrics.interval(fp, fp + tn)
     found: dict[str, Any] = {
-        "loss": metrics.losses(side.logits, side.labels).mean(),
+        "loss": metrics.losses(split.logits, split.labels).mean(),
         "cti": tp / max(tp + fp + fn, 1),
         "threshold": threshold,
         "precision": tp / max(tp + fp, 1),
         "recall": recall,
-        "average_precision": metrics.average_precision(side.logits, side.labels),
+        "average_precision": metrics.average_precision(split.logits, split.labels),
         "precision_interval": metrics.interval(tp, tp + fp),
         "recall_interval": recalls,
         "false_positive_rate": false_rate,
@@ -55,33 +55,33 @@ def measure(side: Scored, threshold: float, prevalence: float | None = None) -> 
             "precision_at_prevalence": precision(recall, false_rate),
             "precision_at_prevalence_interval": tuple(map(precision, recalls, reversed(false_rates))),
         }
-    return Figures(**{name: np.round(value, 6).tolist() for name, value in found.items()})
+    return Metrics(**{name: np.round(value, 6).tolist() for name, value in found.items()})
 
 
-def figures_of(checkpoint: Checkpoint, thresholds: int, prevalence: float | None = None) -> Figures:
-    return measure(checkpoint.side(measured_side(checkpoint)), threshold_of(checkpoint, thresholds), prevalence)
+def metrics_of(checkpoint: Checkpoint, thresholds: int, prevalence: float | None = None) -> Metrics:
+    return measure(checkpoint.split(measured_split(checkpoint)), threshold_of(checkpoint, thresholds), prevalence)
 
 
 def warnings_of(checkpoint: Checkpoint) -> list[str]:
-    course, warnings = checkpoint.course, []
-    held_out = checkpoint.side(measured_side(checkpoint))
-    train, judged = counts(checkpoint.side("train")), counts(held_out)
+    candidate, warnings = checkpoint.candidate, []
+    held_out = checkpoint.split(measured_split(checkpoint))
+    train, judged = counts(checkpoint.split("train")), counts(held_out)
     if min(train.positive, train.negative) < _FEW_TO_TRAIN:
         warnings.append(f"too few images to learn well: {train.positive} positive and {train.negative} negative")
     if min(judged.positive, judged.negative) < _FEW_TO_JUDGE:
         warnings.append(f"too few images to judge it: {judged.positive} positive and {judged.negative} negative")
     elif not metrics.beats_chance(held_out.logits, held_out.labels):
         warnings.append("it ranks held-out images no better than chance: check its labels, or add images")
-    best, last = course.best, course.history[-1]
+    best, last = candidate.best, candidate.history[-1]
     assert best
-    if best is last and len(course.history) > 1 and last.loss < course.history[-2].loss - _STILL_FALLING:
+    if best is last and len(candidate.history) > 1 and last.loss < candidate.history[-2].loss - _STILL_FALLING:
         warnings.append(f"still improving at the last epoch, {last.epoch}: raise max_epochs or lr")
     if last.train_loss is not None and last.loss > max(1.1 * best.loss, 2 * last.train_loss + 0.05):
         warnings.append(
             f"overfitting after epoch {best.epoch}: the loss ended at {last.train_loss:.2f} in training and "
             f"{last.loss:.2f} in validation. Add images, or check its labels"
         )
-    if course.diverged:
+    if candidate.diverged:
         warnings.append(f"its loss stopped being finite after epoch {last.epoch}: lower lr, or set grad_clip")
     if alike := checkpoint.record.near_duplicates:
         have = "image has" if alike == 1 else "images have"

@@ -6,15 +6,15 @@ import numpy as np
 import xxhash
 
 from jtp_dist import metrics
-from jtp_dist.storage.documents import Stored, digest
+from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.checkpoints import Checkpoint
 
-RIVAL = "rival.json"
+BASELINE = "rival.json"
 _CONFIDENCE = 0.95
 _LEAST_OF_A_CLASS = 10
 
 
-class Rival(Stored):
+class BaselineScores(Document):
     """A published head's logits on a new head's validation images."""
 
     match: str
@@ -28,17 +28,17 @@ class Verdict:
 
 
 def match_of(new: Checkpoint, published: Checkpoint) -> str:
-    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.side("validation").images)
+    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.split("validation").images)
 
 
-def judge(new: Checkpoint, published: Checkpoint, rival: Rival) -> Verdict:
+def judge(new: Checkpoint, published: Checkpoint, baseline: BaselineScores) -> Verdict:
     """A paired, one-sided bootstrap on per-image loss, over the images that neither head was trained on."""
-    side, trained_on = new.side("validation"), set(published.side("train").images)
-    fair = np.array([image not in trained_on for image in side.images])
-    labels = side.labels[fair]
+    split, trained_on = new.split("validation"), set(published.split("train").images)
+    fair = np.array([image not in trained_on for image in split.images])
+    labels = split.labels[fair]
     if (least := min(int(labels.sum()), int((1 - labels).sum()))) < _LEAST_OF_A_CLASS:
         return Verdict(warning=f"promoted without the gate: one class has only {least} images to compare the heads on")
-    ours, theirs = (metrics.losses(logits[fair], labels) for logits in (side.logits, np.array(rival.logits)))
+    ours, theirs = (metrics.losses(logits[fair], labels) for logits in (split.logits, np.array(baseline.logits)))
     # Differences of rounding alone, as between two runs of one head, are no evidence.
     excess = np.where(abs(ours - theirs) > 1e-4, ours - theirs, 0)
     if metrics.share_of_resamples_above_zero(excess, new.record.seed) < _CONFIDENCE:

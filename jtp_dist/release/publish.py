@@ -16,22 +16,31 @@ from jtp_dist.runtime import stop
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import PLACES, REPORT, STATE, Places, Release, State, checkpoint_name, extension_name
+from jtp_dist.workspace.releases import (
+    IMAGE_PATHS,
+    REPORT,
+    STATE,
+    ImagePaths,
+    ReleaseState,
+    StoredRelease,
+    checkpoint_name,
+    extension_name,
+)
 from jtp_dist.workspace.report import Change, Report, TagReport
 
 
 @dataclass(frozen=True, kw_only=True)
-class Draft:
+class ReleaseDraft:
     """A release that is decided, and not yet written."""
 
-    state: State  # Its `previous` and `changed_in` are filled in on publishing.
+    state: ReleaseState  # Its `previous` and `changed_in` are filled in on publishing.
     heads: dict[str, Checkpoint]
     report: Report  # What happened. The heads' figures are filled in on publishing.
     paths: Mapping[str, str]  # Of images, by hash.
     thumbnails: bool
 
 
-def publish(workspace: Workspace, draft: Draft, earlier: Sequence[Release]) -> Report:
+def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredRelease]) -> Report:
     """Call it under the workspace's lock. `earlier` are releases to share files with, the current one first."""
     number, before = max(workspace.releases(), default=0) + 1, next(iter(earlier), None)
     tags = {name: _with_figures(name, tag, draft, before) for name, tag in draft.report.tags.items()}
@@ -43,10 +52,17 @@ def publish(workspace: Workspace, draft: Draft, earlier: Sequence[Release]) -> R
     report = draft.report.model_copy(
         update={"release": number, "time": now, "base": state.base.title, "tags": tags, "removed": removed}
     )
-    held_out = (image for head in draft.heads.values() for s in ("validation", "test") for image in head.side(s).images)
+    held_out = (
+        image for head in draft.heads.values() for s in ("validation", "test") for image in head.split(s).images
+    )
     paths = {image: draft.paths.get(image, "") for image in sorted(set(held_out))}
     html = page.render(report, changed_in, draft.heads, paths, workspace if draft.thumbnails else None)
-    documents = {STATE: state.dumps(), PLACES: Places(paths=paths).dumps(), REPORT: report.dumps(), "report.html": html}
+    documents = {
+        STATE: state.dumps(),
+        IMAGE_PATHS: ImagePaths(paths=paths).dumps(),
+        REPORT: report.dumps(),
+        "report.html": html,
+    }
     with files.draft(workspace.release(number).parent) as folder:
         (folder / "extensions").mkdir(parents=True)
         shared = [release.path for release in earlier]
@@ -61,52 +77,52 @@ def publish(workspace: Workspace, draft: Draft, earlier: Sequence[Release]) -> R
     return report
 
 
-def _with_figures(name: str, tag: TagReport, draft: Draft, before: Release | None) -> TagReport:
+def _with_figures(name: str, tag: TagReport, draft: ReleaseDraft, before: StoredRelease | None) -> TagReport:
     decision, head = draft.state.tags[name], draft.heads.get(name)
     warnings = [*decision.warnings, *tag.warnings]
     if head is None:
         return tag.model_copy(update={"warnings": warnings})
     thresholds = draft.state.listed[name].validation_thresholds
-    now, change = figures.figures_of(head, thresholds, decision.prevalence), None
+    now, change = figures.metrics_of(head, thresholds, decision.prevalence), None
     if tag.status == "promoted" and before and (replaced := before.checkpoint(name)):
-        new, old = now.model_dump(), figures.figures_of(replaced, thresholds).model_dump()
+        new, old = now.model_dump(), figures.metrics_of(replaced, thresholds).model_dump()
         change = Change(**{key: round(new[key] - old[key], 6) for key in Change.model_fields})
     facts = {
-        "steps": head.course.steps,
+        "steps": head.candidate.steps,
         "extension": extension_name(name),
-        "measured_on": figures.measured_side(head),
+        "measured_on": figures.measured_split(head),
         "epoch": head.record.epoch,
-        "start": head.course.start,
+        "start": head.candidate.start,
         "change": change,
         "warnings": warnings + figures.warnings_of(head),
     }
-    sides = {side: figures.counts(head.side(side)) for side in ("train", "validation", "test")}
-    return tag.model_copy(update=dict(now) | sides | facts)
+    splits = {split: figures.counts(head.split(split)) for split in ("train", "validation", "test")}
+    return tag.model_copy(update=dict(now) | splits | facts)
 
 
-def _head_files(state: State, heads: dict[str, Checkpoint]) -> Iterator[tuple[str, bytes]]:
+def _head_files(state: ReleaseState, heads: dict[str, Checkpoint]) -> Iterator[tuple[str, bytes]]:
     base = state.base
     for name, head in heads.items():
-        side, export = head.side("validation"), state.listed[name]
-        table = metrics.confusion(side.logits, side.labels, metrics.thresholds(THRESHOLDS))
+        split, export = head.split("validation"), state.listed[name]
+        table = metrics.confusion(split.logits, split.labels, metrics.thresholds(THRESHOLDS))
         file = Extension(tag=name, category=export.category, implies=export.implies, head=head.head, validation=table)
         for version in extension.versions(base.architecture):
             yield extension_name(name, version), file.dumps(version, base.architecture, base.title, base.heads)
         yield checkpoint_name(name), head.dumps()
 
 
-def _sheets(state: State, heads: dict[str, Checkpoint], paths: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+def _sheets(state: ReleaseState, heads: dict[str, Checkpoint], paths: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
     calibration: list[Sequence[object]] = [("tag", "threshold", "cti")]
     validation: list[Sequence[object]] = [("tag", "threshold", "tp", "fp", "tn", "fn")]
     scores: list[Sequence[object]] = [("tag", "path", "label", "logit")]
     for name, head in heads.items():
-        side, count = head.side("validation"), state.listed[name].validation_thresholds
-        threshold, cti = metrics.best_threshold(side.logits, side.labels, count)
+        split, count = head.split("validation"), state.listed[name].validation_thresholds
+        threshold, cti = metrics.best_threshold(split.logits, split.labels, count)
         calibration.append((name, f"{threshold - 0.0001:.4f}", f"{cti:.4f}"))
         at = metrics.thresholds(count)
-        table = metrics.confusion(side.logits, side.labels, at).tolist()
+        table = metrics.confusion(split.logits, split.labels, at).tolist()
         validation += [(name, f"{level:.4f}", *row) for level, row in zip(at, table, strict=True)]
-        rows = zip(side.images, side.labels.tolist(), side.logits.tolist(), strict=True)
+        rows = zip(split.images, split.labels.tolist(), split.logits.tolist(), strict=True)
         scores += [(name, paths[image], int(label), round(logit, 6)) for image, label, logit in rows]
     yield "calibration.csv", spreadsheet.dumps(calibration, for_people=False)
     yield "validation.csv", spreadsheet.dumps(validation, for_people=False)

@@ -20,7 +20,7 @@ CONNECT_SECONDS = 60  # To torchrun's store, which is there before any rank, or 
 _POLL_SECONDS = 0.05
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size, self._name = rank, size, uuid.uuid4().hex
         seconds = CONNECT_SECONDS if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else START_SECONDS

@@ -18,7 +18,7 @@ from jtp_dist.errors import JtpDistError, Stopped, explained
 from jtp_dist.runtime import logs, progress, stop
 
 if TYPE_CHECKING:
-    from jtp_dist.runtime.rendezvous import Meeting
+    from jtp_dist.runtime.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _FINAL = (1, 2)  # Exit statuses that starting the ranks again cannot mend.
 
 
 @dataclass(frozen=True)
-class Seat:
+class LocalRank:
     """A process's place on its node, and the device that was asked for."""
 
     device: str = "auto"
@@ -63,7 +63,7 @@ class World:
     local_ranks: int = 1
     restartable: bool = False
     _parent: int = field(default_factory=os.getppid)
-    _meeting: "Meeting | None" = None
+    _rendezvous: "Rendezvous | None" = None
     _unmet: JtpDistError | None = None
     _final_status: int | None = None
     _posts: "queue.Queue[_Post]" = field(default_factory=queue.Queue)
@@ -81,8 +81,8 @@ class World:
         rank, size, local_rank, local_ranks = (int(os.environ.get(name, usual)) for name, usual in names.items())
         return cls(rank, size, local_rank, local_ranks, os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0")
 
-    def seat(self, device: str) -> Seat:
-        return Seat(device, self.local_rank, self.local_ranks)
+    def local(self, device: str) -> LocalRank:
+        return LocalRank(device, self.local_rank, self.local_ranks)
 
     @contextmanager
     def joined(self) -> Iterator[None]:
@@ -118,9 +118,9 @@ class World:
         if self._final_status:
             return self._final_status
         status = command()
-        if self._meeting and self.rank == 0 and status in _FINAL:
+        if self._rendezvous and self.rank == 0 and status in _FINAL:
             with suppress(RuntimeError):  # The store went with its torchrun, and nobody will restart.
-                self._meeting.settle(status)
+                self._rendezvous.settle(status)
         return status
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -159,13 +159,13 @@ class World:
         return result
 
     def _connect(self) -> None:
-        from jtp_dist.runtime.rendezvous import Meeting
+        from jtp_dist.runtime.rendezvous import Rendezvous
 
         try:
-            self._meeting = Meeting(self.rank, self.size)
-            self._final_status = self._meeting.final_status
+            self._rendezvous = Rendezvous(self.rank, self.size)
+            self._final_status = self._rendezvous.final_status
             if self.size > 1:
-                self._meeting.form_group(SILENCE_SECONDS)
+                self._rendezvous.form_group(SILENCE_SECONDS)
         except Stopped as error:
             self._unmet = error
         except (RuntimeError, ValueError) as error:

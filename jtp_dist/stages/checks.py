@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jtp_dist.data.split import Split
+from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.workspace.plans import Counts, SourceCount
@@ -25,7 +25,7 @@ def impossible(tag: Tag, train: Counts, validation: Counts) -> str | None:
     return f"its {images} training images are too few for one step of {step}" if images < step else None
 
 
-def refusal(tag: Tag, split: Split, train: Counts, validation: Counts, force: bool) -> str | None:
+def refusal(tag: Tag, split: TagSplits, train: Counts, validation: Counts, force: bool) -> str | None:
     if reason := impossible(tag, train, validation):
         nearest = " or ".join(f'"{label}"' for label in split.suggestions)
         return f"{reason}; did you mean {nearest}?" if nearest else reason

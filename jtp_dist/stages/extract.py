@@ -1,23 +1,26 @@
 """The second stage: one part's images, from files to shards."""
 
-from jtp_dist.runtime.world import Seat
-from jtp_dist.stages.opened_plan import Work
-from jtp_dist.workspace.plans import unpack
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.workspace.plans import decode_numbers
 
 
-def extract(work: Work, part: int, seat: Seat) -> None:
+def extract(opened: OpenedPlan, part: int, local: LocalRank) -> None:
     """Cache the features of this part's images that the cache lacks."""
-    with work.part("extract", part) as done:
-        if not work.plan.extract[part]:
+    with opened.part("extract", part) as done:
+        if not opened.plan.extract[part]:
             return
-        store, planned = work.store(), [work.selection.images[number] for number in unpack(work.plan.extract[part])]
+        store, planned = (
+            opened.store(),
+            [opened.selection.images[number] for number in decode_numbers(opened.plan.extract[part])],
+        )
         # A rebuild gives rejected files another try.
-        missing = [i for i in planned if i not in store] if work.plan.replaced_shards else store.missing(planned)
+        missing = [i for i in planned if i not in store] if opened.plan.replaced_shards else store.missing(planned)
         if not missing:
             return
         from jtp_dist.stages.worker import Worker
 
-        work.check_sources()
-        Worker(work.manifest, work.base, store, work.plan.max_seqlen, seat).extract(missing, work.paths, done)
+        opened.check_sources()
+        Worker(opened.manifest, opened.base, store, opened.plan.max_seqlen, local).extract(missing, opened.paths, done)
         if done.lacking:
-            work.check_sources()
+            opened.check_sources()

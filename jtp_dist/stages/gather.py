@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jtp_dist.release import figures, gate
-from jtp_dist.release.publish import Draft, publish
+from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs
-from jtp_dist.runtime.world import Seat
-from jtp_dist.stages.opened_plan import Done, Work
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
-from jtp_dist.workspace.plans import STAGES, Gathered, PartRecord, PlannedTag
-from jtp_dist.workspace.releases import Decision, Release, State
+from jtp_dist.workspace.plans import STAGES, GatherRecord, PartRecord, PlannedTag
+from jtp_dist.workspace.releases import Decision, ReleaseState, StoredRelease
 from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport
 
 if TYPE_CHECKING:
@@ -22,23 +22,23 @@ log = logging.getLogger(__name__)
 _DEEP_CUT = 0.1  # The share of a class that may be unreadable without a warning.
 
 
-def gather(work: Work, seat: Seat) -> Report:
-    with work.workspace.locked(), logs.collected() as warnings:
-        before = Release.current(work.workspace)
-        gathering = _Gathering(work, before, seat)
+def gather(opened: OpenedPlan, local: LocalRank) -> Report:
+    with opened.workspace.locked(), logs.collected() as warnings:
+        before = StoredRelease.current(opened.workspace)
+        gathering = _Gathering(opened, before, local)
         if not all(record.done or record.error is None for record in gathering.all_records):
-            work.check_sources()  # If that is why a part failed, nothing is published.
-        report = publish(work.workspace, gathering.draft(warnings), [before] if before else [])
-        Gathered(sequence=work.planning.sequence, release=report.release).write(work.folder.gathered)
+            opened.check_sources()  # If that is why a part failed, nothing is published.
+        report = publish(opened.workspace, gathering.draft(warnings), [before] if before else [])
+        GatherRecord(sequence=opened.planning.sequence, release=report.release).write(opened.folder.gathered)
     return report
 
 
 class _Gathering:
-    def __init__(self, work: Work, before: Release | None, seat: Seat) -> None:
-        self._work, self._plan, self._before, self._seat = work, work.plan, before, seat
-        self._records = {stage: [work.folder.record(stage, k) for k in range(work.plan.parts)] for stage in STAGES}
+    def __init__(self, opened: OpenedPlan, before: StoredRelease | None, local: LocalRank) -> None:
+        self._opened, self._plan, self._before, self._local = opened, opened.plan, before, local
+        self._records = {stage: [opened.folder.record(stage, k) for k in range(opened.plan.parts)] for stage in STAGES}
         self.all_records: list[PartRecord] = [record for stage in STAGES for record in self._records[stage]]
-        self._sequence = work.planning.sequence
+        self._sequence = opened.planning.sequence
         self._state = self._newest_state()
         carried = before if before and before.state.base.key == self._state.base.key else None
         decisions = carried.state.tags if carried else {}
@@ -47,40 +47,40 @@ class _Gathering:
         for name in self._decisions.keys() - self._heads.keys():
             self._decisions[name] = Decision(sequence=self._decisions[name].sequence)
 
-    def _newest_state(self) -> State:
+    def _newest_state(self) -> ReleaseState:
         """The base and the list of tags are the newest planning's, in whichever order plans are gathered."""
         if self._before and self._before.state.sequence > self._sequence:
-            log.warning("plan %s is older than the current release's, whose heads stay", self._work.folder.id)
+            log.warning("plan %s is older than the current release's, whose heads stay", self._opened.folder.id)
             return self._before.state
         shared = {
             name: getattr(self._plan, name) for name in ("base", "max_seqlen", "feature_key", "sources", "listed")
         }
-        return State(sequence=self._sequence, previous=None, changed_in=0, tags={}, **shared)
+        return ReleaseState(sequence=self._sequence, previous=None, changed_in=0, tags={}, **shared)
 
-    def draft(self, warnings: list[str]) -> Draft:
-        work, tags = self._work, {}
+    def draft(self, warnings: list[str]) -> ReleaseDraft:
+        opened, tags = self._opened, {}
         for name in self._state.listed:
             spoken_for = name in self._decisions and self._decisions[name].sequence > self._sequence
             if name in self._plan.tags and not spoken_for and self._plan.base.key == self._state.base.key:
                 tags[name] = self._decide(self._plan.tags[name])
             elif name in self._heads:
                 tags[name] = TagReport(status="unchanged")
-        images, earlier = count_images(work, self.all_records), self._before.paths if self._before else {}
+        images, earlier = count_images(opened, self.all_records), self._before.paths if self._before else {}
         parts_warned = [warning for record in self.all_records for warning in record.warnings]
         report = Report(
-            plan=work.folder.id,
+            plan=opened.folder.id,
             images=images,
             parts=[self._part(part) for part in range(self._plan.parts)],
             tags=tags,
-            plan_seconds=work.planning.seconds,
-            warnings=list(dict.fromkeys([*work.planning.warnings, *parts_warned, *warnings])),
+            plan_seconds=opened.planning.seconds,
+            warnings=list(dict.fromkeys([*opened.planning.warnings, *parts_warned, *warnings])),
         )
-        return Draft(
+        return ReleaseDraft(
             state=self._state.model_copy(update={"tags": self._decisions}),
             heads={name: self._heads[name] for name in tags if name in self._heads},
             report=report,
-            paths=earlier | work.paths if self._state.sequence == self._sequence else work.paths | earlier,
-            thumbnails=work.manifest.report.thumbnails,
+            paths=earlier | opened.paths if self._state.sequence == self._sequence else opened.paths | earlier,
+            thumbnails=opened.manifest.report.thumbnails,
         )
 
     def _decide(self, planned: PlannedTag) -> TagReport:
@@ -116,7 +116,7 @@ class _Gathering:
         record = PartRecord() if planned.part is None else self._records["train"][planned.part]
         if planned.action == "refuse" or name in record.failures:
             return record.failures.get(name) or str(planned.why)
-        result = Checkpoint.read_if_whole(self._work.workspace.run(name, planned.inputs.key) / RESULT)
+        result = Checkpoint.read_if_intact(self._opened.workspace.run(name, planned.inputs.key) / RESULT)
         if result and (result.record.final or name in record.trained):
             return result
         if planned.part is None or record.done:
@@ -124,19 +124,19 @@ class _Gathering:
         return f"train part {planned.part} did not finish: {record.error or 'it has not run'}"
 
     def _judge(self, new: Checkpoint, published: Checkpoint) -> gate.Verdict:
-        path = self._work.workspace.run(new.record.tag, new.record.key) / gate.RIVAL
-        rival = gate.Rival.read_if_whole(path)
-        if rival is None or rival.match != gate.match_of(new, published):  # Another head was published meanwhile.
-            rival = self._training.rival(new, published)
-        if rival is None:
+        path = self._opened.workspace.run(new.record.tag, new.record.key) / gate.BASELINE
+        baseline = gate.BaselineScores.read_if_intact(path)
+        if baseline is None or baseline.match != gate.match_of(new, published):  # Another head was published meanwhile.
+            baseline = self._training.baseline(new, published)
+        if baseline is None:
             return gate.Verdict(warning="promoted without the gate: some validation images are gone")
-        return gate.judge(new, published, rival)
+        return gate.judge(new, published, baseline)
 
     @cached_property
     def _training(self) -> "Training":
         from jtp_dist.stages.training import Training
 
-        return Training(self._work, self._seat, Done())
+        return Training(self._opened, self._local, PartProgress())
 
     def _part(self, part: int) -> PartReport:
         extract, train = (self._records[stage][part] for stage in STAGES)
@@ -149,14 +149,14 @@ class _Gathering:
         )
 
 
-def count_images(work: Work, records: list[PartRecord]) -> Images:
-    store, images = work.store(), work.selection.images
+def count_images(opened: OpenedPlan, records: list[PartRecord]) -> Images:
+    store, images = opened.store(), opened.selection.images
     extracted = {image for record in records for image in record.extracted}
     reasons = {image: reason for record in records for image, reason in record.lacking.items()}
     present = [image for image in images if image in store]
 
     def listed(why: dict[str, str]) -> list[BadImage]:
-        return [BadImage(path=path, reason=text) for path, text in sorted((work.paths[i], why[i]) for i in why)]
+        return [BadImage(path=path, reason=text) for path, text in sorted((opened.paths[i], why[i]) for i in why)]
 
     return Images(
         total=len(images),
@@ -164,14 +164,14 @@ def count_images(work: Work, records: list[PartRecord]) -> Images:
         extracted=sum(image in extracted for image in present),
         rejected=listed({image: store.rejected[image] for image in images if image in store.rejected}),
         lacking=listed({image: reasons[image] for image in store.missing(images) if image in reasons}),
-        blank=sorted(work.paths[image] for image in present if store.slot(image).blank),
-        skipped=work.planning.skipped,
+        blank=sorted(opened.paths[image] for image in present if store.slot(image).blank),
+        skipped=opened.planning.skipped,
     )
 
 
 def _shortfall(planned: PlannedTag, new: Checkpoint) -> str | None:
-    for side in ("train", "validation"):
-        for kind, had in figures.counts(new.side(side)):
-            if had < (1 - _DEEP_CUT) * (wanted := getattr(getattr(planned, side), kind)):
-                return f"only {had} of its {wanted} {kind} {side} images could be read"
+    for split in ("train", "validation"):
+        for kind, had in figures.counts(new.split(split)):
+            if had < (1 - _DEEP_CUT) * (wanted := getattr(getattr(planned, split), kind)):
+                return f"only {had} of its {wanted} {kind} {split} images could be read"
     return None

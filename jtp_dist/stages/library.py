@@ -35,7 +35,7 @@ def read_library(manifest: Manifest, tags: Sequence[Tag]) -> Library:
     relations, hashes = Relations.load(manifest.aliases, manifest.implications), Hashes(workspace.hashes)
     listings = [read_source(source, names, workspace.demo) for source in manifest.sources]
     known = [hashes.of(listing, source.kind) for listing, source in zip(listings, manifest.sources, strict=True)]
-    hashes.settle_doubts()
+    hashes.clear_rehash_markers()
     wanted = {label for tag in tags for labels in labels_used(tag, relations) for label in labels}
     return Library(
         catalog=build_catalog(listings, known, relations, wanted),

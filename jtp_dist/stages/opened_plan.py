@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from jtp_dist.errors import Damaged, InputError, explained
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
@@ -21,7 +21,7 @@ from jtp_dist.runtime import logs
 from jtp_dist.stages.library import root_of
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, Planning, Selection, Stage
+from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Selection, Stage
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _FEW_FILES = 10  # Losing fewer is no sign of a lost disk.
 
 
 @dataclass
-class Done:
+class PartProgress:
     """What a part has done so far."""
 
     extracted: list[str] = field(default_factory=list)
@@ -40,13 +40,13 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Work:
+class OpenedPlan:
     manifest: Manifest
     folder: PlanFolder
     plan: Plan
 
     @classmethod
-    def open(cls, manifest: Manifest, plan_id: str) -> "Work":
+    def open(cls, manifest: Manifest, plan_id: str) -> "OpenedPlan":
         workspace = Workspace.of(manifest)
         if not workspace.marker.exists():
             raise InputError(
@@ -70,9 +70,9 @@ class Work:
         return Workspace.of(self.manifest)
 
     @cached_property
-    def planning(self) -> Planning:
+    def planning(self) -> PlanningRecord:
         with _frozen_files():
-            return Planning.read(self.folder.planning)
+            return PlanningRecord.read(self.folder.planning)
 
     @cached_property
     def selection(self) -> Selection:
@@ -106,8 +106,8 @@ class Work:
         roots = [str(root) for root in self.roots]
         return {image: os.path.join(roots[at], path) for image, (at, path) in (places | selection.published).items()}
 
-    def store(self) -> Store:
-        return Store(self.workspace.cache / self.plan.feature_key, self.plan.replaced_shards)
+    def store(self) -> FeatureStore:
+        return FeatureStore(self.workspace.cache / self.plan.feature_key, self.plan.replaced_shards)
 
     def check_sources(self) -> None:
         """A source that is lost, or mostly lost, must not pass for a night with fewer images."""
@@ -125,11 +125,11 @@ class Work:
                 )
 
     @contextmanager
-    def part(self, stage: Stage, part: int) -> Iterator[Done]:
+    def part(self, stage: Stage, part: int) -> Iterator[PartProgress]:
         """Hold the part's lock, and record what it did, however it ends."""
         if not 0 <= part < self.plan.parts:
             raise InputError(f"--part {part}: plan {self.folder.id} has the parts 0 to {self.plan.parts - 1}")
-        path, done = self.folder.record_path(stage, part), Done()
+        path, done = self.folder.record_path(stage, part), PartProgress()
         with files.locked(self.folder.lock(stage, part), f"{stage} part {part}"), logs.collected() as warnings:
             before, began = self.folder.record(stage, part), time.monotonic()
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jtp_dist.data.hashes import hash_file
-from jtp_dist.data.split import Split, Splitter
-from jtp_dist.features.store import Store
+from jtp_dist.data.split import Splitter, TagSplits
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag
 from jtp_dist.manifest.values import suggestion
@@ -20,12 +20,22 @@ from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks
 from jtp_dist.stages.balance import balance, extraction_costs, patch_counts
 from jtp_dist.stages.library import Library, choose_tags, open_workspace, read_library
-from jtp_dist.stages.opened_plan import Work
+from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import files
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import Counts, Export, Plan, PlanFolder, PlannedTag, Planning, Selection, content_id, pack
-from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.plans import (
+    Counts,
+    ExportSettings,
+    Plan,
+    PlanFolder,
+    PlannedTag,
+    PlanningRecord,
+    Selection,
+    content_id,
+    encode_numbers,
+)
+from jtp_dist.workspace.releases import StoredRelease
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +44,14 @@ _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the f
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class PlanOptions:
     tags: Sequence[str] = ()
     force: bool = False
     rebuild_cache: bool = False
     allow_shrink: bool = False
 
 
-def plan(manifest: Manifest, parts: int, options: Options) -> Work:
+def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
     began, tags = time.monotonic(), choose_tags(manifest, options.tags)
     workspace, max_seqlen = open_workspace(manifest), manifest.cache.max_seqlen
     base = open_base(manifest.model, workspace.root, refresh=True)
@@ -54,13 +64,13 @@ def plan(manifest: Manifest, parts: int, options: Options) -> Work:
     with workspace.locked(), workspace.cache_locked(), logs.collected() as warnings:
         for warning in library.warnings:
             log.warning("%s", warning)
-        release = Release.current(workspace)
+        release = StoredRelease.current(workspace)
         if release and not options.allow_shrink:
             checks.check_shrinking(library.sources, release.state.sources)
         drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
         selection, used = _select(library, splits, release)
-        replaced = Store(workspace.cache / features).shards() if options.rebuild_cache else []
-        store = Store(workspace.cache / features, replaced)
+        replaced = FeatureStore(workspace.cache / features).shards() if options.rebuild_cache else []
+        store = FeatureStore(workspace.cache / features, replaced)
         absent = set(store.missing(selection.images)) | (store.rejected.keys() if options.rebuild_cache else set())
         missing = np.flatnonzero([image in absent for image in selection.images])
         assigned = balance(extraction_costs(patches[used[missing]], base.sizes.width), parts)
@@ -72,9 +82,12 @@ def plan(manifest: Manifest, parts: int, options: Options) -> Work:
             feature_key=features,
             sources=library.sources,
             selection=content_id(content),
-            listed={tag.name: Export(**tag.model_dump(include=set(Export.model_fields))) for tag in manifest.tags},
+            listed={
+                tag.name: ExportSettings(**tag.model_dump(include=set(ExportSettings.model_fields)))
+                for tag in manifest.tags
+            },
             tags=_assign([_compared(planned, base_id, release) for planned in drafted], parts),
-            extract=[pack(missing[assigned == part]) for part in range(parts)],
+            extract=[encode_numbers(missing[assigned == part]) for part in range(parts)],
             replaced_shards=replaced,
             total=len(used),
             cached=cached,
@@ -82,25 +95,25 @@ def plan(manifest: Manifest, parts: int, options: Options) -> Work:
             disk_bytes=cache_bytes(patches[used[missing]], base.sizes),
         )
         check_disk(workspace, frozen.disk_bytes)
-        planning = Planning(
+        planning = PlanningRecord(
             sequence=workspace.next_sequence(release.state.last_sequence if release else 0),
             time=time.time(),
             seconds=round(time.monotonic() - began, 3),
             skipped=library.skipped,
             warnings=warnings,
         )
-        return Work(manifest, _freeze(workspace, frozen, content, planning), frozen)
+        return OpenedPlan(manifest, _freeze(workspace, frozen, content, planning), frozen)
 
 
 def _plan_tag(
-    tag: Tag, split: Split, patches: np.ndarray, base: Base, base_id: BaseId, features: str, force: bool
+    tag: Tag, split: TagSplits, patches: np.ndarray, base: Base, base_id: BaseId, features: str, force: bool
 ) -> PlannedTag:
     recipes = recipes_of(tag)
     start_files, no_start = _starts(recipes, base)
-    train, validation, test = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.sides)
+    train, validation, test = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.splits)
     why = no_start or checks.refusal(tag, split, train, validation, force)
     starts = [start_files.get(str(recipe.init_from_file)) for recipe in recipes]
-    trained, validated = (int(patches[yes].sum() + patches[no].sum()) for yes, no in split.sides[:2])
+    trained, validated = (int(patches[yes].sum() + patches[no].sum()) for yes, no in split.splits[:2])
     epochs = max(recipe.max_epochs for recipe in recipes)
     return PlannedTag(
         tag=tag.model_copy(update={"candidates": None}),
@@ -132,7 +145,7 @@ def _starts(recipes: Sequence[Recipe], base: Base) -> tuple[dict[str, str], str 
     return hashes, None
 
 
-def _compared(planned: PlannedTag, base: BaseId, release: Release | None) -> PlannedTag:
+def _compared(planned: PlannedTag, base: BaseId, release: StoredRelease | None) -> PlannedTag:
     """Keep the tag if its inputs are those last decided, and else say why it is trained."""
     name = planned.tag.name
     decision = release.state.tags.get(name) if release else None
@@ -160,11 +173,13 @@ def _assign(tags: list[PlannedTag], parts: int) -> dict[str, PlannedTag]:
     return {planned.tag.name: planned for planned in tags}
 
 
-def _select(library: Library, splits: dict[str, Split], release: Release | None) -> tuple[Selection, np.ndarray]:
+def _select(
+    library: Library, splits: dict[str, TagSplits], release: StoredRelease | None
+) -> tuple[Selection, np.ndarray]:
     """The images that some tag uses, and their numbers in the catalog."""
     catalog = library.catalog
     wanted = np.zeros(len(catalog.hashes), bool)
-    for images in (images for split in splits.values() for side in split.sides for images in side):
+    for images in (images for split in splits.values() for side in split.splits for images in side):
         wanted[images] = True
     used, numbers, published = np.flatnonzero(wanted), np.cumsum(wanted) - 1, release.paths if release else {}
     others = [image for image in np.flatnonzero(~wanted).tolist() if catalog.hashes[image] in published]
@@ -172,14 +187,17 @@ def _select(library: Library, splits: dict[str, Split], release: Release | None)
         images=[catalog.hashes[image] for image in used],
         sources=[catalog.places[image][0] for image in used],
         paths=[catalog.places[image][1] for image in used],
-        splits={name: [(pack(numbers[yes]), pack(numbers[no])) for yes, no in s.sides] for name, s in splits.items()},
+        splits={
+            name: [(encode_numbers(numbers[yes]), encode_numbers(numbers[no])) for yes, no in s.splits]
+            for name, s in splits.items()
+        },
         published={catalog.hashes[image]: catalog.places[image] for image in others},
     )
     return selection, used
 
 
 def cache_bytes(patches: np.ndarray, sizes: Sizes) -> int:
-    return int(patches.sum()) * (2 * sizes.width + 4 * sizes.heads) + len(patches) * _SAMPLE_OVERHEAD
+    return int(patches.sum()) * (2 * sizes.width + 4 * sizes.attention_heads) + len(patches) * _SAMPLE_OVERHEAD
 
 
 def check_disk(workspace: Workspace, needed: int) -> None:
@@ -191,10 +209,10 @@ def check_disk(workspace: Workspace, needed: int) -> None:
         )
 
 
-def _freeze(workspace: Workspace, frozen: Plan, selection: bytes, planning: Planning) -> PlanFolder:
+def _freeze(workspace: Workspace, frozen: Plan, selection: bytes, planning: PlanningRecord) -> PlanFolder:
     content = frozen.dumps()
     folder = PlanFolder(workspace.plan(content_id(content)))
-    workspace.claim_cache()
+    workspace.register_with_cache()
     if folder.release is not None:  # The same work as on an earlier night, whose records are not tonight's.
         files.remove(folder.path / "parts")
     planning.write(folder.planning)

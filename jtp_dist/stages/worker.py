@@ -12,18 +12,18 @@ import torch
 from jtp_dist.data.hashes import Hashes
 from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.errors import InputError
-from jtp_dist.features.extraction import Extractor, ImageFile, Lacking
+from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
 from jtp_dist.features.shards import ShardWriter
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import compute, machine, progress
-from jtp_dist.runtime.world import Seat
-from jtp_dist.stages.opened_plan import Done
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.stages.opened_plan import PartProgress
 from jtp_dist.storage import files
 from jtp_dist.training.loop import score
-from jtp_dist.training.packs import Packer, memory_budget
+from jtp_dist.training.packs import PackTrainer, memory_budget
 from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,15 @@ _EXTRACTED = "images extracted"
 _MOST_DECODERS = 16
 
 
-def take_device(seat: Seat) -> tuple[torch.device, int]:
+def take_device(local: LocalRank) -> tuple[torch.device, int]:
     """This process's device, and its share of the node's cores."""
-    cores = max(1, machine.cores() // seat.local_ranks)
-    compute.share_threads(cores, seat.local_ranks)
-    return compute.choose_device(seat.device, seat.local_rank), cores
+    cores = max(1, machine.cores() // local.local_ranks)
+    compute.share_threads(cores, local.local_ranks)
+    return compute.choose_device(local.device, local.local_rank), cores
 
 
-def load_extractor(manifest: Manifest, base: Base, max_seqlen: int, seat: Seat) -> Extractor:
-    (device, cores), settings = take_device(seat), manifest.cache
+def load_extractor(manifest: Manifest, base: Base, max_seqlen: int, local: LocalRank) -> Extractor:
+    (device, cores), settings = take_device(local), manifest.cache
     dtype = compute.choose_dtype(device)
     log.debug("loading the trunk on %s in %s, with %d threads", device, dtype, torch.get_num_threads())
     workers = min(cores, _MOST_DECODERS) if settings.workers < 0 else settings.workers
@@ -54,10 +54,10 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 class Worker:
-    def __init__(self, manifest: Manifest, base: Base, store: Store, max_seqlen: int, seat: Seat) -> None:
-        self.store, self._manifest, self._base, self._max_seqlen, self._seat = store, manifest, base, max_seqlen, seat
+    def __init__(self, manifest: Manifest, base: Base, store: FeatureStore, max_seqlen: int, local: LocalRank) -> None:
+        self.store, self._manifest, self._base, self._max_seqlen, self._local = store, manifest, base, max_seqlen, local
         self._stamp = _stamp(base.path)
-        self.device, _ = take_device(seat)
+        self.device, _ = take_device(local)
 
     def check_base(self) -> None:
         """Weights are read when they are needed, and must be those that the keys were made of."""
@@ -65,18 +65,18 @@ class Worker:
             raise InputError(f"the base {self._base.path} changed during the run. Run the manifest again.")
 
     @cached_property
-    def packer(self) -> Packer:
+    def trainer(self) -> PackTrainer:
         settings = self._manifest.train
-        budget = memory_budget(settings, self.device, self._seat.local_ranks)
-        return Packer(self._base, self.store, self.device, self._max_seqlen, settings, budget)
+        budget = memory_budget(settings, self.device, self._local.local_ranks)
+        return PackTrainer(self._base, self.store, self.device, self._max_seqlen, settings, budget)
 
-    def extract(self, images: Sequence[str], paths: Mapping[str, str], done: Done) -> None:
+    def extract(self, images: Sequence[str], paths: Mapping[str, str], done: PartProgress) -> None:
         """Cache these images' features, or remember why one is rejected. The trunk is let go afterwards."""
         if not images:
             return
         hashes = Hashes(Workspace.of(self._manifest).hashes)
 
-        def failed(file: ImageFile, error: Rejected | Lacking) -> None:
+        def failed(file: ImageFile, error: Rejected | Unavailable) -> None:
             assert file.hash
             progress.advance(_EXTRACTED)
             log.debug("%s: %s", file.path, error)
@@ -84,10 +84,10 @@ class Worker:
                 self.store.reject(file.hash, str(error))
             else:
                 done.lacking[file.hash] = str(error)
-                hashes.doubt(file.hash)
+                hashes.mark_for_rehash(file.hash)
 
         progress.expect(_EXTRACTED, len(images))
-        extractor = load_extractor(self._manifest, self._base, self._max_seqlen, self._seat)
+        extractor = load_extractor(self._manifest, self._base, self._max_seqlen, self._local)
         self.check_base()
         wanted, writer = (ImageFile(Path(paths[image]), image) for image in images), ShardWriter(self.store.folder)
         try:
@@ -103,6 +103,6 @@ class Worker:
 
     def logits(self, head: np.ndarray, images: Sequence[str]) -> np.ndarray:
         """One head on cached images, in float32 as the published scores are."""
-        kit = self.packer.kit()
+        frozen = self.trainer.frozen()
         heads = torch.from_numpy(head)[None].to(self.device)
-        return score(kit.exact_pool, self.packer.features(images, kit), heads, images)[:, 0].cpu().numpy()
+        return score(frozen.float32_pool, self.trainer.features(images, frozen), heads, images)[:, 0].cpu().numpy()

@@ -13,8 +13,8 @@ from jtp_dist.errors import Damaged, InputError
 from jtp_dist.storage import files
 
 
-class Value(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class FrozenModel(BaseModel):
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
 
 
 def canonical(value: Any) -> bytes:
@@ -34,11 +34,11 @@ def refuse_newer(found: int, known: int, path: Path) -> None:
         )
 
 
-class Stored(Value):
+class Document(FrozenModel):
     FORMAT: ClassVar[int] = 1
 
     def dumps(self) -> bytes:
-        document = {"format": self.FORMAT, **self.model_dump()}
+        document = {"format": self.FORMAT, **self.model_dump(by_alias=True)}
         body = json.dumps(document, separators=(",", ":"), default=os.fspath).encode()
         return body[:-1] + _seal(body[:-1])
 
@@ -62,8 +62,8 @@ class Stored(Value):
         return cls.loads(files.read_bytes(path), path)
 
     @classmethod
-    def read_if_whole(cls, path: Path) -> Self | None:
-        return files.if_whole(cls.read, path)
+    def read_if_intact(cls, path: Path) -> Self | None:
+        return files.if_intact(cls.read, path)
 
 
 def _seal(body: bytes) -> bytes:

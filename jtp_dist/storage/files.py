@@ -70,7 +70,7 @@ def read_range(path: Path, start: int, size: int) -> memoryview:
     return retried(read, path)
 
 
-def if_whole(read: Callable[[Path], T], path: Path) -> T | None:
+def if_intact(read: Callable[[Path], T], path: Path) -> T | None:
     """For a file that can be made again: None when it is absent, and with a warning when it is damaged."""
     try:
         return read(path)

@@ -7,12 +7,12 @@ import torch
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.training.frozen import Kit
-from jtp_dist.training.loader import Features
+from jtp_dist.training.frozen import FrozenWeights
+from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.loop import score
-from jtp_dist.training.optim import SERVED, State
-from jtp_dist.training.run import Run, Task, state_arrays
-from jtp_dist.workspace.checkpoints import Checkpoint, Course
+from jtp_dist.training.optim import SERVED, OptimizerState
+from jtp_dist.training.run import TagRun, TagTask, state_arrays
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint
 
 # A held-out image has a near-duplicate if, by mean features, its nearest training image is this much nearer than its
 # tenth nearest. A ratio, since distances mean something else on each base.
@@ -22,48 +22,48 @@ _CONVINCING = 0.95
 _FLATTERY = 1.05
 
 
-def choose(run: Run) -> int:
+def choose(run: TagRun) -> int:
     """The favourite, unless a paired bootstrap on validation says that the candidate with the lowest loss is better.
 
     The favourite is the solved start that did best in cross-validation on the training images, which are many more.
     Without one it is the recipe as written.
     """
-    courses, labels = run.courses, run.task.validation.labels
-    usable = [number for number, course in enumerate(courses) if course.history]
+    candidates, labels = run.candidates, run.task.validation.labels
+    usable = [number for number, candidate in enumerate(candidates) if candidate.history]
     if not usable:
         raise InputError("its loss was not finite after the first epoch. Lower lr, or set grad_clip.")
-    favourite = min(usable, key=lambda number: _expected_loss(courses[number]))
+    favourite = min(usable, key=lambda number: _expected_loss(candidates[number]))
     losses = metrics.losses(run.best_logits, labels)
     lowest = min(usable, key=lambda number: losses[number].mean())
     gain = losses[favourite] - losses[lowest]
     return lowest if metrics.share_of_resamples_above_zero(gain, run.task.tag.seed) >= _CONVINCING else favourite
 
 
-def _expected_loss(course: Course) -> float:
-    saw_labels = course.recipe.query == "seeking" or course.recipe.init_from_rank is not None
-    return (course.solved_loss or np.inf) * (_FLATTERY if saw_labels else 1)
+def _expected_loss(candidate: CandidateHistory) -> float:
+    saw_labels = candidate.recipe.query == "seeking" or candidate.recipe.init_from_rank is not None
+    return (candidate.solved_loss or np.inf) * (_FLATTERY if saw_labels else 1)
 
 
-def result(run: Run, kit: Kit, features: Features) -> Checkpoint:
+def result(run: TagRun, frozen: FrozenWeights, features: FeatureLoader) -> Checkpoint:
     task, chosen = run.task, choose(run)
-    course, state = run.courses[chosen], State(*(part[chosen : chosen + 1] for part in run.best))
-    head = kit.pool.exported(state.weights[:, SERVED])
+    candidate, state = run.candidates[chosen], OptimizerState(*(part[chosen : chosen + 1] for part in run.best))
+    head = frozen.pool.exported(state.weights[:, SERVED])
     arrays = {"head": head[0].cpu().numpy()} | state_arrays("state", state) | task.train.arrays("train")
-    for name, side in (("validation", task.validation), ("test", task.test)):
-        logits = score(kit.exact_pool, features, head, side.images)[:, 0].cpu().numpy()
-        arrays |= replace(side, logits=logits).arrays(name)
-    assert course.best
-    later_epochs = course.history[-1].epoch - course.best.epoch + course.diverged
+    for name, split in (("validation", task.validation), ("test", task.test)):
+        logits = score(frozen.float32_pool, features, head, split.images)[:, 0].cpu().numpy()
+        arrays |= replace(split, logits=logits).arrays(name)
+    assert candidate.best
+    later_epochs = candidate.history[-1].epoch - candidate.best.epoch + candidate.diverged
     facts = {
         "final": task.whole and not run.active,
-        "epoch": course.best.epoch,
-        "steps": max(0, course.steps - later_epochs * task.epoch_steps),
+        "epoch": candidate.best.epoch,
+        "steps": max(0, candidate.steps - later_epochs * task.epoch_steps),
         "near_duplicates": count_near_duplicates(task, features),
     }
-    return Checkpoint(run.record(kit.pool, chosen).model_copy(update=facts), arrays)
+    return Checkpoint(run.record(frozen.pool, chosen).model_copy(update=facts), arrays)
 
 
-def count_near_duplicates(task: Task, features: Features) -> int:
+def count_near_duplicates(task: TagTask, features: FeatureLoader) -> int:
     means = torch.cat([batch.mean()[:, 0] for batch in features.batches(features.numbers(task.images))])
     trained, held_out = (means - means.mean(0)).tensor_split([len(task.train.images)])
     count = 0

@@ -10,21 +10,21 @@ from jtp_dist.model.base import Base
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
-from jtp_dist.training.loader import Layout
+from jtp_dist.training.loader import FeatureLayout
 
 
-class Kit:
+class FrozenWeights:
     def __init__(self, base: Base, device: torch.device, dtype: torch.dtype, max_seqlen: int, backend: str) -> None:
         self._weights = Weights(base, device)
-        chosen = choose_backend(backend, device, dtype, base.sizes.width, base.sizes.heads)
-        self.layout = Layout(sizes=base.sizes, max_seqlen=max_seqlen, device=device, dtype=dtype, backend=chosen)
+        chosen = choose_backend(backend, device, dtype, base.sizes.width, base.sizes.attention_heads)
+        self.layout = FeatureLayout(sizes=base.sizes, max_seqlen=max_seqlen, device=device, dtype=dtype, backend=chosen)
 
     @cached_property
     def pool(self) -> Pool:
         return Pool(self._weights, self.layout.dtype)
 
     @cached_property
-    def exact_pool(self) -> Pool:
+    def float32_pool(self) -> Pool:
         """In float32, for the scores that are published."""
         return self.pool if self.layout.dtype == torch.float32 else Pool(self._weights, torch.float32)
 

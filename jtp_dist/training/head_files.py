@@ -12,14 +12,14 @@ from jtp_dist.errors import Damaged, InputError
 from jtp_dist.model.base import Base, bare
 from jtp_dist.model.extension import head_from
 from jtp_dist.storage import files, tensorfile
-from jtp_dist.training.optim import SERVED, SLOTS, SQUARE, X, Y, Z
+from jtp_dist.training.optim import EXP_AVG_SQ, SERVED, SLOTS, X, Y, Z
 from jtp_dist.workspace.checkpoints import METADATA_KEY, Checkpoint
 
 OPTIMIZER_KEYS = ("lr", "beta1", "beta2", "beta1_c", "weight_decay", "warmup_steps")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loaded:
+class LoadedHead:
     head: np.ndarray  # [rows, pooled]
     # What a resume takes beside the head, as far as the file holds it.
     weights: np.ndarray | None = None  # The optimizer's: [slots, rows, pooled].
@@ -28,7 +28,7 @@ class Loaded:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def load_head(path: Path, base: Base) -> Loaded:
+def load_head(path: Path, base: Base) -> LoadedHead:
     try:
         start = bytes(files.read_range(path, 0, 9))
         loaded = _from_safetensors(path, base) if start[8:] == b"{" else _from_torch(path, base)
@@ -41,16 +41,16 @@ def load_head(path: Path, base: Base) -> Loaded:
         raise InputError(f"cannot start from {path}: {error}") from None
 
 
-def _from_safetensors(path: Path, base: Base) -> Loaded:
+def _from_safetensors(path: Path, base: Base) -> LoadedHead:
     arrays, metadata = tensorfile.loads(files.read_bytes(path))
     if METADATA_KEY not in metadata:
         if metadata.get("modelspec.architecture", base.architecture) != base.architecture:
             raise ValueError(f"it is for {metadata['modelspec.architecture']}, and the base is {base.architecture}")
-        return Loaded(head=head_from(arrays, base))
+        return LoadedHead(head=head_from(arrays, base))
     checkpoint = Checkpoint.read(path)
-    record, course, weights = checkpoint.record, checkpoint.course, checkpoint.arrays["state.weights"]
-    settings = course.recipe.model_dump(include={*OPTIMIZER_KEYS, "optimizer", "grad_clip", "ema_decay"})
-    return Loaded(
+    record, candidate, weights = checkpoint.record, checkpoint.candidate, checkpoint.arrays["state.weights"]
+    settings = candidate.recipe.model_dump(include={*OPTIMIZER_KEYS, "optimizer", "grad_clip", "ema_decay"})
+    return LoadedHead(
         head=checkpoint.head,
         weights=weights[record.chosen if len(weights) > 1 else 0],
         epoch=record.epoch,
@@ -59,7 +59,7 @@ def _from_safetensors(path: Path, base: Base) -> Loaded:
     )
 
 
-def _from_torch(path: Path, base: Base) -> Loaded:
+def _from_torch(path: Path, base: Base) -> LoadedHead:
     content = io.BytesIO(files.read_bytes(path))  # Given a path, torch would go by its suffix.
     try:
         saved = torch.load(content, map_location="cpu", weights_only=True)
@@ -74,7 +74,7 @@ def _from_torch(path: Path, base: Base) -> Loaded:
 
     y = head(saved.get("attn_pool", saved))
     if "optimizer" not in saved:
-        return Loaded(head=y)
+        return LoadedHead(head=y)
     try:
         (group,), states = saved["optimizer"]["param_groups"], saved["optimizer"]["state"]
         by_name = dict(zip(group["param_names"], (states[key] for key in group.get("params", states)), strict=True))
@@ -88,7 +88,7 @@ def _from_torch(path: Path, base: Base) -> Loaded:
     # Without the squared gradients, the step count begins again, so that warm-up and bias correction do.
     steps = int(group.get("step", 0)) if all("exp_avg_sq" in state for state in by_name.values()) else 0
     if steps:
-        weights[SQUARE] = head({name: state["exp_avg_sq"] for name, state in by_name.items()})
+        weights[EXP_AVG_SQ] = head({name: state["exp_avg_sq"] for name, state in by_name.items()})
     settings = {key: group[key] for key in OPTIMIZER_KEYS if key in group} | {"seed": saved.get("seed")}
     settings = {key: value for key, value in settings.items() if isinstance(value, int | float)}
-    return Loaded(head=x, weights=weights, epoch=int(saved.get("epoch", 0)), steps=steps, settings=settings)
+    return LoadedHead(head=x, weights=weights, epoch=int(saved.get("epoch", 0)), steps=steps, settings=settings)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.features.extraction import ahead
+from jtp_dist.features.extraction import prefetch
 from jtp_dist.features.shards import Sample
 from jtp_dist.kernels import pool_attention_cpu
 from jtp_dist.kernels.pool_attention import Batch
@@ -19,7 +19,7 @@ from jtp_dist.runtime.compute import large_zeros, upload
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class FeatureLayout:
     """How features lie on a device."""
 
     sizes: Sizes
@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def patch_bytes(self) -> int:
-        return self.sizes.width * self.dtype.itemsize + self.sizes.heads * 4
+        return self.sizes.width * self.dtype.itemsize + self.sizes.attention_heads * 4
 
     @property
     def longest(self) -> int:
@@ -38,11 +38,16 @@ class Layout:
         return self.max_seqlen + -self.max_seqlen % ROW_MULTIPLE
 
 
-class Features:
+class FeatureLoader:
     """One buffer, never replaced. Images are numbered in the order of `patches`."""
 
     def __init__(
-        self, read: Callable[[str], Sample], patches: Mapping[str, int], layout: Layout, budget: int, at_once: int
+        self,
+        read: Callable[[str], Sample],
+        patches: Mapping[str, int],
+        layout: FeatureLayout,
+        budget: int,
+        at_once: int,
     ) -> None:
         """`at_once` is the most images in one step. Two such steps are held, whatever the `budget` in bytes."""
         self._read, self._layout, self._images = read, layout, list(patches)
@@ -53,7 +58,7 @@ class Features:
         self.resident = int(self._lengths.sum()) <= 2 * self._half
         rows = (int(self._lengths.sum()) if self.resident else 2 * self._half) + layout.longest
         self._x = large_zeros(rows, layout.sizes.width, layout.device, layout.dtype)
-        self._key_scale = torch.zeros(rows, layout.sizes.heads, device=layout.device)
+        self._key_scale = torch.zeros(rows, layout.sizes.attention_heads, device=layout.device)
         self._starts = np.zeros(len(patches), np.int64)
         if self.resident:
             self._starts = self._fill(np.arange(len(patches)), 0)
@@ -111,7 +116,7 @@ class Features:
         """Read these images into the buffer from row `at` on. Returns starts, by image number."""
         starts, device = np.zeros_like(self._starts), self._layout.device
         workers = 4 if device.type == "cuda" else 0  # A CPU's cores are busy stepping.
-        samples = ahead(self._read, (self._images[number] for number in numbers), workers, 2 * workers)
+        samples = prefetch(self._read, (self._images[number] for number in numbers), workers, 2 * workers)
         for number, sample in zip(numbers, samples, strict=True):
             stop.check()
             starts[number], end = at, at + len(sample.features)

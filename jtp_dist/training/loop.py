@@ -14,9 +14,9 @@ from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import optim
-from jtp_dist.training.loader import Features
-from jtp_dist.training.optim import SERVED, State
-from jtp_dist.training.run import Run
+from jtp_dist.training.loader import FeatureLoader
+from jtp_dist.training.optim import SERVED, OptimizerState
+from jtp_dist.training.run import TagRun
 from jtp_dist.training.step import Stepper
 from jtp_dist.workspace.checkpoints import LAST
 
@@ -25,16 +25,16 @@ _CHECKPOINT_SHARE = 0.02
 
 
 @torch.no_grad()
-def score(pool: Pool, features: Features, heads: Tensor, images: Sequence[str]) -> Tensor:
+def score(pool: Pool, features: FeatureLoader, heads: Tensor, images: Sequence[str]) -> Tensor:
     """Heads [count, rows, pooled] on these images: logits [images, count], still on the device."""
     logits = [pool.logits(heads[None], batch)[0] for batch in features.batches(features.numbers(images))]
     return torch.cat(logits) if logits else heads.new_zeros(0, len(heads))
 
 
-def train(runs: Sequence[Run], pool: Pool, features: Features, watch: Callable[[Run], bool]) -> None:
+def train(runs: Sequence[TagRun], pool: Pool, features: FeatureLoader, watch: Callable[[TagRun], bool]) -> None:
     """The runs share `batch` and `accumulate`. On a request to stop, they are saved between two steps."""
     stepper, save_after = Stepper(pool, features), 0.0
-    unsaved: dict[int, Run] = {}
+    unsaved: dict[int, TagRun] = {}
     try:
         while going := [run for run in runs if run.active]:
             began = time.monotonic()
@@ -63,23 +63,23 @@ def train(runs: Sequence[Run], pool: Pool, features: Features, watch: Callable[[
     _save(unsaved, pool)
 
 
-def step_epoch(runs: Sequence[Run], stepper: Stepper, features: Features) -> None:
+def step_epoch(runs: Sequence[TagRun], stepper: Stepper, features: FeatureLoader) -> None:
     """Take the rest of each run's epoch. Shorter epochs drop out. Nothing here waits for the device."""
     while going := [run for run in runs if run.step < run.task.epoch_steps]:
         _step_together(going, min(run.task.epoch_steps - run.step for run in going), stepper, features)
 
 
-def _step_together(runs: Sequence[Run], count: int, stepper: Stepper, features: Features) -> None:
+def _step_together(runs: Sequence[TagRun], count: int, stepper: Stepper, features: FeatureLoader) -> None:
     device = runs[0].state.weights.device
     orders = [run.order()[:count] for run in runs]
     images = np.stack([features.numbers(r.task.train.images)[order] for r, order in zip(runs, orders, strict=True)], 2)
     targets = np.stack([r.task.train.labels[order] for r, order in zip(runs, orders, strict=True)], 2)
-    heads = [(run, number, run.courses[number]) for run in runs for number in run.active]
+    heads = [(run, number, run.candidates[number]) for run in runs for number in run.active]
     tables = [
-        optim.coefficients(course.recipe, course.steps, count, course.recipe.max_epochs * run.task.epoch_steps)
-        for run, _, course in heads
+        optim.coefficients(candidate.recipe, candidate.steps, count, candidate.recipe.max_epochs * run.task.epoch_steps)
+        for run, _, candidate in heads
     ]
-    state = State(*(torch.stack([run.state[part][number] for run, number, _ in heads]) for part in range(2)))
+    state = OptimizerState(*(torch.stack([run.state[part][number] for run, number, _ in heads]) for part in range(2)))
     done = 0
     try:
         with closing(features.spans(list(images.reshape(count, -1)))) as spans:
@@ -88,19 +88,19 @@ def _step_together(runs: Sequence[Run], count: int, stepper: Stepper, features: 
                 done += 1
                 stop.check()
     finally:
-        for place, (run, number, course) in enumerate(heads):
-            course.steps += done
+        for place, (run, number, candidate) in enumerate(heads):
+            candidate.steps += done
             for own, stepped in zip(run.state, state, strict=True):
                 own[number] = stepped[place]
         for run in runs:
             run.step += done
 
 
-def _width(run: Run) -> int:
+def _width(run: TagRun) -> int:
     return len(run.active)
 
 
-def _save(unsaved: dict[int, Run], pool: Pool) -> None:
+def _save(unsaved: dict[int, TagRun], pool: Pool) -> None:
     while unsaved:
         _, run = unsaved.popitem()
         run.checkpoint(pool).write(run.task.folder / LAST)

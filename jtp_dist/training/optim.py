@@ -13,23 +13,23 @@ from torch import Tensor
 from jtp_dist.manifest.settings import Recipe
 
 # Gradients are taken at Y. X is the optimizer's answer, and SERVED its moving average, or X itself.
-SLOTS = Y, Z, X, SQUARE, MOMENTUM, SERVED = range(6)
-TALLIES = LOSS_SCALE, CLEAN_STEPS, LOSS_SUM = range(3)
+SLOTS = Y, Z, X, EXP_AVG_SQ, EXP_AVG, SERVED = range(6)
+COUNTERS = LOSS_SCALE, CLEAN_STEPS, LOSS_SUM = range(3)
 
 _FIRST_LOSS_SCALE, _GROWTH_STEPS = 4096.0, 200
 
 
-class State(NamedTuple):
+class OptimizerState(NamedTuple):
     weights: Tensor  # float32 [heads, slots, rows, pooled]
-    tallies: Tensor  # float32 [heads, tallies]
+    counters: Tensor  # float32 [heads, tallies]
 
 
-def begin(heads: Tensor, dtype: torch.dtype) -> State:
+def begin(heads: Tensor, dtype: torch.dtype) -> OptimizerState:
     weights = heads[:, None].repeat(1, len(SLOTS), 1, 1)
-    weights[:, [SQUARE, MOMENTUM]] = 0
-    tallies = heads.new_zeros(len(heads), len(TALLIES))
-    tallies[:, LOSS_SCALE] = _FIRST_LOSS_SCALE if dtype == torch.float16 else 1
-    return State(weights, tallies)
+    weights[:, [EXP_AVG_SQ, EXP_AVG]] = 0
+    counters = heads.new_zeros(len(heads), len(COUNTERS))
+    counters[:, LOSS_SCALE] = _FIRST_LOSS_SCALE if dtype == torch.float16 else 1
+    return OptimizerState(weights, counters)
 
 
 def coefficients(recipe: Recipe, done: int, count: int, total: int) -> np.ndarray:
@@ -60,14 +60,14 @@ def coefficients(recipe: Recipe, done: int, count: int, total: int) -> np.ndarra
     return np.stack(np.broadcast_arrays(*columns), 1)[done:].astype(np.float32)
 
 
-def update(state: State, gradient: Tensor, table: Tensor, scaled: bool) -> None:
+def update(state: OptimizerState, gradient: Tensor, table: Tensor, scaled: bool) -> None:
     """Step in place. `gradient` is [heads, rows, pooled] and `table` [heads, coefficients].
 
     If the loss is `scaled`, a head whose gradient overflowed skips the step and halves its own scale.
     """
     rate, decay, fresh, fresh_square, unbias, average, mix, fresh_served, clip = table.T[:, :, None, None]
     y, z, x, square, momentum, served = state.weights.unbind(1)
-    scale, clean = state.tallies[:, LOSS_SCALE], state.tallies[:, CLEAN_STEPS]
+    scale, clean = state.counters[:, LOSS_SCALE], state.counters[:, CLEAN_STEPS]
     if scaled:
         gradient, before = gradient / scale[:, None, None], state.weights.clone()
     norm = torch.linalg.vector_norm(gradient, dim=(1, 2), keepdim=True)

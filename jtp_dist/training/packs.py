@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import torch
 
 from jtp_dist.errors import Damaged, InputError, Stopped
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.runtime import machine
 from jtp_dist.runtime.compute import choose_dtype, is_out_of_memory
 from jtp_dist.training import choice, loop
-from jtp_dist.training.frozen import Kit
-from jtp_dist.training.loader import Features
-from jtp_dist.training.run import Run, Task
+from jtp_dist.training.frozen import FrozenWeights
+from jtp_dist.training.loader import FeatureLoader
+from jtp_dist.training.run import TagRun, TagTask
 from jtp_dist.training.starts import Starter
 from jtp_dist.workspace.checkpoints import LAST, RESULT
 
@@ -42,37 +42,37 @@ def memory_budget(settings: TrainSettings, device: torch.device, local_ranks: in
 
 
 @dataclass
-class Packer:
+class PackTrainer:
     base: Base
-    store: Store
+    store: FeatureStore
     device: torch.device
     max_seqlen: int
     settings: TrainSettings
     budget: int
 
     def __post_init__(self) -> None:
-        self._kits: dict[torch.dtype, Kit] = {}
+        self._frozen: dict[torch.dtype, FrozenWeights] = {}
 
-    def kit(self, precision: str = "auto") -> Kit:
+    def frozen(self, precision: str = "auto") -> FrozenWeights:
         dtype = choose_dtype(self.device, precision)
-        if dtype not in self._kits:
-            self._kits[dtype] = Kit(self.base, self.device, dtype, self.max_seqlen, self.settings.backend)
-        return self._kits[dtype]
+        if dtype not in self._frozen:
+            self._frozen[dtype] = FrozenWeights(self.base, self.device, dtype, self.max_seqlen, self.settings.backend)
+        return self._frozen[dtype]
 
-    def features(self, images: Sequence[str], kit: Kit, at_once: int = 0) -> Features:
+    def features(self, images: Sequence[str], frozen: FrozenWeights, at_once: int = 0) -> FeatureLoader:
         patches = {image: self.store.slot(image).patches for image in images}
-        return Features(self.store.read, patches, kit.layout, self.budget, max(at_once, _SCORED_AT_ONCE))
+        return FeatureLoader(self.store.read, patches, frozen.layout, self.budget, max(at_once, _SCORED_AT_ONCE))
 
-    def packs(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
+    def packs(self, tasks: Sequence[TagTask]) -> Iterator[list[TagTask]]:
         """Tags of one shape and like size, as many as fit the budget. A tag that exceeds it streams, by itself."""
 
-        def shape(task: Task) -> tuple[str, int, int]:
+        def shape(task: TagTask) -> tuple[str, int, int]:
             return task.tag.precision, task.tag.batch, task.tag.accumulate
 
         ordered = sorted(tasks, key=lambda task: (shape(task), -task.epoch_steps, task.tag.name))
         for (precision, *_), alike in itertools.groupby(ordered, shape):
-            room = self.budget // self.kit(precision).layout.patch_bytes
-            pack, images = list[Task](), set[str]()
+            room = self.budget // self.frozen(precision).layout.patch_bytes
+            pack, images = list[TagTask](), set[str]()
             for task in alike:
                 images.update(task.images)
                 if pack and (len(pack) == self.settings.pack or sum(self.store.slot(i).patches for i in images) > room):
@@ -81,7 +81,7 @@ class Packer:
                 pack.append(task)
             yield pack
 
-    def train(self, pack: Sequence[Task], watch: Callable[[Run], bool]) -> dict[str, str]:
+    def train(self, pack: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
         """Write each tag's result, and return why others failed. `watch` sees each epoch, and ends it all by False."""
         pack = [task for task in pack if not ((result := task.saved(RESULT)) and result.record.final)]
         if not pack:
@@ -112,24 +112,24 @@ class Packer:
         )
         return self.train(pack, watch)
 
-    def _train(self, pack: Sequence[Task], watch: Callable[[Run], bool]) -> dict[str, str]:
-        kit, began = self.kit(pack[0].tag.precision), time.monotonic()
-        features = self.features([image for task in pack for image in task.images], kit, pack[0].step_images)
+    def _train(self, pack: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
+        frozen, began = self.frozen(pack[0].tag.precision), time.monotonic()
+        features = self.features([image for task in pack for image in task.images], frozen, pack[0].step_images)
         if not features.resident:
             log.info("%s streams its features, which exceed the budget of %d MiB", pack[0].tag.name, self.budget >> 20)
         runs, failures = [], {}
         for task in pack:
             try:
                 saved = task.saved(LAST)
-                runs.append(Run.resume(task, saved, self.device) if saved else Starter(task, kit, features).run())
+                runs.append(TagRun.resume(task, saved, self.device) if saved else Starter(task, frozen, features).run())
             except InputError as error:
                 failures[task.tag.name] = str(error)
         for run in runs:
             run.seconds += (time.monotonic() - began) / len(runs)
-        loop.train(runs, kit.pool, features, watch)
+        loop.train(runs, frozen.pool, features, watch)
         for run in runs:
             try:
-                choice.result(run, kit, features).write(run.task.folder / RESULT)
+                choice.result(run, frozen, features).write(run.task.folder / RESULT)
             except InputError as error:
                 failures[run.task.tag.name] = str(error)
         return failures

@@ -11,12 +11,12 @@ from jtp_dist.data.hashes import hash_file
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.training import head_files, optim
-from jtp_dist.training.frozen import Kit
-from jtp_dist.training.loader import Features
+from jtp_dist.training.frozen import FrozenWeights
+from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.loop import score
-from jtp_dist.training.run import Run, Task
+from jtp_dist.training.run import TagRun, TagTask
 from jtp_dist.training.solve import solve_outputs, whitening
-from jtp_dist.workspace.checkpoints import Course
+from jtp_dist.workspace.checkpoints import CandidateHistory
 
 # Ranking thousands of built-in tags by successive halving: images of each class, and how many tags stay.
 _RANKING_ROUNDS = ((8, 256), (32, 32), (96, 16))
@@ -29,30 +29,33 @@ _NOISE_AT_ONCE = 512
 
 
 class Starter:
-    def __init__(self, task: Task, kit: Kit, features: Features) -> None:
-        self._task, self._kit, self._features, self._pool = task, kit, features, kit.pool
+    def __init__(self, task: TagTask, frozen: FrozenWeights, features: FeatureLoader) -> None:
+        self._task, self._frozen, self._features, self._pool = task, frozen, features, frozen.pool
         self._numbers = features.numbers(task.train.images)
-        self._labels = torch.from_numpy(task.train.labels).to(kit.pool.device, torch.float32)
+        self._labels = torch.from_numpy(task.train.labels).to(frozen.pool.device, torch.float32)
 
     @torch.no_grad()
-    def run(self) -> Run:
+    def run(self) -> TagRun:
         task, pool = self._task, self._pool
         loaded = [self._load(recipe) for recipe in task.recipes]
         starts = [self._start(recipe, file) for recipe, file in zip(task.recipes, loaded, strict=True)]
         heads = torch.stack([head for head, _ in starts])
-        courses = [Course(recipe=recipe, start=words) for recipe, (_, words) in zip(task.recipes, starts, strict=True)]
+        candidates = [
+            CandidateHistory(recipe=recipe, start=words)
+            for recipe, (_, words) in zip(task.recipes, starts, strict=True)
+        ]
         solved = [number for number, recipe in enumerate(task.recipes) if recipe.solve]
         if solved:
             queries = pool.exported(heads[solved])[None, :, 0]
             x = torch.cat([pool.pooled(queries, batch)[0] for batch in self._features.batches(self._numbers)])
             white = whitening(self._noise())
             for number, own in zip(solved, x.unbind(1), strict=True):
-                heads[number, 1:], courses[number].solved_loss = solve_outputs(own, self._labels, pool.gated, white)
+                heads[number, 1:], candidates[number].solved_loss = solve_outputs(own, self._labels, pool.gated, white)
         state, epoch = optim.begin(heads, pool.dtype), 0
         if task.tag.resume and loaded[0] and loaded[0].weights is not None:
             state.weights[0] = torch.from_numpy(loaded[0].weights)
-            epoch, courses[0].steps = loaded[0].epoch, loaded[0].steps
-        run = Run.begin(task, courses, state, epoch)
+            epoch, candidates[0].steps = loaded[0].epoch, loaded[0].steps
+        run = TagRun.begin(task, candidates, state, epoch)
         # A solved or resumed head is a result before any step. Other starts must take one epoch.
         if ready := sorted({*solved, *([0] if epoch else [])}):
             logits = score(pool, self._features, pool.exported(heads[ready]), task.validation.images).cpu().numpy()
@@ -60,7 +63,7 @@ class Starter:
                 run.note(number, column, None)
         return run
 
-    def _load(self, recipe: Recipe) -> head_files.Loaded | None:
+    def _load(self, recipe: Recipe) -> head_files.LoadedHead | None:
         path = recipe.init_from_file
         if path is None:
             return None
@@ -69,14 +72,14 @@ class Starter:
             raise InputError(f"{path} has changed since it was planned. Plan again.")
         return loaded
 
-    def _start(self, recipe: Recipe, loaded: head_files.Loaded | None) -> tuple[Tensor, str]:
+    def _start(self, recipe: Recipe, loaded: head_files.LoadedHead | None) -> tuple[Tensor, str]:
         base, solved = self._pool.base, ", solved" * recipe.solve
         if loaded and recipe.init_from_file:
             return torch.from_numpy(loaded.head).to(self._pool.device), f"from {recipe.init_from_file.name}{solved}"
         if recipe.init_from_tag or recipe.init_from_rank:
             rank = min(recipe.init_from_rank or 1, len(base.labels))
             number = base.labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
-            return self._kit.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
+            return self._frozen.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
         head = self._random_head()
         if recipe.query != "random":
             head[0] = self._seeking_query() if recipe.query == "seeking" else 0
@@ -102,11 +105,11 @@ class Starter:
                 drawn.append((mean, image[generator.integers(len(image), size=each)] - mean))
         means, within = map(torch.stack, zip(*drawn, strict=True))
         within = within * (_NOISE_WITHIN / within.var().clamp(min=1e-12)).sqrt()
-        still, size = self._pool.pooled_alone(means), _NOISE_SIZE * means.std(0).mean()
+        still, size = self._pool.pooled_single_patch(means), _NOISE_SIZE * means.std(0).mean()
         for places in torch.arange(len(some) * each).split(_NOISE_AT_ONCE):
             anywhere = torch.from_numpy(generator.standard_normal((len(places), sizes.width), np.float32))
             noise = within.flatten(0, 1)[places] + (1 - _NOISE_WITHIN) ** 0.5 * anywhere.to(means.device)
-            moves.append(self._pool.pooled_alone(means[places // each] + size * noise) - still[places // each])
+            moves.append(self._pool.pooled_single_patch(means[places // each] + size * noise) - still[places // each])
         return torch.cat(moves)
 
     def _seeking_query(self) -> Tensor:
@@ -119,7 +122,7 @@ class Starter:
     @cached_property
     def _ranking(self) -> list[int]:
         """The built-in tags that rank the training images best, best first."""
-        train, heads = self._task.train, self._kit.built_in_heads
+        train, heads = self._task.train, self._frozen.built_in_heads
         order = self._task.generator(2).permutation(len(train.images))
         left = np.arange(len(heads))
         for count, keep in _RANKING_ROUNDS:
@@ -138,4 +141,6 @@ class Starter:
             return torch.cat(
                 [torch.cat([self._pool.logits(some, batch)[0] for some in groups], 1) for batch in batches]
             )
-        return torch.stack([self._kit.unfolded.logits(heads, image) for batch in batches for image in batch.images()])
+        return torch.stack(
+            [self._frozen.unfolded.logits(heads, image) for batch in batches for image in batch.images()]
+        )

@@ -10,8 +10,8 @@ from torch import Tensor
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime.compute import is_out_of_memory
 from jtp_dist.training import optim
-from jtp_dist.training.loader import Features
-from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, State, Y
+from jtp_dist.training.loader import FeatureLoader
+from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, OptimizerState, Y
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,13 @@ Inputs = tuple[Tensor, Tensor, Tensor]
 class Stepper:
     """Nothing in a step waits for the device, and its shapes depend on the pack alone. So a GPU replays it."""
 
-    def __init__(self, pool: Pool, features: Features) -> None:
+    def __init__(self, pool: Pool, features: FeatureLoader) -> None:
         self._pool, self._features = pool, features
         self._replaying = pool.device.type == "cuda"
         self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
         self._graph_memory = torch.cuda.graph_pool_handle() if self._replaying else None
 
-    def step(self, state: State, spans: Tensor, targets: Tensor, table: Tensor) -> None:
+    def step(self, state: OptimizerState, spans: Tensor, targets: Tensor, table: Tensor) -> None:
         """The heads of `state` are each tag's candidates in turn."""
         accumulate, tags, _ = targets.shape
         trained = state.weights[:, Y].detach().requires_grad_()
@@ -38,11 +38,11 @@ class Stepper:
             by_image = F.binary_cross_entropy_with_logits(logits, wanted[..., None].expand_as(logits), reduction="none")
             loss = by_image.mean(1).flatten() / accumulate
             # Heads never interact, so the gradient of the sum is each head's own.
-            gradients += torch.autograd.grad(loss, trained, state.tallies[:, LOSS_SCALE])
-            state.tallies[:, LOSS_SUM] += loss.detach()
+            gradients += torch.autograd.grad(loss, trained, state.counters[:, LOSS_SCALE])
+            state.counters[:, LOSS_SUM] += loss.detach()
         optim.update(state, sum(gradients[1:], gradients[0]), table, scaled=self._pool.dtype == torch.float16)
 
-    def run(self, state: State, steps: Iterable[Inputs]) -> Iterator[None]:
+    def run(self, state: OptimizerState, steps: Iterable[Inputs]) -> Iterator[None]:
         """Step `state` in place, and yield after each step."""
         for inputs in steps:
             graph = self._graph((*state, *inputs)) if self._replaying else None
@@ -70,7 +70,7 @@ class _Graph:
 
     def __init__(self, step: Callable[..., None], arguments: tuple[Tensor, ...], memory: object) -> None:
         def launch(tensors: list[Tensor]) -> None:
-            step(State(*tensors[:2]), *tensors[2:])
+            step(OptimizerState(*tensors[:2]), *tensors[2:])
 
         direct, self._own = ([t.clone(memory_format=torch.contiguous_format) for t in arguments] for _ in range(2))
         side = torch.cuda.Stream()
@@ -85,7 +85,7 @@ class _Graph:
         self._graph.replay()
         torch.testing.assert_close(self._own[:2], direct[:2], rtol=1e-3, atol=1e-5, equal_nan=True)
 
-    def replay(self, state: State, inputs: Inputs) -> None:
+    def replay(self, state: OptimizerState, inputs: Inputs) -> None:
         for own, given in zip(self._own, (*state, *inputs), strict=True):
             own.copy_(given)
         self._graph.replay()

@@ -5,19 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from jtp_dist.errors import Damaged
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.storage import files, tensorfile
-from jtp_dist.storage.documents import Stored, Value, refuse_newer
+from jtp_dist.storage.documents import Document, FrozenModel, refuse_newer
 
 FORMAT = 1
 LAST, RESULT = "last.safetensors", "result.safetensors"
 METADATA_KEY = "jtp_dist.checkpoint"
 
 
-class Epoch(Value):
+class Epoch(FrozenModel):
     epoch: int
     train_loss: float | None  # None before the first step.
     loss: float
@@ -25,7 +25,7 @@ class Epoch(Value):
     threshold: float
 
 
-class Course(BaseModel):
+class CandidateHistory(BaseModel):
     """How one candidate's training has gone."""
 
     recipe: Recipe
@@ -41,7 +41,7 @@ class Course(BaseModel):
         return min(self.history, key=lambda epoch: epoch.loss, default=None)
 
 
-class Record(Stored):
+class CheckpointRecord(Document):
     tag: str
     key: str
     base: str
@@ -51,7 +51,7 @@ class Record(Stored):
     final: bool  # False if an image was lacking, or training is unfinished: the tag is then trained again.
     epoch: int  # Whole epochs behind `state`,
     step: int  # and steps into the next.
-    courses: list[Course]
+    candidates: list[CandidateHistory] = Field(alias="courses")
     chosen: int
     steps: int  # The chosen candidate's optimizer steps behind `state`.
     seconds: float
@@ -59,27 +59,27 @@ class Record(Stored):
 
 
 @dataclass(frozen=True)
-class Scored:
+class LabelledImages:
     """Images by hash, with their 0/1 labels and, where they were scored, a head's logits."""
 
     images: list[str]
     labels: np.ndarray
     logits: np.ndarray
 
-    def arrays(self, side: str) -> dict[str, np.ndarray]:
+    def arrays(self, split: str) -> dict[str, np.ndarray]:
         packed = np.frombuffer(bytes.fromhex("".join(self.images)), np.uint8).reshape(-1, 16)
-        return {f"{side}.images": packed, f"{side}.labels": self.labels, f"{side}.logits": self.logits}
+        return {f"{split}.images": packed, f"{split}.labels": self.labels, f"{split}.logits": self.logits}
 
     @classmethod
-    def of(cls, arrays: dict[str, np.ndarray], side: str) -> "Scored":
-        text = arrays[f"{side}.images"].tobytes().hex()
+    def of(cls, arrays: dict[str, np.ndarray], split: str) -> "LabelledImages":
+        text = arrays[f"{split}.images"].tobytes().hex()
         images = [text[at : at + 32] for at in range(0, len(text), 32)]
-        return cls(images, arrays[f"{side}.labels"], arrays[f"{side}.logits"])
+        return cls(images, arrays[f"{split}.labels"], arrays[f"{split}.logits"])
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    record: Record
+    record: CheckpointRecord
     arrays: dict[str, np.ndarray]
 
     @property
@@ -88,11 +88,11 @@ class Checkpoint:
         return self.arrays["head"]
 
     @property
-    def course(self) -> Course:
-        return self.record.courses[self.record.chosen]
+    def candidate(self) -> CandidateHistory:
+        return self.record.candidates[self.record.chosen]
 
-    def side(self, name: str) -> Scored:
-        return Scored.of(self.arrays, name)
+    def split(self, name: str) -> LabelledImages:
+        return LabelledImages.of(self.arrays, name)
 
     def dumps(self) -> bytes:
         record = self.record.dumps().decode()
@@ -109,13 +109,13 @@ class Checkpoint:
             refuse_newer(int(metadata["format"]), FORMAT, path)
             if metadata["checksum"] != _checksum(arrays):
                 raise ValueError
-            return cls(Record.loads(metadata[METADATA_KEY].encode(), path), arrays)
+            return cls(CheckpointRecord.loads(metadata[METADATA_KEY].encode(), path), arrays)
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is damaged") from None
 
     @classmethod
-    def read_if_whole(cls, path: Path) -> "Checkpoint | None":
-        return files.if_whole(cls.read, path)
+    def read_if_intact(cls, path: Path) -> "Checkpoint | None":
+        return files.if_intact(cls.read, path)
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> str:

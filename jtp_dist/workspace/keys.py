@@ -7,7 +7,7 @@ from typing import Any
 
 from jtp_dist.data.images.decoder import PREPROCESSING_VERSION, Preprocessing
 from jtp_dist.manifest.settings import Recipe, Tag
-from jtp_dist.storage.documents import Value, digest
+from jtp_dist.storage.documents import FrozenModel, digest
 
 # Raise it when the same inputs would train another head.
 TRAINER_VERSION = 1
@@ -17,7 +17,7 @@ def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cach
     return digest(trunk, trunk_heads, asdict(preprocessing), PREPROCESSING_VERSION, cache_tag)
 
 
-class TagInputs(Value):
+class TagInputs(FrozenModel):
     """All that a head depends on, in pieces, so that a summary can say which piece changed."""
 
     trainer: int = TRAINER_VERSION

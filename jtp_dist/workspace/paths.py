@@ -9,17 +9,17 @@ from pathlib import Path
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Stored, digest
+from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.keys import slug
 
 
-class Marker(Stored):
+class WorkspaceMarker(Document):
     """workspace.json: it tells a source's walk to stay out, and counts plannings and rollbacks."""
 
     sequence: int = 0
 
 
-class Claim(Stored):
+class CacheUser(Document):
     """A workspace's note in its cache, by which `prune` finds everyone who uses that cache."""
 
     workspace: str  # Relative to the cache, if the cache is inside it.
@@ -84,10 +84,10 @@ class Workspace:
                     raise PermissionError(13, "Permission denied", folder)
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Set another workspace.") from None
-        if not Marker.read_if_whole(self.marker):
+        if not WorkspaceMarker.read_if_intact(self.marker):
             with self.locked():
-                if not Marker.read_if_whole(self.marker):
-                    Marker().write(self.marker)
+                if not WorkspaceMarker.read_if_intact(self.marker):
+                    WorkspaceMarker().write(self.marker)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -101,15 +101,17 @@ class Workspace:
         with files.locked(self.cache / "workspaces" / "cache.lock", "the cache"):
             yield
 
-    def claim_cache(self) -> None:
+    def register_with_cache(self) -> None:
         inside = self.cache.is_relative_to(self.root)
-        claim = Claim(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
+        claim = CacheUser(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
         path = self.cache / "workspaces" / f"{digest(claim.workspace)}.json"
-        if Claim.read_if_whole(path) != claim:
+        if CacheUser.read_if_intact(path) != claim:
             claim.write(path)
 
     def next_sequence(self, at_least: int) -> int:
         """Take the next number, under `locked`. `at_least` is the current release's, in case the marker was lost."""
-        marker = Marker(sequence=max((Marker.read_if_whole(self.marker) or Marker()).sequence, at_least) + 1)
+        marker = WorkspaceMarker(
+            sequence=max((WorkspaceMarker.read_if_intact(self.marker) or WorkspaceMarker()).sequence, at_least) + 1
+        )
         marker.write(self.marker)
         return marker.sequence

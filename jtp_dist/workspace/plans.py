@@ -11,19 +11,19 @@ import numpy as np
 from jtp_dist.manifest.settings import Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Stored, Value
+from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.keys import TagInputs
 
 Stage = Literal["extract", "train"]
 STAGES: tuple[Stage, Stage] = ("extract", "train")
 
 
-def pack(numbers: np.ndarray) -> str:
+def encode_numbers(numbers: np.ndarray) -> str:
     """Image numbers as text. A large plan has millions, which as JSON lists take seconds to read."""
     return base64.b64encode(numbers.astype("<u4").tobytes()).decode()
 
 
-def unpack(text: str) -> list[int]:
+def decode_numbers(text: str) -> list[int]:
     return list(np.frombuffer(base64.b64decode(text), "<u4").tolist())
 
 
@@ -31,7 +31,7 @@ def content_id(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-class Selection(Stored):
+class Selection(Document):
     """A plan's images and splits. They are stored apart from it, so that nights with the same images share them."""
 
     images: list[str]  # Hashes. An image's number is its place here.
@@ -41,12 +41,12 @@ class Selection(Stored):
     published: dict[str, tuple[int, str]]  # Today's places of other images that the current release names.
 
 
-class Counts(Value):
+class Counts(FrozenModel):
     positive: int = 0
     negative: int = 0
 
 
-class Export(Value):
+class ExportSettings(FrozenModel):
     """What a release takes from today's manifest. None of it trains anything."""
 
     category: Category
@@ -54,13 +54,13 @@ class Export(Value):
     validation_thresholds: int
 
 
-class SourceCount(Value):
+class SourceCount(FrozenModel):
     kind: str
     root: Path
     images: int
 
 
-class PlannedTag(Value):
+class PlannedTag(FrozenModel):
     tag: Tag
     recipes: list[Recipe]
     start_files: dict[str, str]  # The hash of each init_from_file.
@@ -76,14 +76,14 @@ class PlannedTag(Value):
     warnings: list[str]
 
 
-class Plan(Stored):
+class Plan(Document):
     parts: int
     base: BaseId
     max_seqlen: int
     feature_key: str
     sources: list[SourceCount]
     selection: str
-    listed: dict[str, Export]  # Every tag of the manifest, also those that --tags left out.
+    listed: dict[str, ExportSettings]  # Every tag of the manifest, also those that --tags left out.
     tags: dict[str, PlannedTag]
     extract: list[str]  # By part: packed image numbers.
     replaced_shards: list[str]  # By --rebuild-cache.
@@ -96,7 +96,7 @@ class Plan(Stored):
         return [planned for planned in self.tags.values() if planned.part == part]
 
 
-class Planning(Stored):
+class PlanningRecord(Document):
     """The last time that this plan was made. The same content on another night is the same plan."""
 
     sequence: int
@@ -106,12 +106,12 @@ class Planning(Stored):
     warnings: list[str]
 
 
-class Gathered(Stored):
+class GatherRecord(Document):
     sequence: int
     release: int
 
 
-class PartRecord(Stored):
+class PartRecord(Document):
     """What one stage of one part did, over all its attempts."""
 
     done: bool = False
@@ -152,20 +152,20 @@ class PlanFolder:
 
     @property
     def sequence(self) -> int:
-        planning = Planning.read_if_whole(self.planning)
+        planning = PlanningRecord.read_if_intact(self.planning)
         return planning.sequence if planning else 0
 
     @property
     def release(self) -> int | None:
         """The release that its last planning led to."""
-        gathered = Gathered.read_if_whole(self.gathered)
+        gathered = GatherRecord.read_if_intact(self.gathered)
         return gathered.release if gathered and gathered.sequence >= self.sequence else None
 
     def record_path(self, stage: Stage, part: int) -> Path:
         return self.path / "parts" / f"{stage}-{part}.json"
 
     def record(self, stage: Stage, part: int) -> PartRecord:
-        return PartRecord.read_if_whole(self.record_path(stage, part)) or PartRecord()
+        return PartRecord.read_if_intact(self.record_path(stage, part)) or PartRecord()
 
     def lock(self, stage: Stage, part: int) -> Path:
         return self.path / "locks" / f"{stage}-{part}.lock"
@@ -173,7 +173,7 @@ class PlanFolder:
     def state(self, plan: Plan, stage: Stage, part: int) -> Literal["done", "running", "failed", "waiting"]:
         if files.is_locked(self.lock(stage, part)):
             return "running"
-        record = PartRecord.read_if_whole(self.record_path(stage, part))
+        record = PartRecord.read_if_intact(self.record_path(stage, part))
         if record:  # A part that was killed left the record that it began with.
             return "done" if record.done and not record.failures else "failed"
         return "waiting" if has_work(plan, stage, part) else "done"

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from jtp_dist.errors import InputError
 from jtp_dist.model.locate import BaseId
-from jtp_dist.storage.documents import Stored, Value
+from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.keys import TagInputs, slug
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import Export, SourceCount
+from jtp_dist.workspace.plans import ExportSettings, SourceCount
 from jtp_dist.workspace.report import Report
 
 log = logging.getLogger(__name__)
 
-STATE, PLACES, REPORT = "state.json", "images.json", "report.json"
+STATE, IMAGE_PATHS, REPORT = "state.json", "images.json", "report.json"
 
 
-class Decision(Value):
+class Decision(FrozenModel):
     sequence: int  # Of the planning or rollback that last spoke for the tag.
     decided: TagInputs | None = None  # While its inputs stay these, the tag is unchanged.
     head: str | None = None  # The tag key of the served head.
@@ -28,7 +28,7 @@ class Decision(Value):
     warnings: list[str] = []
 
 
-class State(Stored):
+class ReleaseState(Document):
     sequence: int  # Of the newest planning that was gathered.
     previous: int | None  # The release that was current before.
     changed_in: int  # The last release, up to this one, whose heads differ from those before it.
@@ -36,7 +36,7 @@ class State(Stored):
     max_seqlen: int
     feature_key: str
     sources: list[SourceCount]
-    listed: dict[str, Export]
+    listed: dict[str, ExportSettings]
     tags: dict[str, Decision]
 
     @property
@@ -48,7 +48,7 @@ class State(Stored):
         return max([self.sequence, *(decision.sequence for decision in self.tags.values())])
 
 
-class Places(Stored):
+class ImagePaths(Document):
     """Where the heads' validation and test images were last seen, by hash."""
 
     paths: dict[str, str]
@@ -63,18 +63,18 @@ def extension_name(tag: str, version: int = 2) -> str:
 
 
 @dataclass(frozen=True)
-class Release:
+class StoredRelease:
     workspace: Workspace
     number: int
-    state: State
+    state: ReleaseState
 
     @classmethod
-    def open(cls, workspace: Workspace, number: int) -> "Release | None":
-        state = State.read_if_whole(workspace.release(number) / STATE)
+    def open(cls, workspace: Workspace, number: int) -> "StoredRelease | None":
+        state = ReleaseState.read_if_intact(workspace.release(number) / STATE)
         return cls(workspace, number, state) if state else None
 
     @classmethod
-    def current(cls, workspace: Workspace) -> "Release | None":
+    def current(cls, workspace: Workspace) -> "StoredRelease | None":
         """The release that `current` points at. If that link or its release is lost, the newest whole one."""
         name = workspace.current.readlink().name if workspace.current.is_symlink() else ""
         linked = [int(name)] if name.isdecimal() else []
@@ -86,7 +86,7 @@ class Release:
         return None
 
     @classmethod
-    def require(cls, workspace: Workspace) -> "Release":
+    def require(cls, workspace: Workspace) -> "StoredRelease":
         release = cls.current(workspace)
         if release is None:
             raise InputError(f"{workspace.root} has no release yet. Run the manifest first.")
@@ -98,7 +98,7 @@ class Release:
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        places = Places.read_if_whole(self.path / PLACES)
+        places = ImagePaths.read_if_intact(self.path / IMAGE_PATHS)
         return places.paths if places else {}
 
     def report(self) -> Report:
@@ -109,8 +109,8 @@ class Release:
         head = self.state.tags[tag].head if tag in self.state.tags else None
         if head is None:
             return None
-        published = Checkpoint.read_if_whole(self.path / checkpoint_name(tag))
-        return published or Checkpoint.read_if_whole(self.workspace.run(tag, head) / RESULT)
+        published = Checkpoint.read_if_intact(self.path / checkpoint_name(tag))
+        return published or Checkpoint.read_if_intact(self.workspace.run(tag, head) / RESULT)
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         return {tag: checkpoint for tag in self.state.heads if (checkpoint := self.checkpoint(tag))}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from jtp_dist.errors import Damaged
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Value, refuse_newer
+from jtp_dist.storage.documents import FrozenModel, refuse_newer
 from jtp_dist.workspace.plans import Counts
 
 FORMAT = 1
@@ -14,7 +14,7 @@ Status = Literal["promoted", "unchanged", "held", "failed"]
 Interval = tuple[float, float]
 
 
-class Figures(Value):
+class Metrics(FrozenModel):
     """A head on some images, at its threshold. Intervals are 95% ones. Without a head, each figure is None."""
 
     loss: float | None = None
@@ -32,14 +32,14 @@ class Figures(Value):
     precision_at_prevalence_interval: Interval | None = None
 
 
-class Change(Value):
+class Change(FrozenModel):
     """The new head's figures less those of the head that it replaces."""
 
     cti: float
     average_precision: float
 
 
-class TagReport(Figures):
+class TagReport(Metrics):
     """The counts and figures describe the head in `extension`."""
 
     status: Status
@@ -59,12 +59,12 @@ class TagReport(Figures):
     warnings: list[str] = []
 
 
-class BadImage(Value):
+class BadImage(FrozenModel):
     path: str
     reason: str
 
 
-class Images(Value):
+class Images(FrozenModel):
     total: int = 0
     cached: int = 0
     extracted: int = 0
@@ -74,7 +74,7 @@ class Images(Value):
     skipped: dict[str, int] = {}
 
 
-class PartReport(Value):
+class PartReport(FrozenModel):
     extracted: int
     seconds: float
     extract_seconds: float
@@ -82,7 +82,7 @@ class PartReport(Value):
     error: str | None = None
 
 
-class Report(Value):
+class Report(FrozenModel):
     format: int = FORMAT
     plan: str | None = None  # None after a rollback.
     release: int = 0

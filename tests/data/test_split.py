@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jtp_dist.data.catalog import build_catalog
-from jtp_dist.data.hashes import Known
+from jtp_dist.data.hashes import HashedFile
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.split import Splitter
@@ -23,11 +23,12 @@ def listing(numbers, labels=lambda n: ("fox",) if n % 4 == 0 else ("other",), fa
 def split(*listings, **settings):
     """Each side's positives and negatives, as sets of the images' own numbers."""
     known = [
-        {e.path: Known(0, 0, hashlib.md5(e.path.encode()).hexdigest(), 16, 16) for e in one.entries} for one in listings
+        {e.path: HashedFile(0, 0, hashlib.md5(e.path.encode()).hexdigest(), 16, 16) for e in one.entries}
+        for one in listings
     ]
     catalog = build_catalog(listings, known, NONE, {"fox", "other", "wolf", "sketch"})
     found = Splitter(catalog, NONE).split(Tag(name="fox", **settings))
-    return [[{int(catalog.places[i][1]) for i in images} for images in side] for side in found.sides], found
+    return [[{int(catalog.places[i][1]) for i in images} for images in side] for side in found.splits], found
 
 
 @given(seeds, st.integers(100, 400), st.integers(1, 200), st.sampled_from([0, 0.1, 0.3]))

@@ -119,8 +119,8 @@ class Process:
         return not self.alive
 
     def wait(self) -> Result:
-        wait_until(lambda: not self.alive, "the process to end", self._night.assert_current_is_whole)
-        self._night.assert_current_is_whole()
+        wait_until(lambda: not self.alive, "the process to end", self._night.assert_current_is_intact)
+        self._night.assert_current_is_intact()
         return Result(self._process.exitcode, self.said("stdout"), self.said())
 
     def end(self) -> None:
@@ -214,7 +214,7 @@ class Night:
     def releases(self) -> list[str]:
         return sorted(path.name for path in self.job.workspace.glob("releases/[0-9]*"))
 
-    def assert_current_is_whole(self) -> None:
+    def assert_current_is_intact(self) -> None:
         """Once there, `current` never goes, and a client can load every head that its report names."""
         if not (self._published or self.job.current.is_symlink()):
             return

@@ -8,7 +8,7 @@ from jtp_dist.data.images import decoder
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.features.extraction import Extractor, ImageFile
 from jtp_dist.features.shards import ShardWriter
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime.compute import choose_device, choose_dtype
@@ -53,7 +53,7 @@ def extract(trunk, files, folder, workers=2, batch=None):
     with ShardWriter(folder) as writer:
         Extractor(trunk, PREPROCESSING, workers, batch).write(files, writer, failures.__setitem__, counts.append)
     assert sum(counts) + len(failures) == len(files)
-    return Store(folder), failures
+    return FeatureStore(folder), failures
 
 
 def assert_holds_each_as_if_alone(store):
@@ -69,7 +69,7 @@ def assert_holds_each_as_if_alone(store):
 def test_each_image_is_stored_unpadded_and_failures_cost_only_themselves(trunk, workers, tmp_path, caplog):
     bad = [*listed("bad"), ImageFile(tmp_path / "gone.png", "0" * 32), ImageFile(GOOD[0].path, "1" * 32)]
     store, failures = extract(trunk, GOOD[:5] + bad + GOOD[5:], tmp_path, workers)
-    assert [type(failures[file]).__name__ for file in bad] == ["Rejected"] * 4 + ["Lacking"] * 2
+    assert [type(failures[file]).__name__ for file in bad] == ["Rejected"] * 4 + ["Unavailable"] * 2
     assert_holds_each_as_if_alone(store)
     assert not caplog.records
 
@@ -92,4 +92,4 @@ def test_features_that_are_not_finite_are_never_stored(trunk, tmp_path, monkeypa
     monkeypatch.setattr(trunk, "positions", lambda grid: Trunk.positions(trunk, grid) * torch.nan)
     with pytest.raises(InputError, match="not finite"):
         extract(trunk, GOOD, tmp_path)
-    assert not Store(tmp_path).shards()
+    assert not FeatureStore(tmp_path).shards()

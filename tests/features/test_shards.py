@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jtp_dist.errors import Damaged
 from jtp_dist.features.shards import Sample, ShardWriter
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 
 
 def write(folder, lengths):
@@ -33,7 +33,7 @@ def test_samples_come_back_as_written_with_or_without_the_index(lengths, lose_in
         samples = write(Path(name), lengths)
         if lose_index:
             next(Path(name).glob("*/index.json")).unlink()
-        store = Store(Path(name))
+        store = FeatureStore(Path(name))
         assert all(same(store.read(image), sample) for image, sample in samples.items())
 
 
@@ -47,10 +47,10 @@ def test_damage_never_gives_a_wrong_sample(place, cut, lose_index):
         tar.write_bytes(content[:at] if cut else content)
         if lose_index:
             tar.with_name("index.json").unlink()
-        store = Store(Path(name))
+        store = FeatureStore(Path(name))
         for image in (image for image in samples if image in store):
             try:
                 assert same(store.read(image), samples[image])
             except Damaged:
                 store.drop_damaged([image])
-                assert image not in Store(Path(name))
+                assert image not in FeatureStore(Path(name))

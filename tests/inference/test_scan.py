@@ -10,7 +10,7 @@ import pytest
 from jtp_dist.inference.predict import predict
 from jtp_dist.inference.scan import scanner
 from jtp_dist.inference.scan.findings import Findings
-from jtp_dist.inference.scan.label_matrix import Said
+from jtp_dist.inference.scan.label_matrix import LabelState
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, command, process
@@ -171,7 +171,9 @@ def test_findings_keep_the_true_leaders_in_bounded_memory():
     logits = np.random.default_rng(0).uniform(1, 9, (len(images), len(tags))).astype(np.float32)
     tracemalloc.start()
     for chunk in np.split(images, 200):
-        findings.judge(tags, chunk[:, None], np.full((100, 100), Said.UNTAGGED), logits[chunk], 0.5, refitted=False)
+        findings.judge(
+            tags, chunk[:, None], np.full((100, 100), LabelState.UNTAGGED), logits[chunk], 0.5, refitted=False
+        )
     ranked, (_, peak) = findings.missing.ranked(), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < logits.size * ranked.itemsize / 2

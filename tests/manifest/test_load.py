@@ -11,7 +11,7 @@ from jtp_dist.manifest.load import load_manifest
 
 INPUTS = Path(__file__).parents[1] / "fixtures" / "inputs"
 HEAD = "model: builtin:demo\nsources: [{kind: folders, path: train}]\n"
-PLACES = ["tags:\n  - {}\n  - z\n", "tags: [{}, z]\n", "tags:\n  - {{name: {}, lr: 1}}\n", "tags:\n  - name: {}\n"]
+IMAGE_PATHS = ["tags:\n  - {}\n  - z\n", "tags: [{}, z]\n", "tags:\n  - {{name: {}, lr: 1}}\n", "tags:\n  - name: {}\n"]
 
 
 @pytest.fixture
@@ -31,13 +31,13 @@ def test_a_bad_manifest_is_refused_with_its_line(case):
     assert json.loads((folder / "expected.json").read_text())["error"] in str(error.value).partition(": ")[2]
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", IMAGE_PATHS)
 @pytest.mark.parametrize("name", ["0_0", "16:9", "69", "007", "no", "null", "~", "1e3", "2024-01-01", "^_^", "=", "<<"])
 def test_bare_tags_stay_text(load, place, name):
     assert load(place.format(name)).tags[0].name == name
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", IMAGE_PATHS)
 def test_a_tag_that_yaml_cannot_take_is_never_misread(load, place):
     awkward = ">_< >3 > | |_| :3 :< d: *x *_* &x &_& ! !? !! #x @_@ ? ?x - [x] {x} 'tis %x `x “fox”"
     for name in [*awkward.split(), "a: b", "&x y", "! x"]:

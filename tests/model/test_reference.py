@@ -161,7 +161,7 @@ def test_the_baselines_of_the_benchmarks_agree_too(name):
 def test_an_extension_is_written_in_the_clients_layout(name, version, tmp_path):
     base, wanted, found = weights(name).base, REFERENCE / name / f"extension-v{version}.safetensors", tmp_path / "ours"
     example = Extension.load(REFERENCE / name / "extension-v2.safetensors", 2, base)
-    found.write_bytes(example.dumps(version, base.architecture, base.title, base.sizes.heads))
+    found.write_bytes(example.dumps(version, base.architecture, base.title, base.sizes.attention_heads))
     assert_within(load_file(found), load_file(wanted), 0)
     assert safe_open(found, "pt").metadata() == safe_open(wanted, "pt").metadata()
     assert np.array_equal(Extension.load(wanted, version, base).head, example.head)

@@ -38,7 +38,7 @@ POSITIONS = "embeddings.position_embeddings"
 
 @pytest.fixture(autouse=True)
 def small_pool(monkeypatch):
-    monkeypatch.setattr(standin, "_POOL", {"heads": 2, "head_size": 8, "hidden": 16, "tags": 8})
+    monkeypatch.setattr(standin, "_POOL", {"attention_heads": 2, "head_size": 8, "hidden": 16, "tags": 8})
 
 
 def tiny_vit(side: int = 16) -> dict[str, torch.Tensor]:

@@ -1,7 +1,7 @@
 import numpy as np
 
 from jtp_dist.release import gate
-from jtp_dist.workspace.checkpoints import Checkpoint, Record, Scored
+from jtp_dist.workspace.checkpoints import Checkpoint, CheckpointRecord, LabelledImages
 from tests.support import DEFAULTS, statuses
 
 GOOD = DEFAULTS | {"solve": True, "validation_samples": 12}
@@ -10,10 +10,10 @@ IMAGES, LABELS = [f"{n:032x}" for n in range(40)], np.arange(40, dtype=np.uint8)
 
 
 def verdict(ours, theirs, trained_on=()):
-    record = Record.model_construct(seed=1)
-    new = Checkpoint(record, Scored(IMAGES, LABELS, ours).arrays("validation"))
-    published = Checkpoint(record, Scored(list(trained_on), LABELS[:0], ours[:0]).arrays("train"))
-    return gate.judge(new, published, gate.Rival(match="", logits=theirs.tolist()))
+    record = CheckpointRecord.model_construct(seed=1)
+    new = Checkpoint(record, LabelledImages(IMAGES, LABELS, ours).arrays("validation"))
+    published = Checkpoint(record, LabelledImages(list(trained_on), LABELS[:0], ours[:0]).arrays("train"))
+    return gate.judge(new, published, gate.BaselineScores(match="", logits=theirs.tolist()))
 
 
 def logits(generator, margin):

@@ -12,7 +12,7 @@ from jtp_dist.release import page as report_page
 from jtp_dist.runtime import logs
 from jtp_dist.storage import spreadsheet
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.releases import StoredRelease
 from tests.support import DEFAULTS, FIXTURES, Job
 
 LONG = "a_name_that_goes_on_" * 4
@@ -98,7 +98,7 @@ def sort_by(page, title):
 def rendered(job, folder, copies=None, thumbnails=True):
     """The job's page, or one with so many copies of its first tag, each with another average precision."""
     workspace = Workspace.of(load_manifest(job.manifest))
-    release = Release.require(workspace)
+    release = StoredRelease.require(workspace)
     report, heads = release.report(), release.checkpoints()
     if copies:
         figures = {f"tag_{n}": {"average_precision": (n * 7 + 3) % copies / copies} for n in range(copies)}

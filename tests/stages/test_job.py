@@ -173,9 +173,9 @@ def test_with_test_fraction_the_figures_come_from_unseen_images(tmp_path):
     job = Job(tmp_path, 140, tags=["stripes"], defaults=DEFAULTS | {"test_fraction": 0.3})
     tag = job.run()["tags"]["stripes"]
     head = Checkpoint.read(job.current / "checkpoints" / "stripes.safetensors")
-    test = head.side("test")
+    test = head.split("test")
     assert tag["measured_on"] == "test"
-    assert not set(test.images) & {*head.side("train").images, *head.side("validation").images}
+    assert not set(test.images) & {*head.split("train").images, *head.split("validation").images}
     found = 1 / (1 + np.exp(-test.logits[test.labels == 1])) >= tag["threshold"]
     assert tag["recall"] == pytest.approx(found.mean(), abs=1e-5)
 

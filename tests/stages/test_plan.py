@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jtp_dist.data.split import Split
+from jtp_dist.data.split import TagSplits
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.stages.balance import balance
@@ -73,7 +73,7 @@ def test_settings_that_do_not_affect_the_weights_train_nothing(job):
     ],
 )
 def test_the_sanity_limits(train, validation, settings, words):
-    split = Split([], "", None, False, [], [])
+    split = TagSplits([], "", None, False, [], [])
     counts = (Counts(positive=yes, negative=no) for yes, no in (train, validation))
     reason = refusal(Tag(name="a", **settings), split, *counts, force=False)
     assert words in reason if words else reason is None

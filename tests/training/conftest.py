@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from jtp_dist.bench import workload
-from jtp_dist.features.store import Store
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
-from jtp_dist.training.packs import Packer
+from jtp_dist.training.packs import PackTrainer
 
 REFERENCE = Path(__file__).parents[1] / "fixtures" / "reference"
 
@@ -19,11 +19,11 @@ class Library:
     """A tiny base, and shards of random features for images of unequal lengths."""
 
     base: Base
-    store: Store
+    store: FeatureStore
     images: list[str]
 
-    def packer(self, budget=2**30, device="cpu"):
-        return Packer(self.base, self.store, torch.device(device), 64, TrainSettings(), budget)
+    def trainer(self, budget=2**30, device="cpu"):
+        return PackTrainer(self.base, self.store, torch.device(device), 64, TrainSettings(), budget)
 
     def task(self, folder, name="fox", first=0, count=24, **settings):
         """Trains on `count` images from `first` on, 4 at a time, and validates on the last 8."""

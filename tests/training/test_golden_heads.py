@@ -18,12 +18,12 @@ from tests.support import FIXTURES, Job
 def summary(path):
     """What a checkpoint shows of every candidate's training, and of the head that was chosen."""
     checkpoint = Checkpoint.read(path)
-    candidates = checkpoint.record.courses
+    candidates = checkpoint.record.candidates
     return {
         "starts": [candidate.start for candidate in candidates],
         "chosen": checkpoint.record.chosen,
         "losses": [round(epoch.loss, 5) for candidate in candidates for epoch in candidate.history],
-        "logits": [round(logit, 4) for logit in checkpoint.side("validation").logits.tolist()],
+        "logits": [round(logit, 4) for logit in checkpoint.split("validation").logits.tolist()],
     }
 
 

@@ -12,7 +12,7 @@ from jtp_dist.workspace.checkpoints import LAST, RESULT, Checkpoint
 
 
 def train(library, tasks):
-    assert library.packer().train(tasks, lambda _: True) == {}
+    assert library.trainer().train(tasks, lambda _: True) == {}
     return [task.saved(LAST) for task in tasks]
 
 
@@ -70,7 +70,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(library, optimizer, precision
         assert (record.epoch, record.step) == place
     for found, whole in zip(train(library, tasks("cut")), wanted, strict=True):
         np.testing.assert_equal(found.arrays, whole.arrays)
-        assert found.record.courses == whole.record.courses
+        assert found.record.candidates == whole.record.candidates
     assert len(taken) == 9
 
 

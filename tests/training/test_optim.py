@@ -86,26 +86,26 @@ def test_coefficients_do_not_depend_on_where_an_epoch_was_cut(optimizer):
 
 def scaled_step(state, gradients):
     table = torch.from_numpy(optim.coefficients(Recipe(lr=0.02), 0, 1, 1)).repeat(len(gradients), 1)
-    optim.update(state, gradients * state.tallies[:, LOSS_SCALE, None, None], table, scaled=True)
+    optim.update(state, gradients * state.counters[:, LOSS_SCALE, None, None], table, scaled=True)
 
 
 def test_an_overflow_skips_the_step_and_halves_the_scale_of_that_head_alone():
     state = optim.begin(START.repeat(2, 1, 1), torch.float16)
     before, scale, gradients = (
         state.weights.clone(),
-        float(state.tallies[0, LOSS_SCALE]),
+        float(state.counters[0, LOSS_SCALE]),
         (START - GOAL).repeat(2, 1, 1),
     )
     gradients[0, 1, 2] = torch.inf
     scaled_step(state, gradients)
     assert torch.equal(state.weights[0], before[0])
     torch.testing.assert_close(state.weights[1], stepped(Recipe(lr=0.02))[0, 0])
-    assert state.tallies[:, LOSS_SCALE].tolist() == [scale / 2, scale]
+    assert state.counters[:, LOSS_SCALE].tolist() == [scale / 2, scale]
 
 
 def test_the_loss_scale_doubles_after_200_clean_steps():
     state, scales = optim.begin(START[None], torch.float16), []
     for _ in range(201):
         scaled_step(state, GOAL[None])
-        scales.append(float(state.tallies[0, LOSS_SCALE]))
+        scales.append(float(state.counters[0, LOSS_SCALE]))
     assert scales == [scales[0]] * 199 + [2 * scales[0]] * 2

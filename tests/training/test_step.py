@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from jtp_dist.bench import baselines
 from jtp_dist.training import loop
-from jtp_dist.training.optim import LOSS_SUM, SERVED, State
+from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
 from jtp_dist.training.starts import Starter
 from jtp_dist.training.step import Stepper
 
@@ -14,10 +14,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def begin(library, tasks, device="cpu", budget=2**30):
     """The tasks' runs before their first step, with what steps them."""
-    packer = library.packer(budget, device)
-    kit = packer.kit(tasks[0].tag.precision)
-    features = packer.features(library.images, kit, len(tasks) * tasks[0].step_images)
-    return [Starter(task, kit, features).run() for task in tasks], Stepper(kit.pool, features), features
+    trainer = library.trainer(budget, device)
+    frozen = trainer.frozen(tasks[0].tag.precision)
+    features = trainer.features(library.images, frozen, len(tasks) * tasks[0].step_images)
+    return [Starter(task, frozen, features).run() for task in tasks], Stepper(frozen.pool, features), features
 
 
 def after_an_epoch(library, tasks, device="cpu"):
@@ -42,7 +42,7 @@ def test_an_epoch_equals_the_straightforward_trainers(each_library, each_attenti
 def test_accumulating_equals_one_larger_batch(each_library, tmp_path):
     (whole,) = after_an_epoch(each_library, [each_library.task(tmp_path, batch=6)])
     (parts,) = after_an_epoch(each_library, [each_library.task(tmp_path, batch=2, accumulate=3)])
-    assert whole.tallies[0, LOSS_SUM] > 0
+    assert whole.counters[0, LOSS_SUM] > 0
     torch.testing.assert_close(parts, whole)
 
 
@@ -74,11 +74,11 @@ def waits_in_an_epoch(library, folder, budget=2**30, **settings):
     tasks = [library.task(folder, f"tag{count}", count=count, **settings) for count in (8, 16)]
     runs, *_ = begin(library, tasks)
     for run in runs:
-        run.state = State(*(part.to("meta") for part in run.state))
-    packer = library.packer(budget, "meta")
-    kit = packer.kit(tasks[0].tag.precision)
-    features = packer.features(library.images, kit)
-    stepper = Stepper(kit.pool, features)
+        run.state = OptimizerState(*(part.to("meta") for part in run.state))
+    trainer = library.trainer(budget, "meta")
+    frozen = trainer.frozen(tasks[0].tag.precision)
+    features = trainer.features(library.images, frozen)
+    stepper = Stepper(frozen.pool, features)
     with Waits() as waits:
         loop.step_epoch(runs, stepper, features)
     assert waits.operations > 100 and [run.step for run in runs] == [task.epoch_steps for task in tasks]

@@ -4,7 +4,7 @@ from jtp_dist.cli import flags, summary
 from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.gather import gather
-from jtp_dist.stages.opened_plan import Work
+from jtp_dist.stages.opened_plan import OpenedPlan
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    work = Work.open(flags.manifest(args), args.plan)
-    with logs.to_file(work.workspace.logs / "gather.log"):
-        report = gather(work, world.seat(args.device))
-    return summary.show_release(report, work.workspace, args.json)
+    opened = OpenedPlan.open(flags.manifest(args), args.plan)
+    with logs.to_file(opened.workspace.logs / "gather.log"):
+        report = gather(opened, world.local(args.device))
+    return summary.show_release(report, opened.workspace, args.json)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from jtp_dist.cli import flags, output
 from jtp_dist.inference.predict import find_images, predictions
-from jtp_dist.inference.published import Published
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import World
 from jtp_dist.storage import spreadsheet
@@ -19,7 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    published, unreadable = Published.open(flags.manifest(args), args.tags), list[BadImage]()
+    published, unreadable = ServedHeads.open(flags.manifest(args), args.tags), list[BadImage]()
 
     def name(image: BadImage) -> None:
         unreadable.append(image)

@@ -20,21 +20,21 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    waste = prune(Workspace.of(flags.manifest(args)), args.keep, delete=args.yes)
-    total = sum(item.bytes for item in waste)
+    garbage = prune(Workspace.of(flags.manifest(args)), args.keep, delete=args.yes)
+    total = sum(item.bytes for item in garbage)
     if args.json:
-        items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in waste]
+        items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in garbage]
         output.document({"deleted": args.yes, "bytes": total, "items": items})
         return 0
     rows = [
         (item.kind, output.size(item.bytes), f"{item.path}{f' ({len(item.live)} images move out)' * bool(item.live)}")
-        for item in waste
+        for item in garbage
         if item.kind != "thumbnail"
     ]
     if rows:
         print(output.table(("kind", "frees", "path"), rows))
-    counts = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(w.kind for w in waste).items())
-    if not waste:
+    counts = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(w.kind for w in garbage).items())
+    if not garbage:
         print("Nothing to prune.")
     elif args.yes:
         print(f"Freed {output.size(total)}: {counts}.")

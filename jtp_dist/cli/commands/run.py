@@ -18,12 +18,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, world: World) -> int:
     manifest = world.own(lambda: flags.manifest(args))
-    work, report = run_job(
+    opened, report = run_job(
         manifest, flags.options(args), world, device=args.device, no_train=args.no_train, wait=args.wait
     )
     if world.rank:
         return int(bool(report and report.failed))
     if report:
-        return summary.show_release(report, work.workspace, args.json)
-    summary.show_extraction(work, args.json)
+        return summary.show_release(report, opened.workspace, args.json)
+    summary.show_extraction(opened, args.json)
     return 0

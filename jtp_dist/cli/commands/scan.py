@@ -1,7 +1,7 @@
 import argparse
 
 from jtp_dist.cli import flags, output, summary
-from jtp_dist.inference.scan.job import TOP, Options, Scan, scan
+from jtp_dist.inference.scan.job import TOP, Scan, ScanOptions, scan
 from jtp_dist.runtime.world import World
 
 
@@ -29,7 +29,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    options = Options(tags=args.tags, top=args.top, refit=not args.no_refit, device=args.device, wait=args.wait)
+    options = ScanOptions(tags=args.tags, top=args.top, refit=not args.no_refit, device=args.device, wait=args.wait)
     found = scan(world.own(lambda: flags.manifest(args)), options, world)
     if world.rank == 0 and args.json:
         output.document(found.model_dump())

@@ -5,7 +5,7 @@ from pathlib import Path
 from jtp_dist.cli import flags, summary
 from jtp_dist.errors import InputError
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.plan import Options
+from jtp_dist.stages.plan import PlanOptions
 from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         raise InputError(f"--resume excludes {', '.join(clashing)}: the checkpoint sets them. Remove one or the other.")
     cache = {"batch": args.cache_batch, "workers": args.cache_workers, "tag": args.cache_tag}
     manifest = single.manifest_of(args.tag, args.dir, args.model, args.workspace, cache, settings, args.resume)
-    options = Options(tags=[manifest.tags[0].name], force=args.force, rebuild_cache=args.rebuild_cache)
+    options = PlanOptions(tags=[manifest.tags[0].name], force=args.force, rebuild_cache=args.rebuild_cache)
     show = log.info if args.json else lambda line: print(line, flush=True)
     work, report = single.run(manifest, options, world, args.device, args.no_train, show)
     if report is None:

@@ -7,8 +7,8 @@ from jtp_dist.errors import InputError
 from jtp_dist.launchers import slurm
 from jtp_dist.manifest.values import absolute
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.opened_plan import Work
-from jtp_dist.stages.plan import Options, plan
+from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages.plan import PlanOptions, plan
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,17 +36,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, world: World) -> int:
     manifest, options, request = flags.manifest(args), flags.options(args), _request(args)
-    if args.plan and (args.parts or options != Options(tags=[])):
+    if args.plan and (args.parts or options != PlanOptions(tags=[])):
         raise InputError(
             "--plan: a plan is frozen, so --parts, --tags, --force, --rebuild-cache and --allow-shrink cannot "
             "change it. Leave them out, or submit without --plan."
         )
     if not args.dry_run:
         slurm.require_sbatch()
-    work = Work.open(manifest, args.plan) if args.plan else plan(manifest, args.parts or 1, options)
-    jobs = slurm.jobs_for(work, request)
+    opened = OpenedPlan.open(manifest, args.plan) if args.plan else plan(manifest, args.parts or 1, options)
+    jobs = slurm.jobs_for(opened, request)
     if not (args.json or args.plan):
-        summary.show_plan(work, as_json=False)
+        summary.show_plan(opened, as_json=False)
     queued = [] if args.dry_run else slurm.queue(jobs, request.waits)
     ids = [job.id for job in queued] or [f"{job.stage.upper()}_JOB" for job in jobs]
     commands = [job.command(after) for job, after in zip(jobs, [None, *ids], strict=False)]
@@ -55,7 +55,7 @@ def main(args: argparse.Namespace, world: World) -> int:
             {"stage": job.stage, "parts": job.parts, "id": id if queued else None, "command": c, "script": job.script}
             for job, id, c in zip(jobs, ids, commands, strict=True)
         ]
-        output.document(summary.plan_document(work) | {"jobs": described, "output": slurm.output_folder(work)})
+        output.document(summary.plan_document(opened) | {"jobs": described, "output": slurm.output_folder(opened)})
     elif not jobs:
         print("Nothing to queue: every image is cached.")
     elif args.dry_run:
@@ -63,7 +63,7 @@ def main(args: argparse.Namespace, world: World) -> int:
             print(f"\n# {output.printable(shlex.join(command))}\n{job.script}", end="")
     else:
         rows = [(job.stage, id, slurm.ranges(job.parts) or None) for job, id in zip(jobs, ids, strict=True)]
-        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(work)}")
+        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(opened)}")
         if not request.waits:
             print(f"To cancel: {shlex.join(slurm.cancel_command(queued))}")
     return queued[-1].status if queued else 0

@@ -3,7 +3,7 @@ import argparse
 from jtp_dist.cli import flags, summary
 from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.opened_plan import Work
+from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.train import train
 
 
@@ -13,7 +13,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    part, work = flags.part(args), Work.open(flags.manifest(args), args.plan)
-    with logs.to_file(work.workspace.logs / f"train-{part}.log"):
-        train(work, part, world.seat(args.device))
-    return summary.show_part(work, "train", part, args.json)
+    part, opened = flags.part(args), OpenedPlan.open(flags.manifest(args), args.plan)
+    with logs.to_file(opened.workspace.logs / f"train-{part}.log"):
+        train(opened, part, world.local(args.device))
+    return summary.show_part(opened, "train", part, args.json)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.inference.scan.label_matrix import Said
+from jtp_dist.inference.scan.label_matrix import LabelState
 
 FINDING = np.dtype(
     [("tag", "i4"), ("image", "i4"), ("positive", "?"), ("refitted", "?"), ("logit", "f4"), ("threshold", "f4")]
@@ -14,7 +14,7 @@ FINDING = np.dtype(
 _TRIM_EVERY = 200_000  # Findings.
 
 
-class Leaders:
+class TopFindings:
     """Each tag's `top` most confident findings, and how many it has in all. The order of arrival does not matter."""
 
     def __init__(self, tags: int, top: int) -> None:
@@ -26,7 +26,7 @@ class Leaders:
         self.counts += np.bincount(findings["tag"], minlength=len(self.counts))
         self._keep(findings)
 
-    def merge(self, other: "Leaders") -> None:
+    def merge(self, other: "TopFindings") -> None:
         self.counts += other.counts
         self._keep(other.ranked())
 
@@ -50,37 +50,37 @@ class Leaders:
 
 @dataclass
 class Findings:
-    missing: Leaders  # No source gives the tag, and the head does.
-    suspect: Leaders  # A source says one thing, and the head the other.
+    missing: TopFindings  # No source gives the tag, and the head does.
+    suspect: TopFindings  # A source says one thing, and the head the other.
     scored: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)  # Reasons, by image hash.
     extracted: set[str] = field(default_factory=set)
 
     @classmethod
     def empty(cls, tags: int, top: int) -> "Findings":
-        return cls(Leaders(tags, top), Leaders(tags, top))
+        return cls(TopFindings(tags, top), TopFindings(tags, top))
 
     def judge(
         self,
         tags: np.ndarray | int,
         images: np.ndarray,
-        said: np.ndarray,
+        state: np.ndarray,
         logits: np.ndarray,
         thresholds: np.ndarray | float,
         refitted: bool,
     ) -> None:
-        """`said` and `logits` have one shape, and the others broadcast to it."""
+        """`state` and `logits` have one shape, and the others broadcast to it."""
         seen = metrics.probabilities(logits) >= thresholds
         fields = {
             "tag": tags,
             "image": images,
-            "positive": said == Said.POSITIVE,
+            "positive": state == LabelState.POSITIVE,
             "refitted": refitted,
             "logit": logits,
             "threshold": thresholds,
         }
-        contradicted = said == np.where(seen, Said.NEGATIVE, Said.POSITIVE)
-        for leaders, chosen in ((self.missing, seen & (said == Said.UNTAGGED)), (self.suspect, contradicted)):
+        contradicted = state == np.where(seen, LabelState.NEGATIVE, LabelState.POSITIVE)
+        for leaders, chosen in ((self.missing, seen & (state == LabelState.UNTAGGED)), (self.suspect, contradicted)):
             findings = np.empty(np.count_nonzero(chosen), FINDING)
             for name, values in fields.items():
                 findings[name] = np.broadcast_to(values, chosen.shape)[chosen]

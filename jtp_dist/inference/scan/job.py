@@ -10,10 +10,10 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.features.store import Store
-from jtp_dist.inference.published import Published
+from jtp_dist.features.store import FeatureStore
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings
-from jtp_dist.inference.scan.label_matrix import Survey
+from jtp_dist.inference.scan.label_matrix import LabelMatrix
 from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime import progress, stop
@@ -22,10 +22,10 @@ from jtp_dist.stages.balance import balance, extraction_costs, patch_counts
 from jtp_dist.stages.library import read_library
 from jtp_dist.stages.plan import cache_bytes, check_disk
 from jtp_dist.storage import files, spreadsheet
-from jtp_dist.storage.documents import Value, digest
+from jtp_dist.storage.documents import FrozenModel, digest
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import Release
+from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import BadImage
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ _HEADER = ("tag", "path", "label", "probability", "threshold", "judged_by")
 _ROWS_AT_ONCE = 10_000
 
 
-class Counted(Value):
+class Counted(FrozenModel):
     """All of a tag's findings, also those beyond the top."""
 
     missing: int
     suspect: int
 
 
-class Scan(Value):
+class Scan(FrozenModel):
     release: int
     missing: Path
     suspect: Path
@@ -54,7 +54,7 @@ class Scan(Value):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ScanOptions:
     tags: Sequence[str] = ()
     top: int = TOP  # Rows for each tag, in each file.
     refit: bool = True
@@ -62,27 +62,27 @@ class Options:
     wait: float = 0  # Seconds, for another run to leave the workspace.
 
 
-def scan(manifest: Manifest, options: Options, world: World) -> Scan:
+def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
     progress.reset()
-    world.first(lambda: _tags(Published.open(manifest, options.tags), options))  # Before anything is created.
+    world.first(lambda: _tags(ServedHeads.open(manifest, options.tags), options))  # Before anything is created.
     from jtp_dist.inference.scan.scanner import Scanner
     from jtp_dist.stages.worker import take_device
 
-    seat = world.seat(options.device)
-    world.own(lambda: take_device(seat))
+    local = world.local(options.device)
+    world.own(lambda: take_device(local))
     with ExitStack() as held:
         enter_workspace(manifest, world, held, options.wait)
-        release = world.first(lambda: Release.require(Workspace.of(manifest)))
-        published = world.own(lambda: Published.open(manifest, options.tags, release))
-        survey, shares = world.first(lambda: _prepare(published, _tags(published, options), world.size))
-        scanner = world.own(lambda: Scanner(published, survey, _store(published), seat, options.refit))
+        release = world.first(lambda: StoredRelease.require(Workspace.of(manifest)))
+        published = world.own(lambda: ServedHeads.open(manifest, options.tags, release))
+        matrix, shares = world.first(lambda: _prepare(published, _tags(published, options), world.size))
+        scanner = world.own(lambda: Scanner(published, matrix, _store(published), local, options.refit))
         for lacking in world.each(lambda: scanner.fill(shares[world.rank])):
             scanner.skip(lacking)
         found = world.each(lambda: scanner.scan(world.rank, world.size, options.top))
-        return world.first(lambda: _write(published, survey, found, options))
+        return world.first(lambda: _write(published, matrix, found, options))
 
 
-def _tags(published: Published, options: Options) -> list[Tag]:
+def _tags(published: ServedHeads, options: ScanOptions) -> list[Tag]:
     """Labels are read by a tag's settings, so it must still be in the manifest."""
     listed = {tag.name: tag for tag in published.manifest.tags}
     if dropped := [name for name in published.tags if name not in listed]:
@@ -93,13 +93,13 @@ def _tags(published: Published, options: Options) -> list[Tag]:
     return [listed[name] for name in published.tags if name in listed]
 
 
-def _store(published: Published) -> Store:
+def _store(published: ServedHeads) -> FeatureStore:
     base, tag = published.release.state.base, published.manifest.cache.tag
     key = feature_key(base.trunk, base.trunk_heads, base.preprocessing(published.max_seqlen), tag)
-    return Store(published.release.workspace.cache / key)
+    return FeatureStore(published.release.workspace.cache / key)
 
 
-def _prepare(published: Published, tags: Sequence[Tag], ranks: int) -> tuple[Survey, list[list[str]]]:
+def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[LabelMatrix, list[list[str]]]:
     """The survey, and the images that each rank extracts."""
     library, workspace, sizes = (
         read_library(published.manifest, tags),
@@ -108,39 +108,39 @@ def _prepare(published: Published, tags: Sequence[Tag], ranks: int) -> tuple[Sur
     )
     for warning in library.warnings:
         log.warning("%s", warning)
-    survey = Survey.of(library, tags)
-    absent = set(_store(published).missing(survey.images))
-    missing = [number for number, image in enumerate(survey.images) if image in absent]
+    matrix = LabelMatrix.of(library, tags)
+    absent = set(_store(published).missing(matrix.images))
+    missing = [number for number, image in enumerate(matrix.images) if image in absent]
     patches = patch_counts([library.catalog.shapes[number] for number in missing], published.max_seqlen)
     needed = cache_bytes(patches, sizes)
     log.info(
         "scanning %d images for %d tags; %d are to extract, and add %.0f MiB to the cache",
-        *(len(survey.images), len(tags), len(missing), needed / 2**20),
+        *(len(matrix.images), len(tags), len(missing), needed / 2**20),
     )
     check_disk(workspace, needed)
-    workspace.claim_cache()
+    workspace.register_with_cache()
     shares: list[list[str]] = [[] for _ in range(ranks)]
     for number, rank in zip(missing, balance(extraction_costs(patches, sizes.width), ranks).tolist(), strict=True):
-        shares[rank].append(survey.images[number])
-    return survey, shares
+        shares[rank].append(matrix.images[number])
+    return matrix, shares
 
 
-def _write(published: Published, survey: Survey, by_rank: Sequence[Findings], options: Options) -> Scan:
-    found, release = Findings.empty(len(survey.tags), options.top), published.release
+def _write(published: ServedHeads, matrix: LabelMatrix, by_rank: Sequence[Findings], options: ScanOptions) -> Scan:
+    found, release = Findings.empty(len(matrix.tags), options.top), published.release
     found.merge(by_rank)
     unreadable = sorted(
         (path, found.unreadable[image])
-        for image, path in zip(survey.images, survey.paths, strict=True)
+        for image, path in zip(matrix.images, matrix.paths, strict=True)
         if image in found.unreadable
     )
     if not found.scored:
-        raise InputError(f"none of the sources' {len(survey.images)} images can be read. Check their disk.")
+        raise InputError(f"none of the sources' {len(matrix.images)} images can be read. Check their disk.")
     # A scan of a few tags does not replace one of all.
-    name = release.path.name + (f"-{digest(survey.tags)[:8]}" if options.tags else "")
+    name = release.path.name + (f"-{digest(matrix.tags)[:8]}" if options.tags else "")
     folder = release.workspace.root / "scans" / name
     sheets = {
-        "missing.csv": _sheet(survey, found.missing.ranked()),
-        "suspect.csv": _sheet(survey, found.suspect.ranked()),
+        "missing.csv": _sheet(matrix, found.missing.ranked()),
+        "suspect.csv": _sheet(matrix, found.suspect.ranked()),
         "unreadable.csv": iter([spreadsheet.dumps([("path", "reason"), *unreadable], for_people=True)]),
     }
     for sheet, content in sheets.items():
@@ -148,7 +148,7 @@ def _write(published: Published, survey: Survey, by_rank: Sequence[Findings], op
             with draft.open("wb") as file:
                 file.writelines(content)
             files.publish(draft, folder / sheet)
-    counts = zip(survey.tags, found.missing.counts.tolist(), found.suspect.counts.tolist(), strict=True)
+    counts = zip(matrix.tags, found.missing.counts.tolist(), found.suspect.counts.tolist(), strict=True)
     return Scan(
         release=release.number,
         missing=folder / "missing.csv",
@@ -161,14 +161,14 @@ def _write(published: Published, survey: Survey, by_rank: Sequence[Findings], op
     )
 
 
-def _sheet(survey: Survey, findings: np.ndarray) -> Iterator[bytes]:
+def _sheet(matrix: LabelMatrix, findings: np.ndarray) -> Iterator[bytes]:
     yield spreadsheet.dumps([_HEADER], for_people=True)
     for at in range(0, len(findings), _ROWS_AT_ONCE):
         stop.check()
         some = findings[at : at + _ROWS_AT_ONCE]
         rows = [
             (
-                *(survey.tags[tag], survey.paths[image], int(positive), f"{probability:.6f}", f"{threshold:.4f}"),
+                *(matrix.tags[tag], matrix.paths[image], int(positive), f"{probability:.6f}", f"{threshold:.4f}"),
                 "refit" if refitted else "head",
             )
             for (tag, image, positive, refitted, _, threshold), probability in zip(

@@ -12,7 +12,7 @@ from jtp_dist.runtime import stop
 from jtp_dist.stages.library import Library
 
 
-class Said(IntEnum):
+class LabelState(IntEnum):
     UNTAGGED = 0  # No source gives the image this tag.
     POSITIVE = 1
     NEGATIVE = 2  # It lies in the tag's `negative` folder.
@@ -20,14 +20,14 @@ class Said(IntEnum):
 
 
 @dataclass(frozen=True)
-class Survey:
+class LabelMatrix:
     tags: list[str]
     images: list[str]  # Hashes, sorted. An image's number is its place here.
     paths: list[str]
     bits: np.ndarray  # Each Said as two bits, packed along the images: [tags, 2, images / 8].
 
     @classmethod
-    def of(cls, library: Library, tags: Sequence[Tag]) -> "Survey":
+    def of(cls, library: Library, tags: Sequence[Tag]) -> "LabelMatrix":
         catalog, count = library.catalog, len(library.catalog.hashes)
         bits = np.zeros((len(tags), 2, -(-count // 8)), np.uint8)
         for number, tag in enumerate(tags):
@@ -37,7 +37,7 @@ class Survey:
             bits[number] = np.packbits(np.stack([labels.positive | ignored, labels.given | ignored]), 1)
         return cls([tag.name for tag in tags], catalog.hashes, [str(library.path(i)) for i in range(count)], bits)
 
-    def said(self, tags: np.ndarray | int, images: np.ndarray) -> np.ndarray:
+    def state(self, tags: np.ndarray | int, images: np.ndarray) -> np.ndarray:
         """The Said of tags and images by number, which broadcast against each other."""
         low, high = ((self.bits[tags, bit, images >> 3] >> (7 - (images & 7))) & 1 for bit in (0, 1))
         return low + 2 * high

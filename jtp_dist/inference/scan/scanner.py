@@ -11,13 +11,13 @@ from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.errors import Damaged
-from jtp_dist.features.store import Store
-from jtp_dist.inference.published import Published
+from jtp_dist.features.store import FeatureStore
+from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings
-from jtp_dist.inference.scan.label_matrix import Said, Survey
+from jtp_dist.inference.scan.label_matrix import LabelMatrix, LabelState
 from jtp_dist.runtime import progress, stop
-from jtp_dist.runtime.world import Seat
-from jtp_dist.stages.opened_plan import Done
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.stages.opened_plan import PartProgress
 from jtp_dist.stages.worker import Worker
 from jtp_dist.training.loop import score
 from jtp_dist.training.solve import solve_outputs
@@ -36,20 +36,22 @@ _SCORED, _REFITTED = "images scored", "tags refitted"
 
 
 class Scanner:
-    def __init__(self, published: Published, survey: Survey, store: Store, seat: Seat, refit: bool) -> None:
-        self._published, self._survey, self._store, self._done = published, survey, store, Done()
-        self._worker = Worker(published.manifest, published.base, store, published.max_seqlen, seat)
-        self._paths = dict(zip(survey.images, survey.paths, strict=True))
-        numbers = {image: number for number, image in enumerate(survey.images)}
+    def __init__(
+        self, published: ServedHeads, matrix: LabelMatrix, store: FeatureStore, local: LocalRank, refit: bool
+    ) -> None:
+        self._published, self._matrix, self._store, self._done = published, matrix, store, PartProgress()
+        self._worker = Worker(published.manifest, published.base, store, published.max_seqlen, local)
+        self._paths = dict(zip(matrix.images, matrix.paths, strict=True))
+        numbers = {image: number for number, image in enumerate(matrix.images)}
         heads, thresholds = [], []
-        self._trained_on = np.zeros((len(survey.tags), -(-len(numbers) // 8)), np.uint8)  # Packed bits.
-        for tag, checkpoint in enumerate(map(published.checkpoint, survey.tags)):
+        self._trained_on = np.zeros((len(matrix.tags), -(-len(numbers) // 8)), np.uint8)  # Packed bits.
+        for tag, checkpoint in enumerate(map(published.checkpoint, matrix.tags)):
             stop.check()
             heads.append(checkpoint.head)
             thresholds.append(published.threshold(checkpoint))
             if refit:
                 trained_on = np.zeros(len(numbers), bool)
-                trained_on[[numbers[image] for image in checkpoint.side("train").images if image in numbers]] = True
+                trained_on[[numbers[image] for image in checkpoint.split("train").images if image in numbers]] = True
                 self._trained_on[tag] = np.packbits(trained_on)
         self._heads, self._thresholds = torch.from_numpy(np.stack(heads)).to(self._worker.device), np.array(thresholds)
 
@@ -65,9 +67,9 @@ class Scanner:
 
     @torch.no_grad()
     def scan(self, rank: int, ranks: int, top: int) -> Findings:
-        survey, findings = self._survey, Findings.empty(len(self._survey.tags), top)
+        matrix, findings = self._matrix, Findings.empty(len(self._matrix.tags), top)
         self._store.refresh()
-        everything = np.arange(len(survey.images))
+        everything = np.arange(len(matrix.images))
         chunks = [everything[at : at + CHUNK] for at in range(0, len(everything), CHUNK)][rank::ranks]
         progress.expect(_SCORED, sum(map(len, chunks)))
         for chunk in chunks:
@@ -83,23 +85,23 @@ class Scanner:
 
     def _scan_chunk(self, chunk: np.ndarray, findings: Findings) -> None:
         images, logits = self._cached(chunk, self._logits)
-        for image in (self._survey.images[number] for number in np.setdiff1d(chunk, images)):
+        for image in (self._matrix.images[number] for number in np.setdiff1d(chunk, images)):
             findings.unreadable[image] = self._store.rejected.get(image) or self._done.lacking[image]
         if logits is None:
             return
         tags, rows = np.arange(len(self._heads)), images[:, None]
         trained_on = (self._trained_on[tags, rows >> 3] >> (7 - (rows & 7))) & 1
-        said = np.where(trained_on, Said.IGNORED, self._survey.said(tags, rows))
-        findings.judge(tags, rows, said, logits, self._thresholds, refitted=False)
+        state = np.where(trained_on, LabelState.IGNORED, self._matrix.state(tags, rows))
+        findings.judge(tags, rows, state, logits, self._thresholds, refitted=False)
         findings.scored += len(images)
 
     def _logits(self, images: Sequence[str]) -> np.ndarray:
         """[images, tags], in float32 as the published scores are."""
-        packer = self._worker.packer
-        features = packer.features(images, packer.kit())
+        trainer = self._worker.trainer
+        features = trainer.features(images, trainer.frozen())
         if len(self._heads) <= MOST_FOLDED:
-            return score(packer.kit().exact_pool, features, self._heads, images).cpu().numpy()
-        pool, logits = packer.kit("fp32").unfolded, []
+            return score(trainer.frozen().float32_pool, features, self._heads, images).cpu().numpy()
+        pool, logits = trainer.frozen("fp32").unfolded, []
         for image in (image for batch in features.batches(features.numbers(images)) for image in batch.images()):
             stop.check()
             logits.append(pool.logits(self._heads, image))
@@ -107,19 +109,19 @@ class Scanner:
 
     def _scan_training_images(self, tag: int, findings: Findings) -> None:
         """A head has learnt its training images' wrong labels too, so weights that have not seen one judge it."""
-        kit, head = self._worker.packer.kit(), self._heads[tag]
+        frozen, head = self._worker.trainer.frozen(), self._heads[tag]
 
         def pooled(images: Sequence[str]) -> Tensor:
-            features = self._worker.packer.features(images, kit)
+            features = self._worker.trainer.features(images, frozen)
             batches = features.batches(features.numbers(images))
-            return torch.cat([kit.exact_pool.pooled(head[None, :1], batch)[0, :, 0] for batch in batches])
+            return torch.cat([frozen.float32_pool.pooled(head[None, :1], batch)[0, :, 0] for batch in batches])
 
         trained_on = np.flatnonzero(np.unpackbits(self._trained_on[tag]))
-        images, x = self._cached(trained_on[self._survey.said(tag, trained_on) != Said.IGNORED], pooled)
+        images, x = self._cached(trained_on[self._matrix.state(tag, trained_on) != LabelState.IGNORED], pooled)
         if x is None:
             return
-        name, said, gated = self._survey.tags[tag], self._survey.said(tag, images), kit.exact_pool.gated
-        labels = (said == Said.POSITIVE).astype(np.uint8)
+        name, state, gated = self._matrix.tags[tag], self._matrix.state(tag, images), frozen.float32_pool.gated
+        labels = (state == LabelState.POSITIVE).astype(np.uint8)
         if refitted := bool(np.bincount(labels, minlength=2).min() >= _LEAST_TO_REFIT):
             logits = _out_of_fold(x, labels, gated)
             thresholds = self._published.release.state.listed[name].validation_thresholds
@@ -127,11 +129,11 @@ class Scanner:
         else:
             log.warning("%s has too few training images to refit, so its head judges labels that it has learnt", name)
             logits, threshold = _read_out(x, head[1:], gated), self._thresholds[tag]
-        findings.judge(tag, images, said, logits, threshold, refitted)
+        findings.judge(tag, images, state, logits, threshold, refitted)
 
     def _cached(self, numbers: np.ndarray, use: Callable[[Sequence[str]], T]) -> tuple[np.ndarray, T | None]:
         """Those of these images that the cache can have, and `use` of them if there are any."""
-        images = [self._survey.images[number] for number in numbers]
+        images = [self._matrix.images[number] for number in numbers]
 
         def attempt() -> tuple[np.ndarray, T | None]:
             self.fill(images)

@@ -14,9 +14,9 @@ from jtp_dist import metrics
 from jtp_dist.manifest.settings import STARTS
 from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.release.html.thumbnails import thumbnails_of
-from jtp_dist.workspace.checkpoints import Checkpoint, Course, Scored
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, LabelledImages
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.report import Figures, Report, TagReport
+from jtp_dist.workspace.report import Metrics, Report, TagReport
 
 # Each tag shows this many false positives and as many misses. The more tags, the fewer, to bound the page's size.
 _MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
@@ -73,38 +73,40 @@ def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], 
     }
     if head is None or tag.measured_on is None or tag.threshold is None:
         return words
-    side = head.side(tag.measured_on)
-    tp, fp, _, _ = metrics.confusion(side.logits, side.labels, metrics.thresholds(THRESHOLDS)).T.tolist()
-    held_out = [head.side("validation"), head.side("test")]
-    facts = {*Figures.model_fields, "train", "validation", "test", "measured_on", "epoch", "steps", "extension"}
+    split = head.split(tag.measured_on)
+    tp, fp, _, _ = metrics.confusion(split.logits, split.labels, metrics.thresholds(THRESHOLDS)).T.tolist()
+    held_out = [head.split("validation"), head.split("test")]
+    facts = {*Metrics.model_fields, "train", "validation", "test", "measured_on", "epoch", "steps", "extension"}
     return {
         **words,
         **tag.model_dump(include=facts),
         "tp": tp,
         "fp": fp,
         "chosen": head.record.chosen,
-        "candidates": [_candidate(course, head.record.courses[0]) for course in head.record.courses],
+        "candidates": [_candidate(candidate, head.record.candidates[0]) for candidate in head.record.candidates],
         "mistakes": _mistakes(held_out, tag.threshold, paths, most),
     }
 
 
-def _candidate(course: Course, written: Course) -> dict[str, Any]:
+def _candidate(candidate: CandidateHistory, written: CandidateHistory) -> dict[str, Any]:
     own = [
         f"{key} {value}"
-        for key, value in course.recipe
+        for key, value in candidate.recipe
         if key not in _SAID_BY_START and value != getattr(written.recipe, key)
     ]
-    name = f"as written: {course.start}" if course is written else ", ".join([course.start, *own])
+    name = f"as written: {candidate.start}" if candidate is written else ", ".join([candidate.start, *own])
     return {
-        "name": _showable(name + " (diverged)" * course.diverged),
-        "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in course.history],
+        "name": _showable(name + " (diverged)" * candidate.diverged),
+        "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in candidate.history],
     }
 
 
-def _mistakes(sides: list[Scored], threshold: float, paths: Mapping[str, str], most: int) -> list[dict[str, Any]]:
+def _mistakes(
+    splits: list[LabelledImages], threshold: float, paths: Mapping[str, str], most: int
+) -> list[dict[str, Any]]:
     """False positives, then misses: how many there are, and the most confident."""
-    images = [image for side in sides for image in side.images]
-    labels, logits = np.concatenate([s.labels for s in sides]), np.concatenate([s.logits for s in sides])
+    images = [image for split in splits for image in split.images]
+    labels, logits = np.concatenate([s.labels for s in splits]), np.concatenate([s.logits for s in splits])
     probabilities, kinds = metrics.probabilities(logits), []
     for label, confidence in ((0, logits), (1, -logits)):
         wrong = np.flatnonzero((labels == label) & ((probabilities >= threshold) != labels))

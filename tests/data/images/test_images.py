@@ -51,8 +51,8 @@ def black_png(height: int, width: int, interlaced: bool = False, depth: int = 1,
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    packer, row = zlib.compressobj(1), bytes(width * depth * (4 if colour == 6 else 1) // 8 + 8)
-    rows = b"".join(packer.compress(row) for _ in range(height)) + packer.flush()
+    trainer, row = zlib.compressobj(1), bytes(width * depth * (4 if colour == 6 else 1) // 8 + 8)
+    rows = b"".join(trainer.compress(row) for _ in range(height)) + trainer.flush()
     header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlaced)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
@@ -224,9 +224,9 @@ def test_a_file_over_the_size_limit_is_rejected_with_the_numbers():
 
 
 def test_new_limits_make_a_new_decoder_version(monkeypatch):
-    before = pixels.decoder_version()
+    before = decoder.decoder_version()
     monkeypatch.setattr(formats, "MAX_WHOLE_PIXELS", 1)
-    assert pixels.decoder_version() != before
+    assert decoder.decoder_version() != before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")

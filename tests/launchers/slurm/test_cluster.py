@@ -38,7 +38,7 @@ class Cluster:
         return slurm("squeue", "--noheader", "--format=%i", f"--name={self.name}").split()
 
     def drain(self) -> None:
-        wait_until(lambda: not self.queue(), "the jobs to end", self._night.assert_current_is_whole)
+        wait_until(lambda: not self.queue(), "the jobs to end", self._night.assert_current_is_intact)
 
     def wait_until_struck(self) -> None:
         wait_until(lambda: self._night.struck or not self.queue(), "the fault")
