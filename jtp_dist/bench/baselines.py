@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from jtp_dist.manifest.settings import Recipe
-from jtp_dist.model.base import EPS, JTP3, Base
+from jtp_dist.model.base import EPS, Base
+from jtp_dist.model.bases import jtp3
 
 
 def _load(base: Base, prefix: tuple[str, ...], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -31,8 +32,8 @@ def pad(images: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
 class PlainPool:
     def __init__(self, base: Base, device: torch.device, dtype: torch.dtype) -> None:
         self._weights, self._dtype = _load(base, ("attn_pool.",), device, dtype), dtype
-        self._gated, self._heads, self._size = (
-            base.architecture == JTP3,
+        self._is_jtp3, self._heads, self._size = (
+            base.architecture is jtp3.ARCHITECTURE,
             base.sizes.attention_heads,
             base.sizes.head_size,
         )
@@ -46,7 +47,7 @@ class PlainPool:
             return F.scaled_dot_product_attention(q.to(self._dtype), keys, values, valid[:, None, None]).flatten(1)
 
         q = trained[0].view(1, self._heads, 1, self._size).expand(len(x), -1, -1, -1)
-        if self._gated:
+        if self._is_jtp3:
             y = attend(self._rms(q))
             norm = self._weights["attn_pool.ff_norm.weight"], self._weights["attn_pool.ff_norm.bias"]
             a, b = self._linear("ff_in", F.layer_norm(y, y.shape[1:], *norm, EPS)).chunk(2, 1)
@@ -60,7 +61,7 @@ class PlainPool:
 
     def exported(self, trained: Tensor) -> Tensor:
         """As an extension file holds them: in bf16, and JTP-3's query normalised."""
-        query = self._rms(trained[0].view(self._heads, -1)).flatten() if self._gated else trained[0]
+        query = self._rms(trained[0].view(self._heads, -1)).flatten() if self._is_jtp3 else trained[0]
         return torch.cat([query[None], trained[1:]]).bfloat16().float()
 
     def _feed_forward(self, name: str, y: Tensor) -> Tensor:

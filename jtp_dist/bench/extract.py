@@ -20,7 +20,8 @@ from jtp_dist.data.images.grid import grid
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.model.base import PATCH_NUMBERS, Sizes
+from jtp_dist.model.architecture import Sizes
+from jtp_dist.model.base import PATCH_NUMBERS
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import machine
 from jtp_dist.runtime.compute import choose_device, choose_dtype

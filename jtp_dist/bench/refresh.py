@@ -118,7 +118,7 @@ class _OneTagAtATime:
         """The validation logits of the epoch with the lowest loss."""
         opened, tag = self._opened, self._opened.plan.tags[name].tag
         (x, valid, targets), held_out = (self._load(name, *pair) for pair in opened.selection.splits[name][:2])
-        start = Weights(opened.base, self._device).built_in_heads()[opened.base.labels.index(_START)].float()
+        start = Weights(opened.base, self._device).built_in_heads[opened.base.labels.index(_START)].float()
         optimizer, task, epochs = baselines.PlainScheduleFree(start, tag), workload.task(self._folder, name, [], []), []
         for epoch in range(tag.max_epochs):
             order = task.generator(1, epoch).permutation(len(x))[: len(x) // tag.batch * tag.batch]

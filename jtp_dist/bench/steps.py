@@ -11,7 +11,8 @@ from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe
-from jtp_dist.model.base import JTP3, Base
+from jtp_dist.model.base import Base
+from jtp_dist.model.bases import jtp3
 from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
 from jtp_dist.training import optim
 from jtp_dist.training.frozen import FrozenWeights
@@ -118,7 +119,7 @@ def _work(base: Base, patches: int, tags: int, candidates: int) -> tuple[int, in
     The backward pass does as much of either as the forward pass.
     """
     sizes, heads = base.sizes, tags * candidates
-    rounds, rows = 1 if base.architecture == JTP3 else 2, heads * BATCH
+    rounds, rows = 1 if base.architecture is jtp3.ARCHITECTURE else 2, heads * BATCH
     features = tags * BATCH * patches * sizes.width
     projection, down = sizes.pooled * sizes.width, sizes.pooled * sizes.hidden
     # Each frozen matrix's size, with the rows that meet it: keys, values and the last feed-forward.

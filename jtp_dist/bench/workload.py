@@ -12,7 +12,9 @@ from jtp_dist.bench.result import BenchOptions
 from jtp_dist.features.shards import Sample, ShardWriter
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe, Tag
-from jtp_dist.model.base import EPS, HYDRA35, JTP3, Base, Sizes
+from jtp_dist.model.architecture import Sizes
+from jtp_dist.model.base import EPS, Base
+from jtp_dist.model.bases import hydra35, jtp3
 from jtp_dist.model.synthetic import DEMO, random_base
 from jtp_dist.model.weights import Weights
 from jtp_dist.training.run import TagTask
@@ -20,7 +22,7 @@ from jtp_dist.workspace.checkpoints import LabelledImages
 
 # The trunk's 27 blocks are all alike, and built-in tags take no part in a step.
 _PUBLISHED = Sizes(width=1152, blocks=3, mlp=4304, attention_heads=32, head_size=64, hidden=6144, tags=4)
-_BASES = {"jtp3": (JTP3, _PUBLISHED), "hydra35": (HYDRA35, replace(_PUBLISHED, hidden=5120))}
+_BASES = {"jtp3": (jtp3.ARCHITECTURE, _PUBLISHED), "hydra35": (hydra35.ARCHITECTURE, replace(_PUBLISHED, hidden=5120))}
 _DISTINCT_PATCHES = 4096
 
 

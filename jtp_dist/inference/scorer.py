@@ -32,7 +32,7 @@ class Scorer:
         self._published, self._local = published, LocalRank(device)
         self._device, _ = take_device(self._local)
         self._weights = Weights(published.base, self._device)
-        self._pool = UnfoldedPool(Pool(self._weights, torch.float32), self._weights)
+        self._pool = UnfoldedPool(Pool(self._weights, torch.float32))
         self._heads = torch.from_numpy(np.stack(heads)).to(self._device)
 
     @property

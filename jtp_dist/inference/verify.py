@@ -14,7 +14,6 @@ from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.model import extension
 from jtp_dist.model.extension import THRESHOLDS, Extension
 from jtp_dist.runtime import progress
 from jtp_dist.storage import files, spreadsheet
@@ -74,7 +73,7 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
     scores, thresholds = _read_sheets(published)
     served = [
         _load(published, tag, version, scores[tag])
-        for version in sorted(extension.versions(published.base.architecture), reverse=True)
+        for version in sorted(published.base.architecture.extension_outputs, reverse=True)
         for tag in published.tags
     ]
     loaded = [file for file in served if file.head is not None]
@@ -147,7 +146,7 @@ def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Scor
 def _strays(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
     """Files that a client would load beside ours."""
     release = published.release
-    for version in extension.versions(published.base.architecture):
+    for version in published.base.architecture.extension_outputs:
         ours = {release.path / extension_name(tag, version) for tag in release.state.heads}
         for path in sorted(set(min(ours).parent.glob("[!.]*.safetensors")) - ours):
             fault = "it is no file of this release, and a client would load it too"

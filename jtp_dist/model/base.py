@@ -6,40 +6,23 @@ from pathlib import Path
 
 from jtp_dist.data.images.decoder import BACKGROUNDS, RESIZES
 from jtp_dist.errors import InputError
+from jtp_dist.model.architecture import Architecture, Shapes, Sizes
+from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.tensorfile import Extent
 
-JTP3 = "naflexvit_so400m_patch16_siglip+rr_hydra"
-HYDRA35 = "naflexvit_so400m_patch16_siglip+rr_hydra2"
-OUTPUTS = {JTP3: "attn_pool.out_proj.weight", HYDRA35: "head.weight"}
 KEYS_AND_VALUES = "attn_pool.kv.weight"
 EPS = 1e-5
 PATCH_NUMBERS = 768
 
-Shapes = dict[str, tuple[int, ...]]
 _WRAPPERS = ("module.", "backbone.", "_orig_mod.", "model.")
 
 
-def bare(name: str) -> str:
+def unwrapped(name: str) -> str:
     """A tensor's name without the prefixes that DistributedDataParallel, torch.compile and the like leave."""
     while name.startswith(_WRAPPERS):
         name = name.partition(".")[2]
     return name
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sizes:
-    width: int
-    blocks: int
-    mlp: int
-    attention_heads: int  # Of the pool.
-    head_size: int
-    hidden: int  # The pool's feed-forward.
-    tags: int
-
-    @property
-    def pooled(self) -> int:
-        return self.attention_heads * self.head_size
 
 
 def trunk_shapes(sizes: Sizes) -> Shapes:
@@ -60,39 +43,37 @@ def trunk_shapes(sizes: Sizes) -> Shapes:
     return shapes
 
 
-def pool_shapes(architecture: str, sizes: Sizes) -> Shapes:
-    pooled = sizes.pooled
-    up, down, square = (2 * sizes.hidden, pooled), (pooled, sizes.hidden), (pooled, pooled)
-    own: Shapes
-    if architecture == JTP3:
-        own = {"ff_norm.weight": (pooled,), "ff_norm.bias": (pooled,), "ff_in.weight": up, "ff_out.weight": down}
-    else:
-        own = {"mid_blocks.0.q_proj.weight": square, "mid_blocks.0.o_proj.weight": square}
-        for name in ("ff", "mid_blocks.0.ff"):
-            own |= {f"{name}.proj_in.weight": up, f"{name}.proj_out.weight": down}
-    return {f"attn_pool.{name}": shape for name, shape in own.items()} | {
-        KEYS_AND_VALUES: (2 * pooled, sizes.width),
+def pool_shapes(architecture: Architecture, sizes: Sizes) -> Shapes:
+    outputs = architecture.built_in_outputs
+    return {f"attn_pool.{name}": shape for name, shape in architecture.layer_shapes(sizes).items()} | {
+        KEYS_AND_VALUES: (2 * sizes.pooled, sizes.width),
         "attn_pool.q": (sizes.attention_heads, sizes.tags, sizes.head_size),
-        OUTPUTS[architecture]: (sizes.tags, pooled, 2) if architecture == JTP3 else (sizes.tags, pooled),
+        outputs.name: outputs.shape(sizes.tags, architecture.output_rows, sizes.pooled),
     }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Base:
     path: Path
-    architecture: str
+    stamp: tuple[int, int]  # The file's size and modification time when it was opened.
+    architecture: Architecture
     title: str
     labels: tuple[str, ...]  # The built-in tags.
     background: str
     resize: str
     trunk_heads: int
     sizes: Sizes
-    extents: dict[str, Extent]  # By bare name.
+    extents: dict[str, Extent]  # By unwrapped name.
 
     @property
     def head_shape(self) -> tuple[int, int]:
-        """A head is its query in row 0, then its output weights: a and b for JTP-3, one row for Hydra 3.5."""
-        return (3 if self.architecture == JTP3 else 2, self.sizes.pooled)
+        """A head is its query in row 0, and then its output weights."""
+        return 1 + self.architecture.output_rows, self.sizes.pooled
+
+    def check_unchanged(self) -> None:
+        """Weights are read when they are needed, and must still be the ones that the plan's keys were made from."""
+        if _stamp(self.path) != self.stamp:
+            raise InputError(f"the base {self.path} changed during the run. Run the manifest again.")
 
     @classmethod
     def open(cls, path: Path) -> "Base":
@@ -103,14 +84,14 @@ class Base:
             reason = error.strerror
         except ValueError as error:
             reason = str(error)
-        raise InputError(f"model: cannot use {path}: {reason}. Give a whole JTP-3 or Hydra 3.5 base file.")
+        raise InputError(f"model: cannot use {path}: {reason}. Give a complete JTP-3 or Hydra 3.5 base file.")
 
     @classmethod
     def _parse(cls, path: Path) -> "Base":
         with path.open("rb") as file:
             named, metadata = tensorfile.read_header(file, path.stat().st_size)
-        extents = {bare(name): extent for name, extent in named.items()}
-        architecture = _choice(metadata, "modelspec.architecture", "absent", tuple(OUTPUTS))
+        extents = {unwrapped(name): extent for name, extent in named.items()}
+        architecture = ARCHITECTURES[_choice(metadata, "modelspec.architecture", "absent", tuple(ARCHITECTURES))]
         if "classifier.label" in metadata:
             raise ValueError("it is an extension, not a base")
         sizes = _sizes(architecture, extents)
@@ -132,6 +113,7 @@ class Base:
             raise ValueError("it has no modelspec.title, by which the clients match an extension to it")
         return cls(
             path=path,
+            stamp=_stamp(path),
             architecture=architecture,
             title=metadata["modelspec.title"],
             labels=labels,
@@ -160,6 +142,11 @@ class Base:
         return digest.hexdigest()[:32]
 
 
+def _stamp(path: Path) -> tuple[int, int]:
+    status = files.retried(path.stat, path)
+    return status.st_size, status.st_mtime_ns
+
+
 def _choice(metadata: dict[str, str], key: str, default: str, known: tuple[str, ...]) -> str:
     value = metadata.get(key, default)
     if value not in known:
@@ -167,7 +154,7 @@ def _choice(metadata: dict[str, str], key: str, default: str, known: tuple[str, 
     return value
 
 
-def _sizes(architecture: str, extents: dict[str, Extent]) -> Sizes:
+def _sizes(architecture: Architecture, extents: dict[str, Extent]) -> Sizes:
     def size(name: str, axis: int) -> int:
         if name not in extents or len(extents[name].shape) <= axis:
             raise ValueError(f"it lacks {name}")
@@ -180,5 +167,5 @@ def _sizes(architecture: str, extents: dict[str, Extent]) -> Sizes:
         attention_heads=size("attn_pool.q", 0),
         tags=size("attn_pool.q", 1),
         head_size=size("attn_pool.q", 2),
-        hidden=size("attn_pool.ff_out.weight" if architecture == JTP3 else "attn_pool.ff.proj_out.weight", 1),
+        hidden=size(f"attn_pool.{architecture.last_feed_forward.down}.weight", 1),
     )

@@ -8,21 +8,13 @@ from typing import get_args
 import numpy as np
 
 from jtp_dist.manifest.settings import Category
-from jtp_dist.model.base import HYDRA35, JTP3, Base, bare
+from jtp_dist.model.architecture import Architecture
+from jtp_dist.model.base import Base, unwrapped
 from jtp_dist.storage import files, tensorfile
 
 THRESHOLDS = 99
 _IMPLEMENTATION = "redrocket.extension.label.v{}"
-# The names of the query and of the output weights, by version and architecture.
-_NAMES = {
-    (1, JTP3): ("q", "out_proj.weight"),
-    (2, JTP3): ("attn_pool.q", "head.proj.weight"),
-    (2, HYDRA35): ("attn_pool.q", "head.weight"),
-}
-
-
-def versions(architecture: str) -> list[int]:
-    return [version for version, known in _NAMES if known == architecture]
+_QUERY_NAMES = {1: "q", 2: "attn_pool.q"}  # By the version of the format.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +25,12 @@ class Extension:
     head: np.ndarray  # [rows, pooled]
     validation: np.ndarray  # [99, 4]: tp, fp, tn, fn
 
-    def dumps(self, version: int, architecture: str, title: str, heads: int) -> bytes:
-        query, output = names = _NAMES[version, architecture]
-        outputs = self.head[1:]
-        if architecture == JTP3:
-            outputs = (outputs.T if version == 1 else outputs)[None]
+    def dumps(self, version: int, architecture: Architecture, title: str, attention_heads: int) -> bytes:
+        """The file for a base with this title."""
         validation = self.validation.astype(np.int32 if version == 1 else np.float32)
         metadata = {
             "modelspec.sai_model_spec": "1.0.0",
-            "modelspec.architecture": architecture,
+            "modelspec.architecture": architecture.name,
             "modelspec.implementation": _IMPLEMENTATION.format(version),
             "classifier.label": self.tag,
             "classifier.label.category": self.category,
@@ -50,8 +39,12 @@ class Extension:
             metadata["classifier.label.implies"] = " ".join(sorted(self.implies))
         if version == 2:
             metadata["classifier.model"] = title
-        arrays = {query: self.head[0].reshape(heads, 1, -1), output: outputs, "validation": validation}
-        return tensorfile.dumps(arrays, metadata, bf16=names)
+        outputs = architecture.extension_outputs[version]
+        weights = {
+            _QUERY_NAMES[version]: self.head[0].reshape(attention_heads, 1, -1),
+            outputs.name: outputs.to_stored(self.head[None, 1:]),
+        }
+        return tensorfile.dumps(weights | {"validation": validation}, metadata, bf16=weights)
 
     @classmethod
     def load(cls, path: Path, version: int, base: Base) -> "Extension":
@@ -59,12 +52,13 @@ class Extension:
         arrays, metadata = tensorfile.loads(files.read_bytes(path))
         wanted = {
             "modelspec.implementation": _IMPLEMENTATION.format(version),
-            "modelspec.architecture": base.architecture,
+            "modelspec.architecture": base.architecture.name,
         }
         for key, value in (wanted | ({"classifier.model": base.title} if version == 2 else {})).items():
             if metadata.get(key) != value:
                 raise ValueError(f"its {key} is {metadata.get(key)!r}, and the client wants {value!r}")
-        if set(arrays) != (names := {*_NAMES[version, base.architecture], "validation"}):
+        names = {_QUERY_NAMES[version], base.architecture.extension_outputs[version].name, "validation"}
+        if set(arrays) != names:
             raise ValueError(f"it holds {sorted(arrays)}, and the client wants {sorted(names)}")
         if arrays["validation"].shape != (THRESHOLDS, 4):
             raise ValueError(f"its validation has the shape {arrays['validation'].shape}")
@@ -78,7 +72,7 @@ class Extension:
 
 def head_from(arrays: Mapping[str, np.ndarray], base: Base) -> np.ndarray:
     """The head among tensors that are named as in an extension of either version, or as in a pool's state."""
-    named = {bare(name).removeprefix("attn_pool."): array for name, array in arrays.items()}
+    named = {unwrapped(name).removeprefix("attn_pool."): array for name, array in arrays.items()}
     sizes = base.sizes
 
     def find(shapes: dict[str, tuple[int, ...]]) -> tuple[str, np.ndarray]:
@@ -90,10 +84,7 @@ def head_from(arrays: Mapping[str, np.ndarray], base: Base) -> np.ndarray:
         return name, named[name]
 
     _, query = find({"q": (sizes.attention_heads, 1, sizes.head_size)})
-    gated: dict[str, tuple[int, ...]] = {
-        "head.proj.weight": (1, 2, sizes.pooled),
-        "out_proj.weight": (1, sizes.pooled, 2),
-    }
-    name, outputs = find(gated if base.architecture == JTP3 else {"head.weight": (1, sizes.pooled)})
-    outputs = outputs[0].T if name == "out_proj.weight" else outputs.reshape(-1, sizes.pooled)
-    return np.concatenate([query.reshape(1, -1), outputs]).astype(np.float32)
+    known = {outputs.name: outputs for outputs in base.architecture.extension_outputs.values()}
+    rows = base.architecture.output_rows
+    name, stored = find({name: known[name].shape(1, rows, sizes.pooled) for name in sorted(known)})
+    return np.concatenate([query.reshape(1, -1), known[name].from_stored(stored)[0]]).astype(np.float32)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from pydantic import Field
+
 from jtp_dist.data.images.decoder import Preprocessing
 from jtp_dist.errors import InputError
 from jtp_dist.model.base import Base
@@ -15,17 +17,17 @@ class BaseId(FrozenModel):
 
     title: str
     architecture: str
-    heads: int
-    trunk: str
-    pool: str
+    attention_heads: int = Field(alias="heads")
+    trunk: str  # The hash of the weights that features depend on.
+    pool: str  # The hash of the pool's weights.
     trunk_heads: int
     background: str
     resize: str
 
     @property
     def key(self) -> str:
-        """A head serves every base with the same key."""
-        return digest(self.model_dump(exclude={"title"}))
+        """A head works on every base with the same key."""
+        return digest(self.model_dump(exclude={"title"}, by_alias=True))
 
     def preprocessing(self, max_seqlen: int) -> Preprocessing:
         return Preprocessing(max_seqlen, self.background, self.resize)
@@ -50,9 +52,10 @@ def open_base(model: str, workspace: Path, refresh: bool = False) -> Base:
     return Base.open(path)
 
 
-def identify(base: Base, memory: Path) -> BaseId:
-    """The weights are read only if the file has changed since they were hashed into the folder `memory`."""
-    status, path = base.path.stat(), memory / f"base-{digest(base.path)}.json"
+def identify(base: Base, hashes_folder: Path) -> BaseId:
+    """Hash the base's weights, unless `hashes_folder` has their hashes and the file has not changed since."""
+    status = base.path.stat()
+    path = hashes_folder / f"base-{digest(base.path)}.json"
     stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     known = _BaseHashes.read_if_intact(path)
     if known is None or known.stamp != stamp:
@@ -60,8 +63,8 @@ def identify(base: Base, memory: Path) -> BaseId:
         known.write(path)
     return BaseId(
         title=base.title,
-        architecture=base.architecture,
-        heads=base.sizes.attention_heads,
+        architecture=base.architecture.name,
+        attention_heads=base.sizes.attention_heads,
         trunk=known.hashes[0],
         pool=known.hashes[1],
         trunk_heads=base.trunk_heads,

@@ -16,7 +16,9 @@ from huggingface_hub import hf_hub_download
 
 from jtp_dist.data.images.grid import PATCH
 from jtp_dist.errors import InputError
-from jtp_dist.model.base import JTP3, Sizes, trunk_shapes
+from jtp_dist.model.architecture import Sizes
+from jtp_dist.model.base import trunk_shapes
+from jtp_dist.model.bases import jtp3
 from jtp_dist.model.synthetic import random_pool
 from jtp_dist.storage import files, tensorfile
 
@@ -48,10 +50,10 @@ def make_base(source: str, out: Path, seed: int = 0) -> None:
             f"cannot make a base from {source}: {error}. "
             f"Give the repo or folder of a ViT with {PATCH}-pixel patches, such as google/vit-base-patch16-224."
         ) from None
-    weights |= random_pool(JTP3, sizes.width, seed=seed, **_POOL)
+    weights |= random_pool(jtp3.ARCHITECTURE, sizes.width, seed=seed, **_POOL)
     metadata = {
         "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": JTP3,
+        "modelspec.architecture": jtp3.ARCHITECTURE.name,
         "modelspec.title": f"jtp_dist stand-in ({Path(source).resolve().name}, seed {seed})",
         "classifier.labels": "\n".join(f"standin_{number}" for number in range(sizes.tags)),
         # On JTP-3's black, a fifth of the clipart would be blank: black lines on a clear ground.

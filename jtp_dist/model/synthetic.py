@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from jtp_dist.model.base import HYDRA35, JTP3, Shapes, Sizes, pool_shapes, trunk_shapes
+from jtp_dist.model.architecture import Architecture, Shapes, Sizes
+from jtp_dist.model.base import pool_shapes, trunk_shapes
+from jtp_dist.model.bases import jtp3
 from jtp_dist.storage import tensorfile
 
 DEMO = Sizes(width=128, blocks=1, mlp=256, attention_heads=8, head_size=16, hidden=192, tags=4)
@@ -24,7 +26,7 @@ def _random(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
 
 
 def random_pool(
-    architecture: str, width: int, attention_heads: int, head_size: int, hidden: int, tags: int, seed: int
+    architecture: Architecture, width: int, attention_heads: int, head_size: int, hidden: int, tags: int, seed: int
 ) -> dict[str, np.ndarray]:
     """A pool and its built-in tags, in float32, under their names in a base."""
     sizes = Sizes(
@@ -33,18 +35,16 @@ def random_pool(
     return _random(pool_shapes(architecture, sizes), seed)
 
 
-def random_base(architecture: str, sizes: Sizes, title: str, seed: int = 0) -> bytes:
+def random_base(architecture: Architecture, sizes: Sizes, title: str, seed: int = 0) -> bytes:
     weights = _random(trunk_shapes(sizes) | pool_shapes(architecture, sizes), seed)
     metadata = {
         "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": architecture,
+        "modelspec.architecture": architecture.name,
         "modelspec.title": title,
         "classifier.labels": "\n".join(f"random_{number}" for number in range(sizes.tags)),
     }
-    if architecture == HYDRA35:
-        metadata |= {"classifier.background": "white", "classifier.resize": "mks2013-linear"}
-    return tensorfile.dumps(weights, metadata, bf16=weights)
+    return tensorfile.dumps(weights, metadata | architecture.preprocessing, bf16=weights)
 
 
 def demo_base() -> bytes:
-    return random_base(JTP3, DEMO, "jtp_dist demo")
+    return random_base(jtp3.ARCHITECTURE, DEMO, "jtp_dist demo")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
-from jtp_dist.model.base import JTP3, KEYS_AND_VALUES, OUTPUTS, Base, bare
+from jtp_dist.model.base import KEYS_AND_VALUES, Base, unwrapped
 
 
 class Weights:
@@ -17,21 +17,24 @@ class Weights:
     def __init__(self, base: Base, device: torch.device) -> None:
         self.base, self.device = base, device
         self._file = safe_open(base.path, "pt")
-        self._names = {bare(name): name for name in self._file.keys()}  # noqa: SIM118 (not a dict)
+        self._names = {unwrapped(name): name for name in self._file.keys()}  # noqa: SIM118 (not a dict)
 
     def get(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._file.get_tensor(self._names[name]).to(self.device, dtype)
 
     def keys_and_values(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Each [heads, head_size, width]."""
+        """The key and the value projection, each [attention heads, head size, width]."""
         keys, values = self.get(KEYS_AND_VALUES, dtype).unflatten(0, (2, self.base.sizes.attention_heads, -1))
         return keys, values
 
+    @cached_property
     def built_in_heads(self) -> Tensor:
-        """[tags, rows, pooled], in bf16."""
+        """The heads of the base's own tags: bf16 [tags, rows, pooled]."""
         queries = self.get("attn_pool.q", torch.bfloat16).transpose(0, 1).flatten(1)
-        outputs = self.get(OUTPUTS[self.base.architecture], torch.bfloat16)
-        return torch.cat([queries[:, None], outputs.mT if self.base.architecture == JTP3 else outputs[:, None]], 1)
+        stored = self.base.architecture.built_in_outputs
+        bits = self.get(stored.name, torch.bfloat16).view(torch.int16).cpu().numpy()
+        outputs = torch.from_numpy(stored.from_stored(bits)).view(torch.bfloat16).to(self.device)
+        return torch.cat([queries[:, None], outputs], 1)
 
 
 class FrozenLinear:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from jtp_dist import metrics
-from jtp_dist.model import extension
+from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.extension import THRESHOLDS, Extension
 from jtp_dist.release import figures
 from jtp_dist.release.html import page
@@ -102,12 +102,13 @@ def _with_figures(name: str, tag: TagReport, draft: ReleaseDraft, before: Stored
 
 def _head_files(state: ReleaseState, heads: dict[str, Checkpoint]) -> Iterator[tuple[str, bytes]]:
     base = state.base
+    architecture = ARCHITECTURES[base.architecture]
     for name, head in heads.items():
         split, export = head.split("validation"), state.listed[name]
         table = metrics.confusion(split.logits, split.labels, metrics.thresholds(THRESHOLDS))
         file = Extension(tag=name, category=export.category, implies=export.implies, head=head.head, validation=table)
-        for version in extension.versions(base.architecture):
-            yield extension_name(name, version), file.dumps(version, base.architecture, base.title, base.heads)
+        for version in architecture.extension_outputs:
+            yield extension_name(name, version), file.dumps(version, architecture, base.title, base.attention_heads)
         yield checkpoint_name(name), head.dumps()
 
 

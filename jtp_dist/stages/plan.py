@@ -14,7 +14,8 @@ from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag
 from jtp_dist.manifest.values import suggestion
-from jtp_dist.model.base import Base, Sizes
+from jtp_dist.model.architecture import Sizes
+from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks

@@ -30,8 +30,8 @@ class FrozenWeights:
 
     @cached_property
     def unfolded(self) -> UnfoldedPool:
-        return UnfoldedPool(self.pool, self._weights)
+        return UnfoldedPool(self.pool)
 
     @cached_property
     def built_in_heads(self) -> Tensor:
-        return self._weights.built_in_heads()
+        return self._weights.built_in_heads

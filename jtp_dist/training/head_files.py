@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jtp_dist.errors import Damaged, InputError
-from jtp_dist.model.base import Base, bare
+from jtp_dist.model.base import Base, unwrapped
 from jtp_dist.model.extension import head_from
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.training.optim import EXP_AVG_SQ, SERVED, SLOTS, X, Y, Z
@@ -44,8 +44,9 @@ def load_head(path: Path, base: Base) -> LoadedHead:
 def _from_safetensors(path: Path, base: Base) -> LoadedHead:
     arrays, metadata = tensorfile.loads(files.read_bytes(path))
     if METADATA_KEY not in metadata:
-        if metadata.get("modelspec.architecture", base.architecture) != base.architecture:
-            raise ValueError(f"it is for {metadata['modelspec.architecture']}, and the base is {base.architecture}")
+        architecture = base.architecture.name
+        if metadata.get("modelspec.architecture", architecture) != architecture:
+            raise ValueError(f"it is for {metadata['modelspec.architecture']}, and the base is {architecture}")
         return LoadedHead(head=head_from(arrays, base))
     checkpoint = Checkpoint.read(path)
     record, candidate, weights = checkpoint.record, checkpoint.candidate, checkpoint.arrays["state.weights"]
@@ -67,7 +68,7 @@ def _from_torch(path: Path, base: Base) -> LoadedHead:
         raise ValueError("it is neither a safetensors file nor a torch file of plain weights") from None
     if not isinstance(saved, dict):
         raise ValueError("it holds no named weights")
-    saved = {bare(str(name)): value for name, value in saved.items()}
+    saved = {unwrapped(str(name)): value for name, value in saved.items()}
 
     def head(tensors: dict[str, Any]) -> np.ndarray:
         return head_from({name: t.detach().float().numpy() for name, t in tensors.items() if torch.is_tensor(t)}, base)

@@ -13,7 +13,7 @@ from jtp_dist.features.shards import Sample
 from jtp_dist.kernels import pool_attention_cpu
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
-from jtp_dist.model.base import Sizes
+from jtp_dist.model.architecture import Sizes
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.compute import large_zeros, upload
 

@@ -125,7 +125,7 @@ class TagRun:
             tag=task.tag.name,
             key=task.key,
             base=task.base,
-            architecture=pool.base.architecture,
+            architecture=pool.architecture.name,
             seed=task.tag.seed,
             images=digest(task.images),
             final=False,

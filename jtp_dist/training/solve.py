@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jtp_dist.model.architecture import Architecture
+
 # On the squared weights, against the summed squared error, for pooled vectors of unit variance.
 PENALTIES = (0.5, 1.0, 2.0, 4.0)
 _SHRINKAGE = 0.3  # Added to the noise's covariance, as a share of its mean variance.
 _EVIDENCE = 0.25  # Of an image's loss, when fits are weighed. Below 1, since their losses are themselves noisy.
 _WHITENED_ODDS = 2.0  # Their logarithm, before any loss is seen.
 _NEWTON_STEPS = 15
-_GATE = 4.0  # Where SiLU is nearly linear.
 
 
 class _Fits(NamedTuple):
@@ -29,7 +30,9 @@ def whitening(noise: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False).T
 
 
-def solve_outputs(x: Tensor, labels: Tensor, gated: bool, white: Tensor | None = None) -> tuple[Tensor, float]:
+def solve_outputs(
+    x: Tensor, labels: Tensor, architecture: Architecture, white: Tensor | None = None
+) -> tuple[Tensor, float]:
     """Output weights [rows, pooled] for pooled vectors [images, pooled], and their cross-validated loss.
 
     They are a blend of fits under each penalty, as x is and after `white`, in which those with lower losses weigh more.
@@ -42,7 +45,7 @@ def solve_outputs(x: Tensor, labels: Tensor, gated: bool, white: Tensor | None =
         fits, losses = torch.cat([fits, whitened.weights @ white.T]), torch.cat([losses, whitened.losses])
     shares = (odds - _EVIDENCE * len(x) * losses).softmax(0)
     weights, loss = shares @ fits, float(shares @ losses)
-    return (torch.stack([_GATE * one, weights / F.silu(x.new_tensor(_GATE))]) if gated else weights[None]), loss
+    return architecture.linear_outputs(weights, one), loss
 
 
 def _fit(x: Tensor, labels: Tensor) -> _Fits:

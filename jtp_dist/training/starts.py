@@ -50,7 +50,9 @@ class Starter:
             x = torch.cat([pool.pooled(queries, batch)[0] for batch in self._features.batches(self._numbers)])
             white = whitening(self._noise())
             for number, own in zip(solved, x.unbind(1), strict=True):
-                heads[number, 1:], candidates[number].solved_loss = solve_outputs(own, self._labels, pool.gated, white)
+                heads[number, 1:], candidates[number].solved_loss = solve_outputs(
+                    own, self._labels, pool.architecture, white
+                )
         state, epoch = optim.begin(heads, pool.dtype), 0
         if task.tag.resume and loaded[0] and loaded[0].weights is not None:
             state.weights[0] = torch.from_numpy(loaded[0].weights)
@@ -80,19 +82,10 @@ class Starter:
             rank = min(recipe.init_from_rank or 1, len(base.labels))
             number = base.labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
             return self._frozen.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
-        head = self._random_head()
+        head = self._pool.architecture.random_head(self._pool, self._task.generator(0)).to(self._pool.device)
         if recipe.query != "random":
             head[0] = self._seeking_query() if recipe.query == "seeking" else 0
         return head, f"{recipe.query} query{solved}"
-
-    def _random_head(self) -> Tensor:
-        generator, (rows, pooled) = self._task.generator(0), self._pool.base.head_shape
-        head = torch.from_numpy(generator.standard_normal((rows, pooled), np.float32))
-        if self._pool.gated:
-            head[1:] = torch.from_numpy(generator.uniform(-1, 1, (rows - 1, pooled))) / pooled**0.5
-        else:
-            head[0], head[1] = self._pool.rms(head[0]), head[1] / head[1].norm()
-        return head.to(self._pool.device)
 
     def _noise(self) -> Tensor:
         """How pooled vectors move when a training image's mean patch moves at random: [samples, pooled]."""

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from jtp_dist.model.base import JTP3
+from jtp_dist.model.bases import jtp3
 from jtp_dist.model.synthetic import DEMO, demo_base, random_base
 from jtp_dist.storage import tensorfile
 from tests.faults.driver import Fault
@@ -100,7 +100,7 @@ def test_allow_shrink_accepts_a_smaller_source(night):
 
 
 def other_base(job):
-    (job.root / "base.safetensors").write_bytes(random_base(JTP3, DEMO, "jtp_dist demo", seed=1))
+    (job.root / "base.safetensors").write_bytes(random_base(jtp3.ARCHITECTURE, DEMO, "jtp_dist demo", seed=1))
     return {"model": "base.safetensors"}
 
 

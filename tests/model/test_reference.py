@@ -63,7 +63,7 @@ def heads_and_logits(name):
     example = Extension.load(REFERENCE / name / "extension-v2.safetensors", 2, weights(name).base)
     with (REFERENCE / name / "logits.csv").open() as file:
         rows = {image: list(map(float, logits)) for image, *logits in list(csv.reader(file))[1:]}
-    heads = torch.cat([weights(name).built_in_heads().float(), torch.from_numpy(example.head)[None]])
+    heads = torch.cat([weights(name).built_in_heads.float(), torch.from_numpy(example.head)[None]])
     return heads, torch.tensor([rows[image] for image in features(name)])
 
 
@@ -113,7 +113,7 @@ def test_folded_logits_agree(name, kind):
 @both_bases
 def test_unfolded_logits_equal_folded_ones(name):
     (heads, _), pool, images = heads_and_logits(name), Pool(weights(name), torch.float32), [*features(name).values()]
-    unfolded = UnfoldedPool(pool, weights(name))
+    unfolded = UnfoldedPool(pool)
     found = torch.stack([unfolded.logits(heads, image) for image in images])
     assert_within(found, pool.logits(heads[None], batch_of(Batch, name, images))[0], 1e-4)
 

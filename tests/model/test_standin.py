@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from jtp_dist.errors import InputError
 from jtp_dist.model import standin
-from jtp_dist.model.base import JTP3, Base
+from jtp_dist.model.base import Base
+from jtp_dist.model.bases import jtp3
 from jtp_dist.model.standin import make_base
 from jtp_dist.model.trunk import Trunk
 
@@ -102,7 +103,7 @@ def test_the_base_is_bf16_says_what_it_is_and_follows_its_seed(tmp_path):
     for name, seed in (("first", 0), ("again", 0), ("other", 1)):
         make_base(source, tmp_path / name, seed)
     first, other = Base.open(tmp_path / "first"), Base.open(tmp_path / "other")
-    assert (first.architecture, first.trunk_heads, first.background) == (JTP3, HEADS, "white")
+    assert (first.architecture, first.trunk_heads, first.background) == (jtp3.ARCHITECTURE, HEADS, "white")
     assert first.labels == tuple(f"standin_{number}" for number in range(8))
     assert {extent.dtype for extent in first.extents.values()} == {"BF16"}
     assert "stand-in" in first.title and first.title != other.title

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist import metrics
@@ -15,6 +14,7 @@ from jtp_dist.features.store import FeatureStore
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings
 from jtp_dist.inference.scan.label_matrix import LabelMatrix, LabelState
+from jtp_dist.model.architecture import Architecture
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.opened_plan import PartProgress
@@ -120,15 +120,19 @@ class Scanner:
         images, x = self._cached(trained_on[self._matrix.state(tag, trained_on) != LabelState.IGNORED], pooled)
         if x is None:
             return
-        name, state, gated = self._matrix.tags[tag], self._matrix.state(tag, images), frozen.float32_pool.gated
+        name, state, architecture = (
+            self._matrix.tags[tag],
+            self._matrix.state(tag, images),
+            frozen.float32_pool.architecture,
+        )
         labels = (state == LabelState.POSITIVE).astype(np.uint8)
         if refitted := bool(np.bincount(labels, minlength=2).min() >= _LEAST_TO_REFIT):
-            logits = _out_of_fold(x, labels, gated)
+            logits = _out_of_fold(x, labels, architecture)
             thresholds = self._published.release.state.listed[name].validation_thresholds
             threshold, _ = metrics.best_threshold(logits, labels, thresholds)
         else:
             log.warning("%s has too few training images to refit, so its head judges labels that it has learnt", name)
-            logits, threshold = _read_out(x, head[1:], gated), self._thresholds[tag]
+            logits, threshold = _read_out(x, head[1:], architecture), self._thresholds[tag]
         findings.judge(tag, images, state, logits, threshold, refitted)
 
     def _cached(self, numbers: np.ndarray, use: Callable[[Sequence[str]], T]) -> tuple[np.ndarray, T | None]:
@@ -150,7 +154,7 @@ class Scanner:
         return attempt()
 
 
-def _out_of_fold(x: Tensor, labels: np.ndarray, gated: bool) -> np.ndarray:
+def _out_of_fold(x: Tensor, labels: np.ndarray, architecture: Architecture) -> np.ndarray:
     """Logits of pooled vectors [images, pooled], each from output weights that were solved on the other folds."""
     folds, logits = np.empty(len(labels), np.int64), np.empty(len(labels), np.float32)
     folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
@@ -158,11 +162,10 @@ def _out_of_fold(x: Tensor, labels: np.ndarray, gated: bool) -> np.ndarray:
     for fold in range(FOLDS):
         stop.check()
         held = torch.from_numpy(folds == fold).to(x.device)
-        outputs, _ = solve_outputs(x[~held], targets[~held], gated)
-        logits[folds == fold] = _read_out(x[held], outputs, gated)
+        outputs, _ = solve_outputs(x[~held], targets[~held], architecture)
+        logits[folds == fold] = _read_out(x[held], outputs, architecture)
     return logits
 
 
-def _read_out(x: Tensor, outputs: Tensor, gated: bool) -> np.ndarray:
-    y = x @ outputs.T
-    return (F.silu(y[:, 0]) * y[:, 1] if gated else y[:, 0]).cpu().numpy()
+def _read_out(x: Tensor, outputs: Tensor, architecture: Architecture) -> np.ndarray:
+    return architecture.logit(x @ outputs.T).cpu().numpy()

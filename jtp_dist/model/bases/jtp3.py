@@ -1,0 +1,63 @@
+"""JTP-3: one round of attention, one feed-forward layer, and a gated logit."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jtp_dist.model.architecture import Architecture, FeedForward, OutputTensor, Shapes, Sizes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jtp_dist.model.pool import Pool
+
+_OPEN_GATE = 4.0  # SiLU is nearly linear here.
+
+
+class Jtp3(Architecture):
+    name = "naflexvit_so400m_patch16_siglip+rr_hydra"
+    output_rows = 2
+    built_in_outputs = OutputTensor("attn_pool.out_proj.weight", "tags pooled rows")
+    extension_outputs = {
+        1: OutputTensor("out_proj.weight", "tags pooled rows"),
+        2: OutputTensor("head.proj.weight", "tags rows pooled"),
+    }
+    last_feed_forward = FeedForward(up="ff_in", down="ff_out", norm="ff_norm", activation="silu")
+    preprocessing = {}
+
+    def layer_shapes(self, sizes: Sizes) -> Shapes:
+        shapes = self.last_feed_forward.shapes(sizes)
+        # The norm comes first, since the demo base draws its weights in this order.
+        return dict(sorted(shapes.items(), key=lambda item: len(item[1])))
+
+    def before_last_layer(self, pool: "Pool", queries: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        return attend(queries)
+
+    def logit(self, projections: "Tensor") -> "Tensor":
+        import torch.nn.functional as F
+
+        return F.silu(projections[..., 0]) * projections[..., 1]
+
+    def linear_outputs(self, weights: "Tensor", constant: "Tensor") -> "Tensor":
+        import torch
+
+        gate = torch.nn.functional.silu(weights.new_tensor(_OPEN_GATE))
+        return torch.stack([_OPEN_GATE * constant, weights / gate])
+
+    def random_head(self, pool: "Pool", generator: np.random.Generator) -> "Tensor":
+        import torch
+
+        rows, pooled = pool.base.head_shape
+        head = torch.from_numpy(generator.standard_normal((rows, pooled), np.float32))
+        head[1:] = torch.from_numpy(generator.uniform(-1, 1, (rows - 1, pooled))) / pooled**0.5
+        return head
+
+    def served(self, pool: "Pool", trained: "Tensor") -> "Tensor":
+        """The query is trained through an RMS norm, and stored normalised."""
+        import torch
+
+        return torch.cat([pool.rms(trained[..., :1, :]), trained[..., 1:, :]], -2)
+
+
+ARCHITECTURE = Jtp3()
