@@ -1,16 +1,13 @@
-"""Figures from logits and 0/1 labels."""
-
-import itertools
-import math
-from functools import lru_cache
+"""Metrics from logits and 0/1 labels."""
 
 import numpy as np
+from scipy.special import betaincinv, expit
 
 Interval = tuple[float, float]
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+    return expit(logits.astype(np.float64))
 
 
 def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -50,47 +47,34 @@ def average_precision(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def area_under_curve(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The chance that a positive outscores a negative, for each column of logits [images, heads]."""
-    differences = logits[labels == 1][:, None] - logits[labels == 0][None]
-    return (np.sign(differences).mean((0, 1)) + 1) / 2
+    """The area under the ROC curve, for each column of logits [images, heads]."""
+    from scipy.stats import mannwhitneyu  # scipy.stats takes most of a second to import.
+
+    positives, negatives = logits[labels == 1], logits[labels == 0]
+    return mannwhitneyu(positives, negatives, method="asymptotic").statistic / (len(positives) * len(negatives))
 
 
 def beats_chance(logits: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether positives outscore negatives, by Mann and Whitney's one-sided test at 95%.
+    """Whether positives outscore negatives, by a one-sided Mann-Whitney test at 95%."""
+    from scipy.stats import mannwhitneyu
 
-    It counts by sorting, since `area_under_curve` holds every pair in memory and a test set may be large.
-    """
-    positives, negatives = logits[labels == 1], np.sort(logits[labels == 0])
-    wins = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right")) / 2
-    pairs = len(positives) * len(negatives)
-    return bool(wins > pairs / 2 + 1.645 * math.sqrt(pairs * (len(labels) + 1) / 12))
+    test = mannwhitneyu(logits[labels == 1], logits[labels == 0], alternative="greater", method="asymptotic")
+    return bool(test.pvalue < 0.05)
 
 
-@lru_cache(maxsize=4096)
-def interval(hits: int, trials: int) -> Interval:
-    """Clopper and Pearson's exact 95% interval of a rate. With no hit or no miss, all 5% lie on the one open side."""
-    if trials == 0:
-        return 0.0, 1.0
-    if hits in (0, trials):
-        edge = 0.05 ** (1 / trials)
-        return (edge, 1.0) if hits else (0.0, 1 - edge)
-    return 1 - _upper_limit(trials - hits, trials), _upper_limit(hits, trials)
-
-
-def _upper_limit(hits: int, trials: int) -> float:
-    """The rate at which so few hits have a chance of 2.5%."""
-    k = np.arange(hits + 1)
-    ways = np.array([0.0, *itertools.accumulate(math.log((trials - i) / (i + 1)) for i in range(hits))])
-    low, high = hits / trials, 1.0
-    while high - low > 1e-6:
-        rate = (low + high) / 2
-        chance = np.exp(ways + k * math.log(rate) + (trials - k) * math.log1p(-rate)).sum()
-        low, high = (rate, high) if chance > 0.025 else (low, rate)
-    return high
+def interval(hits: float, trials: float) -> Interval:
+    """The Clopper-Pearson 95% interval of a rate. With no hit or no miss, all 5% lie on the one open side."""
+    misses = trials - hits
+    tail = 0.025 if hits > 0 and misses > 0 else 0.05
+    low = betaincinv(hits, misses + 1, tail) if hits > 0 else 0.0
+    high = betaincinv(hits + 1, misses, 1 - tail) if misses > 0 else 1.0
+    return float(low), float(high)
 
 
 def share_of_resamples_above_zero(differences: np.ndarray, seed: int) -> float:
-    """A paired bootstrap: how often the mean of per-image differences stays above zero."""
+    """A paired bootstrap: the share of resamples in which the mean of the per-image differences is above zero."""
+    from scipy.stats import bootstrap
+
     generator = np.random.default_rng(seed)
-    means = [differences[generator.integers(len(differences), size=(100, len(differences)))].mean(1) for _ in range(20)]
-    return float(np.mean(np.concatenate(means) > 0))
+    resampled = bootstrap((differences,), np.mean, n_resamples=2000, batch=100, method="percentile", rng=generator)
+    return float(np.mean(resampled.bootstrap_distribution > 0))

@@ -28,7 +28,7 @@ def _measure(options: BenchOptions, base_name: str) -> Result:
     folder, images = options.folder / f"loop-{base_name}", workload.image_names(_TRAIN + _VALIDATION)
     store = workload.store(folder / "cache", base, [patches] * len(images))
     trainer = PackTrainer(base, store, device, patches, TrainSettings(), memory_budget(TrainSettings(), device, 1))
-    bare, steps = Steps(trainer.frozen(), store, tags=1, candidates=1), epochs * (_TRAIN // BATCH)
+    bare, steps = Steps(trainer, tags=1, candidates=1), epochs * (_TRAIN // BATCH)
     bare.take(1)  # A part loads the pool's weights once, for all its tags.
 
     def train(name: str) -> tuple[float, float]:

@@ -57,8 +57,7 @@ def _measure(options: BenchOptions, base_name: str) -> Result:
 def _train(base: Base, folder: Path, device: torch.device, patches: int, multiple: int) -> tuple[int, int, float]:
     """One epoch. Returns the budget and the peak in bytes, and steps per second from the shards to the result."""
     trainer = PackTrainer(base, FeatureStore(folder / "cache"), device, patches, TrainSettings(), budget=0)
-    frozen = trainer.frozen()
-    trainer.budget = _FITTING * patches * frozen.layout.patch_bytes
+    trainer.budget = _FITTING * patches * trainer.layout().patch_bytes
     images = workload.image_names(_FITTING * multiple)
     task = workload.task(
         folder, f"tag_{multiple}", images[_VALIDATION:], images[:_VALIDATION], max_epochs=1, batch=BATCH

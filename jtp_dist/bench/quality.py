@@ -26,8 +26,8 @@ from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages import plan
 from jtp_dist.stages.library import read_library
-from jtp_dist.stages.worker import Worker
-from jtp_dist.training.run import TagTask
+from jtp_dist.stages.opened_plan import PartProgress
+from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, LabelledImages
 from jtp_dist.workspace.keys import slug
 
@@ -53,10 +53,10 @@ class Trial:
 
     def __init__(self, manifest: Manifest, device: str, folder: Path) -> None:
         opened, _ = run_job(manifest, plan.PlanOptions(), World(), device=device, no_train=True)
-        self.worker = Worker(manifest, opened.base, opened.store(), opened.plan.max_seqlen, LocalRank(device))
+        self.trainer = opened.trainer(opened.cache(LocalRank(device), PartProgress()))
         self._manifest, self._folder, self._runs = manifest, folder, 0
         library, used = read_library(manifest, manifest.tags), set(opened.selection.images)
-        inside = np.array([image in used and image in self.worker.store for image in library.catalog.hashes])
+        inside = np.array([image in used and image in self.trainer.store for image in library.catalog.hashes])
         self._catalog = replace(
             library.catalog,
             labelled=[labelled & inside for labelled in library.catalog.labelled],
@@ -83,11 +83,11 @@ class Trial:
         folder = self._folder / f"quality-{self._runs}" / slug(tag.name)
         splits = {"train": train, "validation": validation, "test": test}
         return TagTask(
-            tag=tag, key="", base="", recipes=recipes_of(tag), start_files={}, folder=folder, whole=True, **splits
+            tag=tag, key="", base="", recipes=recipes_of(tag), start_files={}, folder=folder, complete=True, **splits
         )
 
     def train(self, tasks: list[TagTask]) -> Outcome:
-        began, trainer = time.perf_counter(), self.worker.trainer
+        began, trainer = time.perf_counter(), self.trainer
         for pack in trainer.packs(tasks):
             if failures := trainer.train(pack, lambda _: True):
                 raise JtpDistError(f"bench quality: {failures}")
@@ -108,7 +108,7 @@ class Trial:
         return Outcome(precisions, time.perf_counter() - began)
 
     def _means(self, images: list[str]) -> Tensor:
-        samples = (torch.from_numpy(self.worker.store.read(image).features).view(torch.bfloat16) for image in images)
+        samples = (torch.from_numpy(self.trainer.store.read(image).features).view(torch.bfloat16) for image in images)
         return torch.stack([features.float().mean(0) for features in samples]).double()
 
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.manifest.settings import Recipe
+from jtp_dist.manifest.settings import Recipe, TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.bases import jtp3
 from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
 from jtp_dist.training import optim
-from jtp_dist.training.frozen import FrozenWeights
 from jtp_dist.training.loader import FeatureLoader
-from jtp_dist.training.step import Stepper
+from jtp_dist.training.loop import make_step
+from jtp_dist.training.packs import PackTrainer
 
 BATCH = 16
 _ROUNDS = 7
@@ -40,14 +40,16 @@ def candidates(options: BenchOptions) -> Iterator[Result]:
 class Steps:
     """The trainer's steps with nothing around them: features are resident, and nothing is validated or saved."""
 
-    def __init__(self, frozen: FrozenWeights, store: FeatureStore, tags: int, candidates: int) -> None:
+    def __init__(self, trainer: PackTrainer, tags: int, candidates: int) -> None:
+        pool, layout, store = trainer.pool(), trainer.layout(), trainer.store
         patches = {image: store.slot(image).patches for image in workload.image_names(_IMAGES)}
-        budget = 2 * sum(patches.values()) * frozen.layout.patch_bytes
-        self.features = FeatureLoader(store.read, patches, frozen.layout, budget, tags * BATCH)
-        self._stepper, self._device = Stepper(frozen.pool, self.features), frozen.layout.device
-        heads = torch.randn(tags * candidates, *frozen.pool.base.head_shape, generator=torch.Generator().manual_seed(0))
+        budget = 2 * sum(patches.values()) * layout.patch_bytes
+        self.features = FeatureLoader(store.read, patches, layout, budget, tags * BATCH)
+        self._step = make_step(pool, self.features)
+        self._device = trainer.device
+        heads = torch.randn(tags * candidates, *pool.base.head_shape, generator=torch.Generator().manual_seed(0))
         heads[:, 1:] /= heads.shape[2] ** 0.5
-        self.state = optim.begin(heads.to(self._device), frozen.layout.dtype)
+        self.state = optim.initial_state(heads.to(self._device), layout.dtype)
         self.recipes = [Recipe(lr=1e-4 * (1 + number % candidates)) for number in range(len(heads))]
         # One positive in three. With half, the gradients of such similar images would cancel, leaving the rounding.
         self.targets = (torch.arange(BATCH, device=self._device) % 3 == 2).float().repeat(1, tags, 1)
@@ -60,8 +62,9 @@ class Steps:
     def take(self, count: int) -> None:
         tables = [optim.coefficients(recipe, self._done, count, self._done + count) for recipe in self.recipes]
         with closing(self.features.spans([self.images(self._done + number) for number in range(count)])) as spans:
-            inputs = zip(spans, [self.targets] * count, upload(np.stack(tables, 1), self._device), strict=True)
-            self._done += sum(1 for _ in self._stepper.run(self.state, inputs))
+            for where, table in zip(spans, upload(np.stack(tables, 1), self._device), strict=True):
+                self._step(self.state, where, self.targets, table)
+        self._done += count
 
 
 def _measure(options: BenchOptions, name: str, base_name: str, tags: int, candidates: int) -> Result:
@@ -70,7 +73,7 @@ def _measure(options: BenchOptions, name: str, base_name: str, tags: int, candid
     patches, heads = 32 if options.quick else 1024, tags * candidates
     folder = options.folder / f"steps-{base_name}"
     store = FeatureStore(folder) if folder.exists() else workload.store(folder, base, [patches] * _IMAGES)
-    steps = Steps(FrozenWeights(base, device, dtype, patches, "auto"), store, tags, candidates)
+    steps = Steps(PackTrainer(base, store, device, patches, TrainSettings(), budget=0), tags, candidates)
 
     # The baseline steps the last head, on a batch that is ready for it.
     plain = baselines.PlainPool(base, device, plain_dtype)

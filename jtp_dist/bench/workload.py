@@ -17,7 +17,7 @@ from jtp_dist.model.base import EPS, Base
 from jtp_dist.model.bases import hydra35, jtp3
 from jtp_dist.model.synthetic import DEMO, random_base
 from jtp_dist.model.weights import Weights
-from jtp_dist.training.run import TagTask
+from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import LabelledImages
 
 # The trunk's 27 blocks are all alike, and built-in tags take no part in a step.
@@ -82,5 +82,5 @@ def task(
         train=split(train),
         validation=split(validation),
         test=split([]),
-        whole=True,
+        complete=True,
     )

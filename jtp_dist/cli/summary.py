@@ -6,8 +6,9 @@ from typing import Any
 from jtp_dist.cli import output
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import Counts, Stage, decode_numbers
+from jtp_dist.workspace.plans import Stage, decode_numbers
 from jtp_dist.workspace.report import Images, Report
 
 _MOST_LISTED = 20

@@ -18,9 +18,12 @@ from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.data.images.grid import PATCH
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.features.shards import Sample, ShardWriter
+from jtp_dist.manifest.settings import CacheSettings
+from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import stop
-from jtp_dist.runtime.compute import is_out_of_memory
+from jtp_dist.runtime.compute import choose_dtype, is_out_of_memory, take_device
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage import files
 
 log = logging.getLogger(__name__)
@@ -29,10 +32,11 @@ R = TypeVar("R")
 
 # Patches in a batch. A CPU's products are at full rate early, and larger activations fall out of its cache.
 BATCH_PATCHES = {"cpu": 2048, "cuda": 32768}
+_MOST_DECODERS = 16
 
 
 class Unavailable(Exception):
-    """The file is not what was planned: changed, gone or unreadable. That says nothing of the image itself."""
+    """The file is not what was planned: changed, gone or unreadable. The image itself may be sound."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Decoded:
 
 
 def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int, depth: int) -> Iterator[R]:
-    """`map` in threads, in order, at most `depth` items ahead of the consumer."""
+    """Like `map`, but in threads, and at most `depth` items ahead of the consumer."""
     if workers == 0:
         yield from map(work, items)
         return
@@ -86,6 +90,17 @@ class Extractor:
         self._trunk, self._preprocessing, self._workers = trunk, preprocessing, workers
         self._most_patches = batch * preprocessing.max_seqlen if batch else BATCH_PATCHES[trunk.device.type]
         self._most_images = batch or self._most_patches
+
+    @classmethod
+    def load(cls, base: Base, max_seqlen: int, settings: CacheSettings, local: LocalRank) -> "Extractor":
+        """Load the trunk onto this rank's device."""
+        device, cores = take_device(local)
+        dtype = choose_dtype(device)
+        log.debug("loading the trunk on %s in %s, with %d threads", device, dtype, torch.get_num_threads())
+        trunk = Trunk.load(base, device, dtype)
+        base.check_unchanged()
+        workers = min(cores, _MOST_DECODERS) if settings.workers < 0 else settings.workers
+        return cls(trunk, Preprocessing(max_seqlen, base.background, base.resize), workers, settings.batch)
 
     def features(
         self, wanted: Iterable[ImageFile], failed: Callable[[ImageFile, Rejected | Unavailable], None]
@@ -128,13 +143,13 @@ class Extractor:
 
         # From a GPU these copies land in pinned memory, and only the writing thread waits for them.
         copies = (
-            (batch, features.to("cpu", non_blocking=True), scale.to("cpu", non_blocking=True), self._mark())
+            (batch, features.to("cpu", non_blocking=True), scale.to("cpu", non_blocking=True), self._record_event())
             for batch, features, scale in self.features(wanted, failed)
         )
         for _ in prefetch(lambda copy: store(*copy), copies, workers=1, depth=2):
             pass
 
-    def _mark(self) -> torch.cuda.Event | None:
+    def _record_event(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._trunk.device.type == "cuda" else None
 
     def _decode(self, file: ImageFile) -> tuple[ImageFile, Decoded | Rejected | Unavailable]:
@@ -156,7 +171,7 @@ class Extractor:
         else:
             yield batch, features, key_scale
             return
-        # Out here the error, and the activations that its traceback held, are gone.
+        # Only outside the `except` block are the traceback, and the activations that it holds, gone.
         half = len(batch) // 2
         self._most_patches = sum(image.patches for image in batch) // 2
         log.warning("out of memory on %d images at once; going on with half as many", len(batch))

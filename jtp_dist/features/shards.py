@@ -46,13 +46,13 @@ class Index(Document):
 def read_sample(folder: Path, image: str, slot: Slot) -> Sample:
     content = files.read_range(folder / TAR, slot.offset, slot.size)
     sample = Sample(**tensorfile.views(content)[0]) if xxhash.xxh3_64_hexdigest(content) == slot.checksum else None
-    # A rebuilt index has its count of patches from the tar's notes, which no checksum covers.
+    # A rebuilt index has its count of patches from the tar's JSON members, which no checksum covers.
     if sample is None or len(sample.features) != slot.patches:
         raise Damaged(f"{folder / TAR} is damaged at image {image}")
     return sample
 
 
-def _scan(path: Path) -> Iterator[tuple[str, Slot]]:
+def _read_slots(path: Path) -> Iterator[tuple[str, Slot]]:
     """The samples up to the first damaged header. What lies beyond it counts as missing, and is extracted again."""
     with suppress(tarfile.TarError, ValueError, KeyError), tarfile.open(path, "r:") as tar:
         notes = {}
@@ -67,11 +67,11 @@ def _scan(path: Path) -> Iterator[tuple[str, Slot]]:
 
 
 def build_index(folder: Path) -> Index:
-    return Index(images=files.retried(lambda: dict(_scan(folder / TAR)), folder / TAR))
+    return Index(images=files.retried(lambda: dict(_read_slots(folder / TAR)), folder / TAR))
 
 
 class ShardWriter:
-    """Writes samples into new shards under `folder`. A shard appears whole, by one rename."""
+    """Writes samples into new shards under `folder`. A finished shard appears by one rename."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._open = folder, ExitStack()
@@ -113,7 +113,7 @@ class ShardWriter:
                 self.published += images
 
     def _begin(self) -> None:
-        import webdataset  # It imports torch, which a reader of indexes must not.
+        import webdataset  # It imports torch, which planning must not.
 
         self._draft = self._open.enter_context(files.draft(self._folder))
         self._draft.mkdir()

@@ -74,9 +74,9 @@ class FeatureStore:
             damaged = [image for image in unchecked if image in self and not self._is_intact(image)]
             for name in {self.shard_of(image) for image in damaged}:
                 lost = {image for image in damaged if self.shard_of(image) == name}
-                whole = {image: slot for image, slot in self._indexes.pop(name).images.items() if image not in lost}
+                intact = {image: slot for image, slot in self._indexes.pop(name).images.items() if image not in lost}
                 if (self.folder / name / TAR).exists():
-                    Index(images=whole).write(self.folder / name / INDEX)
+                    Index(images=intact).write(self.folder / name / INDEX)
             unchecked = damaged  # Another shard may hold a second copy.
 
     def _is_intact(self, image: str) -> bool:
@@ -107,10 +107,10 @@ class FeatureStore:
                 log.warning("%s is gone; making its images again", folder / TAR)
                 files.remove(folder)
             return None
-        whole = {image: slot for image, slot in index.images.items() if slot.offset + slot.size <= size}
-        if lost := len(index.images) - len(whole):
+        intact = {image: slot for image, slot in index.images.items() if slot.offset + slot.size <= size}
+        if lost := len(index.images) - len(intact):
             log.warning("%s is truncated; making %d images again", folder / TAR, lost)
-            index = Index(images=whole)
+            index = Index(images=intact)
         if index is not stored:
             index.write(folder / INDEX)
         return index

@@ -14,8 +14,7 @@ from jtp_dist.manifest.settings import Manifest
 from jtp_dist.release import figures
 from jtp_dist.runtime import progress
 from jtp_dist.storage.documents import FrozenModel
-from jtp_dist.workspace.checkpoints import LabelledImages
-from jtp_dist.workspace.plans import Counts
+from jtp_dist.workspace.checkpoints import Counts, LabelledImages
 from jtp_dist.workspace.report import BadImage, Metrics
 
 SEQLENS = range(64, 2049)  # What the clients allow.
@@ -94,7 +93,7 @@ def _measure(
         LabelledImages(images, labels, np.array([logits[image] for image in images])),
         published.release.state,
     )
-    counts = figures.counts(scored)
+    counts = scored.counts
     if not counts.positive or not counts.negative:
         return AtSeqlen(validation=counts)
     best, cti = metrics.best_threshold(scored.logits, labels, state.listed[tag].validation_thresholds)

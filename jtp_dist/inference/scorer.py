@@ -1,4 +1,4 @@
-"""Heads on image files, past the cache: one pass of the trunk serves any number of heads."""
+"""Score heads on image files without the cache: one pass of the trunk serves any number of heads."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jtp_dist.data.images import decoder
 from jtp_dist.data.images.decoder import Rejected
-from jtp_dist.features.extraction import ImageFile, Unavailable, prefetch
+from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable, prefetch
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.trunk import Trunk
@@ -16,7 +16,6 @@ from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import compute, progress, stop
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.stages.worker import load_extractor, take_device
 from jtp_dist.workspace.report import BadImage
 
 Failed = Callable[[ImageFile, Rejected | Unavailable], None]
@@ -30,7 +29,7 @@ class Scorer:
     def __init__(self, published: ServedHeads, heads: Sequence[np.ndarray], device: str) -> None:
         """Each head is [rows, pooled]."""
         self._published, self._local = published, LocalRank(device)
-        self._device, _ = take_device(self._local)
+        self._device, _ = compute.take_device(self._local)
         self._weights = Weights(published.base, self._device)
         self._pool = UnfoldedPool(Pool(self._weights, torch.float32))
         self._heads = torch.from_numpy(np.stack(heads)).to(self._device)
@@ -44,7 +43,7 @@ class Scorer:
         self, wanted: Iterable[ImageFile], failed: Failed, max_seqlen: int
     ) -> Iterator[tuple[ImageFile, Tensor]]:
         """Each readable file's features [patches, width], in order, as extraction would cache them."""
-        extractor = load_extractor(self._published.manifest, self._published.base, max_seqlen, self._local)
+        extractor = Extractor.load(self._published.base, max_seqlen, self._published.manifest.cache, self._local)
         for batch, features, _ in extractor.features(wanted, failed):
             for image, own in zip(batch, features.split([image.patches for image in batch]), strict=True):
                 yield image.file, own

@@ -16,13 +16,13 @@ from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.manifest.settings import CacheSettings, FoldersSource, Manifest, Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import open_base
+from jtp_dist.runtime.compute import take_device
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.plan import PlanOptions, plan
 from jtp_dist.stages.train import train
-from jtp_dist.stages.worker import take_device
 from jtp_dist.training import head_files
 from jtp_dist.training.run import TagRun
 from jtp_dist.workspace.checkpoints import LAST

@@ -89,7 +89,7 @@ def _look_for(sign: Path) -> None:
 
 def _check_device(local: LocalRank) -> None:
     if local.device not in ("auto", "cpu"):  # These two always exist, and a quiet night need not import torch.
-        from jtp_dist.stages.worker import take_device
+        from jtp_dist.runtime.compute import take_device
 
         take_device(local)
 

@@ -6,16 +6,10 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.workspace.checkpoints import Checkpoint, LabelledImages
-from jtp_dist.workspace.plans import Counts
 from jtp_dist.workspace.report import Metrics
 
 _FEW_TO_TRAIN, _FEW_TO_JUDGE = 50, 20  # Images of one class.
 _STILL_FALLING = 0.002  # Validation loss in one epoch.
-
-
-def counts(split: LabelledImages) -> Counts:
-    positive = int(split.labels.sum())
-    return Counts(positive=positive, negative=len(split.labels) - positive)
 
 
 def threshold_of(checkpoint: Checkpoint, thresholds: int) -> float:
@@ -25,7 +19,7 @@ def threshold_of(checkpoint: Checkpoint, thresholds: int) -> float:
 
 def measured_split(checkpoint: Checkpoint) -> str:
     """The test images, which no choice has seen, if they hold both classes."""
-    test = counts(checkpoint.split("test"))
+    test = checkpoint.split("test").counts
     return "test" if test.positive and test.negative else "validation"
 
 
@@ -65,7 +59,7 @@ def metrics_of(checkpoint: Checkpoint, thresholds: int, prevalence: float | None
 def warnings_of(checkpoint: Checkpoint) -> list[str]:
     candidate, warnings = checkpoint.candidate, []
     held_out = checkpoint.split(measured_split(checkpoint))
-    train, judged = counts(checkpoint.split("train")), counts(held_out)
+    train, judged = checkpoint.split("train").counts, held_out.counts
     if min(train.positive, train.negative) < _FEW_TO_TRAIN:
         warnings.append(f"too few images to learn well: {train.positive} positive and {train.negative} negative")
     if min(judged.positive, judged.negative) < _FEW_TO_JUDGE:

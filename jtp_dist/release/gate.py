@@ -8,8 +8,9 @@ import xxhash
 from jtp_dist import metrics
 from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.checkpoints import Checkpoint
+from jtp_dist.workspace.paths import Workspace
 
-BASELINE = "rival.json"
+_BASELINE_FILE = "rival.json"
 _CONFIDENCE = 0.95
 _LEAST_OF_A_CLASS = 10
 
@@ -17,7 +18,7 @@ _LEAST_OF_A_CLASS = 10
 class BaselineScores(Document):
     """A published head's logits on a new head's validation images."""
 
-    match: str
+    match: str  # A digest of the head and the images.
     logits: list[float]
 
 
@@ -27,7 +28,19 @@ class Verdict:
     warning: str | None = None
 
 
-def match_of(new: Checkpoint, published: Checkpoint) -> str:
+def stored_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint) -> BaselineScores | None:
+    """The scores that `store_baseline` saved for this pair of heads, if it has."""
+    scores = BaselineScores.read_if_intact(workspace.run(new.record.tag, new.record.key) / _BASELINE_FILE)
+    return scores if scores and scores.match == _match(new, published) else None
+
+
+def store_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint, logits: np.ndarray) -> BaselineScores:
+    scores = BaselineScores(match=_match(new, published), logits=logits.tolist())
+    scores.write(workspace.run(new.record.tag, new.record.key) / _BASELINE_FILE)
+    return scores
+
+
+def _match(new: Checkpoint, published: Checkpoint) -> str:
     return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.split("validation").images)
 
 

@@ -33,9 +33,9 @@ from jtp_dist.workspace.report import Change, Report, TagReport
 class ReleaseDraft:
     """A release that is decided, and not yet written."""
 
-    state: ReleaseState  # Its `previous` and `changed_in` are filled in on publishing.
+    state: ReleaseState  # `previous` and `changed_in` are filled in on publishing.
     heads: dict[str, Checkpoint]
-    report: Report  # What happened. The heads' figures are filled in on publishing.
+    report: Report  # What happened. The heads' metrics are filled in on publishing.
     paths: Mapping[str, str]  # Of images, by hash.
     thumbnails: bool
 
@@ -43,7 +43,7 @@ class ReleaseDraft:
 def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredRelease]) -> Report:
     """Call it under the workspace's lock. `earlier` are releases to share files with, the current one first."""
     number, before = max(workspace.releases(), default=0) + 1, next(iter(earlier), None)
-    tags = {name: _with_figures(name, tag, draft, before) for name, tag in draft.report.tags.items()}
+    tags = {name: _with_metrics(name, tag, draft, before) for name, tag in draft.report.tags.items()}
     removed = [name for name in before.state.heads if name not in draft.heads] if before else []
     quiet = not removed and all(tag.status != "promoted" for tag in tags.values())
     changed_in = before.state.changed_in if before and quiet else number
@@ -67,7 +67,7 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
         (folder / "extensions").mkdir(parents=True)
         shared = [release.path for release in earlier]
         _write(folder, _head_files(state, draft.heads), shared)
-        _write(folder, [*_sheets(state, draft.heads, paths), *documents.items()], shared)
+        _write(folder, [*_csv_files(state, draft.heads, paths), *documents.items()], shared)
         files.publish(folder, workspace.release(number))
     with files.draft(workspace.root) as link:
         link.symlink_to(workspace.release(number).relative_to(workspace.root))
@@ -77,7 +77,7 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
     return report
 
 
-def _with_figures(name: str, tag: TagReport, draft: ReleaseDraft, before: StoredRelease | None) -> TagReport:
+def _with_metrics(name: str, tag: TagReport, draft: ReleaseDraft, before: StoredRelease | None) -> TagReport:
     decision, head = draft.state.tags[name], draft.heads.get(name)
     warnings = [*decision.warnings, *tag.warnings]
     if head is None:
@@ -96,7 +96,7 @@ def _with_figures(name: str, tag: TagReport, draft: ReleaseDraft, before: Stored
         "change": change,
         "warnings": warnings + figures.warnings_of(head),
     }
-    splits = {split: figures.counts(head.split(split)) for split in ("train", "validation", "test")}
+    splits = {split: head.split(split).counts for split in ("train", "validation", "test")}
     return tag.model_copy(update=dict(now) | splits | facts)
 
 
@@ -112,7 +112,9 @@ def _head_files(state: ReleaseState, heads: dict[str, Checkpoint]) -> Iterator[t
         yield checkpoint_name(name), head.dumps()
 
 
-def _sheets(state: ReleaseState, heads: dict[str, Checkpoint], paths: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+def _csv_files(
+    state: ReleaseState, heads: dict[str, Checkpoint], paths: Mapping[str, str]
+) -> Iterator[tuple[str, bytes]]:
     calibration: list[Sequence[object]] = [("tag", "threshold", "cti")]
     validation: list[Sequence[object]] = [("tag", "threshold", "tp", "fp", "tn", "fn")]
     scores: list[Sequence[object]] = [("tag", "path", "label", "logit")]

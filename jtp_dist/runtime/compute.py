@@ -1,5 +1,6 @@
 """The device, the compute type and the threads of this process."""
 
+import gc
 import os
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from jtp_dist.errors import InputError
+from jtp_dist.runtime import machine
+from jtp_dist.runtime.world import LocalRank
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CACHE_LINE = 64
@@ -48,6 +51,20 @@ def share_threads(cores: int, local_ranks: int) -> None:
     asked = os.environ.get("OMP_NUM_THREADS")
     if asked is None or (asked == "1" and local_ranks > 1):
         torch.set_num_threads(min(cores, torch.get_num_threads()) if local_ranks == 1 else cores)
+
+
+def take_device(local: LocalRank) -> tuple[torch.device, int]:
+    """Set this process's device and threads. Returns the device, and the process's share of the node's cores."""
+    cores = max(1, machine.cores() // local.local_ranks)
+    share_threads(cores, local.local_ranks)
+    return choose_device(local.device, local.local_rank), cores
+
+
+def free_memory() -> None:
+    """Give the memory of tensors that nothing refers to back to the system or the GPU's driver."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -1,18 +1,19 @@
-"""Why a plan refuses a tag, or a whole night."""
+"""The checks by which a plan refuses a tag, or a whole run."""
 
 from collections.abc import Sequence
 
 from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Tag
-from jtp_dist.workspace.plans import Counts, SourceCount
+from jtp_dist.workspace.checkpoints import Counts
+from jtp_dist.workspace.plans import SourceCount
 
 LEAST_TRAINING, LEAST_VALIDATION, LEAST_STEP = 100, 40, 16
 RATIOS = 0.25, 1.5  # Positives to negatives.
 
 
 def impossible(tag: Tag, train: Counts, validation: Counts) -> str | None:
-    """What no force overcomes."""
+    """Why the tag cannot be trained even with --force, or None."""
     for name in ("positive", "negative"):
         if not getattr(train, name):
             found = getattr(validation, name)
@@ -43,7 +44,7 @@ def refusal(tag: Tag, split: TagSplits, train: Counts, validation: Counts, force
         faults.append(f"its ratio of positives to negatives, {ratio:.2f}, is outside {RATIOS[0]} to {RATIOS[1]}")
     if tag.batch * tag.accumulate < LEAST_STEP:
         faults.append(f"batch × accumulate is under {LEAST_STEP}")
-    return f"{', and '.join(faults)}. Mend that, or give --force" if faults else None
+    return f"{', and '.join(faults)}. Fix that, or give --force" if faults else None
 
 
 def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount]) -> None:

@@ -8,19 +8,6 @@ from jtp_dist.workspace.plans import decode_numbers
 def extract(opened: OpenedPlan, part: int, local: LocalRank) -> None:
     """Cache the features of this part's images that the cache lacks."""
     with opened.part("extract", part) as done:
-        if not opened.plan.extract[part]:
-            return
-        store, planned = (
-            opened.store(),
-            [opened.selection.images[number] for number in decode_numbers(opened.plan.extract[part])],
-        )
-        # A rebuild gives rejected files another try.
-        missing = [i for i in planned if i not in store] if opened.plan.replaced_shards else store.missing(planned)
-        if not missing:
-            return
-        from jtp_dist.stages.worker import Worker
-
-        opened.check_sources()
-        Worker(opened.manifest, opened.base, store, opened.plan.max_seqlen, local).extract(missing, opened.paths, done)
-        if done.lacking:
-            opened.check_sources()
+        if numbers := decode_numbers(opened.plan.extract[part]):
+            images = [opened.selection.images[number] for number in numbers]
+            opened.cache(local, done).fill(images, retry_rejected=bool(opened.plan.replaced_shards))

@@ -4,22 +4,24 @@ import logging
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jtp_dist.release import figures, gate
+from jtp_dist.features.cache import FeatureCache
+from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
+from jtp_dist.stages.train import score_baseline
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.plans import STAGES, GatherRecord, PartRecord, PlannedTag
 from jtp_dist.workspace.releases import Decision, ReleaseState, StoredRelease
 from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport
 
 if TYPE_CHECKING:
-    from jtp_dist.stages.training import Training
+    from jtp_dist.training.packs import PackTrainer
 
 log = logging.getLogger(__name__)
 
-_DEEP_CUT = 0.1  # The share of a class that may be unreadable without a warning.
+_MAX_UNREADABLE_SHARE = 0.1  # Of a class in a split. More than this gives a warning.
 
 
 def gather(opened: OpenedPlan, local: LocalRank) -> Report:
@@ -60,8 +62,8 @@ class _Gathering:
     def draft(self, warnings: list[str]) -> ReleaseDraft:
         opened, tags = self._opened, {}
         for name in self._state.listed:
-            spoken_for = name in self._decisions and self._decisions[name].sequence > self._sequence
-            if name in self._plan.tags and not spoken_for and self._plan.base.key == self._state.base.key:
+            decided_later = name in self._decisions and self._decisions[name].sequence > self._sequence
+            if name in self._plan.tags and not decided_later and self._plan.base.key == self._state.base.key:
                 tags[name] = self._decide(self._plan.tags[name])
             elif name in self._heads:
                 tags[name] = TagReport(status="unchanged")
@@ -107,7 +109,7 @@ class _Gathering:
             why=planned.why,
             part=planned.part,
             seconds=new.record.seconds,
-            warnings=[warning for warning in (verdict.warning, _shortfall(planned, new)) if warning],
+            warnings=[warning for warning in (verdict.warning, _unreadable_warning(planned, new)) if warning],
         )
 
     def _result(self, planned: PlannedTag) -> Checkpoint | str:
@@ -124,19 +126,17 @@ class _Gathering:
         return f"train part {planned.part} did not finish: {record.error or 'it has not run'}"
 
     def _judge(self, new: Checkpoint, published: Checkpoint) -> gate.Verdict:
-        path = self._opened.workspace.run(new.record.tag, new.record.key) / gate.BASELINE
-        baseline = gate.BaselineScores.read_if_intact(path)
-        if baseline is None or baseline.match != gate.match_of(new, published):  # Another head was published meanwhile.
-            baseline = self._training.baseline(new, published)
+        baseline = gate.stored_baseline(self._opened.workspace, new, published)
+        if baseline is None:  # Another head was published since the train stage.
+            baseline = score_baseline(self._opened, new, published, *self._cache_and_trainer)
         if baseline is None:
             return gate.Verdict(warning="promoted without the gate: some validation images are gone")
         return gate.judge(new, published, baseline)
 
     @cached_property
-    def _training(self) -> "Training":
-        from jtp_dist.stages.training import Training
-
-        return Training(self._opened, self._local, PartProgress())
+    def _cache_and_trainer(self) -> tuple[FeatureCache, "PackTrainer"]:
+        cache = self._opened.cache(self._local, PartProgress())
+        return cache, self._opened.trainer(cache)
 
     def _part(self, part: int) -> PartReport:
         extract, train = (self._records[stage][part] for stage in STAGES)
@@ -152,7 +152,7 @@ class _Gathering:
 def count_images(opened: OpenedPlan, records: list[PartRecord]) -> Images:
     store, images = opened.store(), opened.selection.images
     extracted = {image for record in records for image in record.extracted}
-    reasons = {image: reason for record in records for image, reason in record.lacking.items()}
+    reasons = {image: reason for record in records for image, reason in record.unavailable.items()}
     present = [image for image in images if image in store]
 
     def listed(why: dict[str, str]) -> list[BadImage]:
@@ -169,9 +169,9 @@ def count_images(opened: OpenedPlan, records: list[PartRecord]) -> Images:
     )
 
 
-def _shortfall(planned: PlannedTag, new: Checkpoint) -> str | None:
+def _unreadable_warning(planned: PlannedTag, new: Checkpoint) -> str | None:
     for split in ("train", "validation"):
-        for kind, had in figures.counts(new.split(split)):
-            if had < (1 - _DEEP_CUT) * (wanted := getattr(getattr(planned, split), kind)):
+        for kind, had in new.split(split).counts:
+            if had < (1 - _MAX_UNREADABLE_SHARE) * (wanted := getattr(getattr(planned, split), kind)):
                 return f"only {had} of its {wanted} {kind} {split} images could be read"
     return None

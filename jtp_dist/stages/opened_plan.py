@@ -5,23 +5,32 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from jtp_dist.errors import Damaged, InputError, explained
+from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.runtime import logs
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.library import root_of
 from jtp_dist.storage import files
+from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Selection, Stage
+from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Selection, Stage, decode_numbers
+
+if TYPE_CHECKING:
+    from jtp_dist.training.packs import PackTrainer
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +43,7 @@ class PartProgress:
     """What a part has done so far."""
 
     extracted: list[str] = field(default_factory=list)
-    lacking: dict[str, str] = field(default_factory=dict)
+    unavailable: dict[str, str] = field(default_factory=dict)
     trained: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -81,7 +90,7 @@ class OpenedPlan:
 
     @property
     def base(self) -> Base:
-        """Checked each time, since its file may be replaced while a run takes its hours."""
+        """The planned base. It is checked on every use, since its file may be replaced during a long run."""
         base = open_base(self.manifest.model, self.workspace.root)
         if identify(base, self.workspace.hashes).key != self.plan.base.key:
             raise InputError(f"the base {base.path} is not the one of plan {self.folder.id}. Plan again.")
@@ -100,17 +109,49 @@ class OpenedPlan:
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        """By hash."""
+        """Each image's file, by hash."""
         selection = self.selection
         places = dict(zip(selection.images, zip(selection.sources, selection.paths, strict=True), strict=True))
         roots = [str(root) for root in self.roots]
         return {image: os.path.join(roots[at], path) for image, (at, path) in (places | selection.published).items()}
 
+    def splits_of(self, tag: str) -> list[LabelledImages]:
+        """The tag's training, validation and test images, each with its positives first."""
+        splits = []
+        for encoded in self.selection.splits[tag]:
+            positives, negatives = map(decode_numbers, encoded)
+            labels = np.repeat(np.array([1, 0], np.uint8), [len(positives), len(negatives)])
+            splits.append(LabelledImages([self.selection.images[number] for number in positives + negatives], labels))
+        return splits
+
+    def images_of(self, tags: Sequence[str]) -> list[str]:
+        return [image for tag in tags for split in self.splits_of(tag) for image in split.images]
+
+    def cache(self, local: LocalRank, done: PartProgress) -> FeatureCache:
+        """The plan's feature cache. What it extracts, or finds unavailable, is recorded in `done`."""
+        return FeatureCache(
+            store=self.store(),
+            manifest=self.manifest,
+            open_base=lambda: self.base,
+            max_seqlen=self.plan.max_seqlen,
+            local=local,
+            paths=lambda: self.paths,
+            check_sources=self.check_sources,
+            extracted=done.extracted,
+            unavailable=done.unavailable,
+        )
+
+    def trainer(self, cache: FeatureCache) -> "PackTrainer":
+        """A trainer that reads from `cache`. This imports torch."""
+        from jtp_dist.training.packs import PackTrainer
+
+        return PackTrainer.on(cache.local, self.base, cache.store, self.plan.max_seqlen, self.manifest.train)
+
     def store(self) -> FeatureStore:
-        return FeatureStore(self.workspace.cache / self.plan.feature_key, self.plan.replaced_shards)
+        return FeatureStore(self.workspace.features(self.plan.feature_key), self.plan.replaced_shards)
 
     def check_sources(self) -> None:
-        """A source that is lost, or mostly lost, must not pass for a night with fewer images."""
+        """Raise if a source is missing or has lost most of its files, which must not pass for a smaller library."""
         for number, root in enumerate(self.roots):
             if not _has_files(root):
                 raise InputError(f"the source {root} is missing or empty. Mount its disk, and run this again.")
@@ -139,7 +180,7 @@ class OpenedPlan:
                     error=error,
                     seconds=round(before.seconds + time.monotonic() - began, 3),
                     extracted=sorted({*before.extracted, *done.extracted}),
-                    lacking=done.lacking,
+                    unavailable=done.unavailable,
                     trained=done.trained,
                     failures=done.failures,
                     warnings=list(dict.fromkeys(before.warnings + warnings)),
@@ -171,4 +212,4 @@ def _frozen_files() -> Iterator[None]:
     try:
         yield
     except (Damaged, FileNotFoundError) as error:
-        raise InputError(f"the plan is not whole: {error}. Plan again.") from None
+        raise InputError(f"the plan cannot be read: {error}. Plan again.") from None

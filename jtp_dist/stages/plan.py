@@ -70,8 +70,8 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             checks.check_shrinking(library.sources, release.state.sources)
         drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
         selection, used = _select(library, splits, release)
-        replaced = FeatureStore(workspace.cache / features).shards() if options.rebuild_cache else []
-        store = FeatureStore(workspace.cache / features, replaced)
+        replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
+        store = FeatureStore(workspace.features(features), replaced)
         absent = set(store.missing(selection.images)) | (store.rejected.keys() if options.rebuild_cache else set())
         missing = np.flatnonzero([image in absent for image in selection.images])
         assigned = balance(extraction_costs(patches[used[missing]], base.sizes.width), parts)
@@ -117,8 +117,8 @@ def _plan_tag(
     trained, validated = (int(patches[yes].sum() + patches[no].sum()) for yes, no in split.splits[:2])
     epochs = max(recipe.max_epochs for recipe in recipes)
     return PlannedTag(
-        tag=tag.model_copy(update={"candidates": None}),
-        recipes=recipes,
+        tag_settings=tag.model_dump() | {"candidates": None},
+        recipe_settings=[recipe.model_dump() for recipe in recipes],
         start_files=start_files,
         inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest),
         action="refuse" if why else "train",

@@ -1,22 +1,120 @@
-"""The third stage: one part's tags, from cached features to a result each."""
+"""The third stage: one part's tags, from cached features to a result each. torch is imported once there is work."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from jtp_dist.features.cache import FeatureCache
+from jtp_dist.features.store import FeatureStore
+from jtp_dist.release import gate
+from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages import checks
+from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
+from jtp_dist.training.task import TagTask
+from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
+from jtp_dist.workspace.releases import StoredRelease
 
 if TYPE_CHECKING:
+    from jtp_dist.training.packs import PackTrainer
     from jtp_dist.training.run import TagRun
 
-Watch = Callable[["TagRun"], bool]  # Sees each tag after each epoch, and ends the training by returning False.
+log = logging.getLogger(__name__)
+
+Watch = Callable[["TagRun"], bool]  # Called for each tag after each epoch. Returning False ends the training.
+_EPOCHS = "epochs trained"
 
 
-def train(opened: OpenedPlan, part: int, local: LocalRank, watch: Watch | None = None) -> dict[str, str]:
-    """Train this part's tags that have no result yet. Returns the reasons of those that failed."""
+def train(opened: OpenedPlan, part: int, local: LocalRank, watch: Watch | None = None) -> None:
+    """Train this part's tags that have no result yet, and score their published heads for the gate."""
     with opened.part("train", part) as done:
-        if tags := opened.plan.tags_of(part):
-            from jtp_dist.stages.training import Training
+        names = [planned.tag.name for planned in opened.plan.tags_of(part)]
+        if not names:
+            return
+        cache = opened.cache(local, done)
+        trainer = opened.trainer(cache)
+        cache.fill(opened.images_of(names))  # A failed extract part may have left some images out.
+        tasks = _tasks(opened, names, cache.store, done)
+        epochs = _EpochCounter([] if watch else tasks)
 
-            Training(opened, local, done).train(tags, watch)
-        return done.failures
+        def train_pack(names: list[str]) -> None:
+            # The tasks are built anew, since a repair may have found more files unavailable.
+            done.failures |= trainer.train(_tasks(opened, names, cache.store, done), watch or epochs.count)
+
+        for pack in [[task.tag.name for task in pack] for pack in trainer.packs(tasks)]:
+            cache.with_repair(opened.images_of(pack), partial(train_pack, pack))
+            for name in pack:
+                epochs.finish(name)
+                if name not in done.failures:
+                    done.trained.append(name)
+                    _prepare_gate(opened, name, cache, trainer)
+
+
+def score_baseline(
+    opened: OpenedPlan, new: Checkpoint, published: Checkpoint, cache: FeatureCache, trainer: "PackTrainer"
+) -> gate.BaselineScores | None:
+    """Score the published head on the new head's validation images, and store that. None if an image is gone."""
+    images = new.split("validation").images
+
+    def score() -> np.ndarray | None:
+        return trainer.logits(published.head, images) if all(image in cache.store for image in images) else None
+
+    logits = cache.with_repair(images, score)
+    return None if logits is None else gate.store_baseline(opened.workspace, new, published, logits)
+
+
+def _prepare_gate(opened: OpenedPlan, name: str, cache: FeatureCache, trainer: "PackTrainer") -> None:
+    """Score the published head while this part has a device, so that gather needs none."""
+    planned = opened.plan.tags[name]
+    release = StoredRelease.current(opened.workspace) if planned.tag.gate else None
+    if release and release.state.base.key == opened.plan.base.key and (published := release.checkpoint(name)):
+        new = Checkpoint.read(opened.workspace.run(name, planned.inputs.key) / RESULT)
+        if not gate.stored_baseline(opened.workspace, new, published):
+            score_baseline(opened, new, published, cache, trainer)
+
+
+def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: PartProgress) -> list[TagTask]:
+    """The tags with the images that the cache has. A tag that is then too small is recorded as failed."""
+    tasks = []
+    for name in names:
+        planned = opened.plan.tags[name]
+        splits = opened.splits_of(name)
+        train, validation, test = (split.where([image in store for image in split.images]) for split in splits)
+        if reason := checks.impossible(planned.tag, train.counts, validation.counts):
+            done.failures[name] = f"without the images that could not be read, {reason}"
+            continue
+        task = TagTask(
+            tag=planned.tag,
+            key=planned.inputs.key,
+            base=opened.plan.base.key,
+            recipes=planned.recipes,
+            start_files=planned.start_files,
+            folder=opened.workspace.run(name, planned.inputs.key),
+            train=train,
+            validation=validation,
+            test=test,
+            complete=not any(store.missing(split.images) for split in splits),
+        )
+        tasks.append(task)
+    return tasks
+
+
+class _EpochCounter:
+    """Reports progress in epochs. A tag that stops early counts its remaining epochs as done."""
+
+    def __init__(self, tasks: Sequence[TagTask]) -> None:
+        self._remaining = {task.tag.name: max(recipe.max_epochs for recipe in task.recipes) for task in tasks}
+        progress.expect(_EPOCHS, sum(self._remaining.values()))
+
+    def count(self, run: "TagRun") -> bool:
+        name = run.task.tag.name
+        log.debug("%s, epoch %d: %s", name, run.epoch, [candidate.history[-1:] for candidate in run.candidates])
+        self._remaining[name] -= 1
+        progress.advance(_EPOCHS)
+        return True
+
+    def finish(self, name: str) -> None:
+        progress.advance(_EPOCHS, self._remaining.pop(name, 0))

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import xxhash
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from jtp_dist.errors import Damaged, InputError
 from jtp_dist.storage import files
 
 
 class FrozenModel(BaseModel):
-    model_config = ConfigDict(frozen=True, populate_by_name=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
 
 
 def canonical(value: Any) -> bytes:
-    """One spelling for one value. The standard library escapes file names that are not UTF-8; pydantic refuses them."""
+    """JSON with sorted keys. The standard library escapes file names that are not UTF-8; pydantic refuses them."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"), default=os.fspath).encode()
 
 
@@ -34,25 +34,38 @@ def refuse_newer(found: int, known: int, path: Path) -> None:
         )
 
 
+def newer_field(where: object, error: ValidationError) -> InputError:
+    """The error for an intact file with a field or a value that this version does not know."""
+    fault = error.errors()[0]
+    return InputError(
+        f"{where} holds {'.'.join(map(str, fault['loc']))}, which this jtp_dist cannot read ({fault['msg']}). "
+        "A newer version wrote it: upgrade jtp_dist. The file was left alone."
+    )
+
+
 class Document(FrozenModel):
     FORMAT: ClassVar[int] = 1
 
     def dumps(self) -> bytes:
         document = {"format": self.FORMAT, **self.model_dump(by_alias=True)}
         body = json.dumps(document, separators=(",", ":"), default=os.fspath).encode()
-        return body[:-1] + _seal(body[:-1])
+        return body[:-1] + _checksum_field(body[:-1])
 
     @classmethod
     def loads(cls, content: bytes, path: Path) -> Self:
         try:
             document = json.loads(content)
-            refuse_newer(document["format"], cls.FORMAT, path)
-            body = content[: -len(_seal(b""))]
-            if content != body + _seal(body):
+            refuse_newer(document.pop("format"), cls.FORMAT, path)
+            body = content[: -len(_checksum_field(b""))]
+            if content != body + _checksum_field(body):
                 raise ValueError
-            return cls.model_validate(document)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"{path} is damaged") from None
+        del document["checksum"]
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:  # The checksum holds, so the file is as its writer meant it.
+            raise newer_field(path, error) from None
 
     def write(self, path: Path) -> None:
         files.write_bytes(path, self.dumps())
@@ -66,5 +79,5 @@ class Document(FrozenModel):
         return files.if_intact(cls.read, path)
 
 
-def _seal(body: bytes) -> bytes:
+def _checksum_field(body: bytes) -> bytes:
     return b',"checksum":"%s"}\n' % xxhash.xxh3_64_hexdigest(body).encode()

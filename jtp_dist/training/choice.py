@@ -7,11 +7,12 @@ import torch
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.training.frozen import FrozenWeights
+from jtp_dist.manifest.settings import Recipe
+from jtp_dist.model.pool import Pool
 from jtp_dist.training.loader import FeatureLoader
-from jtp_dist.training.loop import score
 from jtp_dist.training.optim import SERVED, OptimizerState
-from jtp_dist.training.run import TagRun, TagTask, state_arrays
+from jtp_dist.training.run import TagRun, state_arrays
+from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint
 
 # A held-out image has a near-duplicate if, by mean features, its nearest training image is this much nearer than its
@@ -32,35 +33,35 @@ def choose(run: TagRun) -> int:
     usable = [number for number, candidate in enumerate(candidates) if candidate.history]
     if not usable:
         raise InputError("its loss was not finite after the first epoch. Lower lr, or set grad_clip.")
-    favourite = min(usable, key=lambda number: _expected_loss(candidates[number]))
+    favourite = min(usable, key=lambda number: _expected_loss(candidates[number], run.task.recipes[number]))
     losses = metrics.losses(run.best_logits, labels)
     lowest = min(usable, key=lambda number: losses[number].mean())
     gain = losses[favourite] - losses[lowest]
     return lowest if metrics.share_of_resamples_above_zero(gain, run.task.tag.seed) >= _CONVINCING else favourite
 
 
-def _expected_loss(candidate: CandidateHistory) -> float:
-    saw_labels = candidate.recipe.query == "seeking" or candidate.recipe.init_from_rank is not None
+def _expected_loss(candidate: CandidateHistory, recipe: Recipe) -> float:
+    saw_labels = recipe.query == "seeking" or recipe.init_from_rank is not None
     return (candidate.solved_loss or np.inf) * (_FLATTERY if saw_labels else 1)
 
 
-def result(run: TagRun, frozen: FrozenWeights, features: FeatureLoader) -> Checkpoint:
+def finish_run(run: TagRun, pool: Pool, features: FeatureLoader) -> Checkpoint:
     task, chosen = run.task, choose(run)
     candidate, state = run.candidates[chosen], OptimizerState(*(part[chosen : chosen + 1] for part in run.best))
-    head = frozen.pool.exported(state.weights[:, SERVED])
+    head = pool.exported(state.weights[:, SERVED])
     arrays = {"head": head[0].cpu().numpy()} | state_arrays("state", state) | task.train.arrays("train")
     for name, split in (("validation", task.validation), ("test", task.test)):
-        logits = score(frozen.float32_pool, features, head, split.images)[:, 0].cpu().numpy()
+        logits = features.logits(pool.float32, head, split.images)[:, 0].cpu().numpy()
         arrays |= replace(split, logits=logits).arrays(name)
     assert candidate.best
     later_epochs = candidate.history[-1].epoch - candidate.best.epoch + candidate.diverged
     facts = {
-        "final": task.whole and not run.active,
+        "final": task.complete and not run.active,
         "epoch": candidate.best.epoch,
         "steps": max(0, candidate.steps - later_epochs * task.epoch_steps),
         "near_duplicates": count_near_duplicates(task, features),
     }
-    return Checkpoint(run.record(frozen.pool, chosen).model_copy(update=facts), arrays)
+    return Checkpoint(run.record(pool, chosen).model_copy(update=facts), arrays)
 
 
 def count_near_duplicates(task: TagTask, features: FeatureLoader) -> int:

@@ -50,7 +50,7 @@ def _from_safetensors(path: Path, base: Base) -> LoadedHead:
         return LoadedHead(head=head_from(arrays, base))
     checkpoint = Checkpoint.read(path)
     record, candidate, weights = checkpoint.record, checkpoint.candidate, checkpoint.arrays["state.weights"]
-    settings = candidate.recipe.model_dump(include={*OPTIMIZER_KEYS, "optimizer", "grad_clip", "ema_decay"})
+    settings = {key: candidate.recipe[key] for key in (*OPTIMIZER_KEYS, "optimizer", "grad_clip", "ema_decay")}
     return LoadedHead(
         head=checkpoint.head,
         weights=weights[record.chosen if len(weights) > 1 else 0],

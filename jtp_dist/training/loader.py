@@ -14,13 +14,14 @@ from jtp_dist.kernels import pool_attention_cpu
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
 from jtp_dist.model.architecture import Sizes
+from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.compute import large_zeros, upload
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureLayout:
-    """How features lie on a device."""
+    """The shape, type and device of loaded features, and the kernels that read them."""
 
     sizes: Sizes
     max_seqlen: int
@@ -34,12 +35,15 @@ class FeatureLayout:
 
     @property
     def longest(self) -> int:
-        """The same for every batch, so that a step's shapes are fixed."""
+        """The rows that every image is padded to in a batch, so that a step's shapes are fixed."""
         return self.max_seqlen + -self.max_seqlen % ROW_MULTIPLE
 
 
 class FeatureLoader:
-    """One buffer, never replaced. Images are numbered in the order of `patches`."""
+    """Serves batches from one buffer on the device, whose address never changes, as a CUDA graph needs.
+
+    Images are numbered in the order of `patches`, which gives each one's number of patches by hash.
+    """
 
     def __init__(
         self,
@@ -76,6 +80,12 @@ class FeatureLoader:
         for spans in self.spans([numbers[at : at + self.at_once] for at in range(0, len(numbers), self.at_once)]):
             stop.check()
             yield self.batch(spans)
+
+    @torch.no_grad()
+    def logits(self, pool: Pool, heads: Tensor, images: Sequence[str]) -> Tensor:
+        """Score heads [count, rows, pooled] on these images: [images, count], still on the device."""
+        logits = [pool.logits(heads[None], batch)[0] for batch in self.batches(self.numbers(images))]
+        return torch.cat(logits) if logits else heads.new_zeros(0, len(heads))
 
     def spans(self, steps: Sequence[np.ndarray]) -> Generator[Tensor, None, None]:
         """Where each step's images lie, as [2, images] on the device. Each is valid until the next is asked for."""

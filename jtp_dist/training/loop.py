@@ -1,106 +1,165 @@
-"""Train a pack: tags step together, an epoch at a time, until each candidate has stopped."""
+"""The training loop. A pack's tags start, step together an epoch at a time, and each writes its result.
+
+A tag trains several candidates, which are heads with different starts or settings, on the same batches.
+"""
 
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from jtp_dist.errors import Stopped
+from jtp_dist.errors import InputError, Stopped
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import optim
+from jtp_dist.training.choice import finish_run
+from jtp_dist.training.cuda_graphs import Step, replayed
 from jtp_dist.training.loader import FeatureLoader
-from jtp_dist.training.optim import SERVED, OptimizerState
+from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
 from jtp_dist.training.run import TagRun
-from jtp_dist.training.step import Stepper
-from jtp_dist.workspace.checkpoints import LAST
+from jtp_dist.training.starts import start_run
+from jtp_dist.training.task import TagTask
+from jtp_dist.workspace.checkpoints import LAST, RESULT
 
 # Checkpoints are written at the end of an epoch, but only so often that they take this share of the time.
 _CHECKPOINT_SHARE = 0.02
 
 
-@torch.no_grad()
-def score(pool: Pool, features: FeatureLoader, heads: Tensor, images: Sequence[str]) -> Tensor:
-    """Heads [count, rows, pooled] on these images: logits [images, count], still on the device."""
-    logits = [pool.logits(heads[None], batch)[0] for batch in features.batches(features.numbers(images))]
-    return torch.cat(logits) if logits else heads.new_zeros(0, len(heads))
+def train_pack(
+    tasks: Sequence[TagTask], pool: Pool, features: FeatureLoader, watch: Callable[[TagRun], bool]
+) -> dict[str, str]:
+    """Train tags that share `batch` and `accumulate`, and write their results. Returns why any tag failed."""
+    runs = []
+    failures = {}
+    began = time.monotonic()
+    for task in tasks:
+        try:
+            saved = task.saved(LAST)
+            runs.append(TagRun.resume(task, saved, pool.device) if saved else start_run(task, pool, features))
+        except InputError as error:
+            failures[task.tag.name] = str(error)
+    _share_time(runs, began)
 
-
-def train(runs: Sequence[TagRun], pool: Pool, features: FeatureLoader, watch: Callable[[TagRun], bool]) -> None:
-    """The runs share `batch` and `accumulate`. On a request to stop, they are saved between two steps."""
-    stepper, save_after = Stepper(pool, features), 0.0
-    unsaved: dict[int, TagRun] = {}
+    take_step = make_step(pool, features)
+    next_save = 0.0
     try:
-        while going := [run for run in runs if run.active]:
+        while unfinished := [run for run in runs if run.active]:
             began = time.monotonic()
-            due = [run for run in going if run.epoch == min(run.epoch for run in going)]
-            unsaved |= {id(run): run for run in due}
-            for _, alike in itertools.groupby(sorted(due, key=_width), _width):
-                step_epoch(list(alike), stepper, features)
-            heads = [pool.exported(run.state.weights[run.active, SERVED]) for run in due]
-            scores = [
-                score(pool, features, own, run.task.validation.images) for run, own in zip(due, heads, strict=True)
-            ]
-            for run, logits in zip(due, [logits.cpu().numpy() for logits in scores], strict=True):
-                run.end_epoch(logits)
-                run.seconds += (time.monotonic() - began) / len(due)
-                interval = run.task.tag.checkpoint_interval
-                if interval and run.epoch % interval == 0:
-                    run.checkpoint(pool).write(run.task.folder / f"epoch-{run.epoch:04d}.safetensors")
-            if not all([watch(run) for run in due]):  # noqa: C419 (each must be seen)
+            # After a resume, the tags that are behind catch up first.
+            due = [run for run in unfinished if run.epoch == min(run.epoch for run in unfinished)]
+            train_epoch(due, take_step, features)
+            validate(due, pool, features)
+            _share_time(due, began)
+            if not all([watch(run) for run in due]):  # noqa: C419 (`watch` must see every run)
                 break
-            if (began := time.monotonic()) >= save_after:
-                _save(unsaved, pool)
-                save_after = began + (time.monotonic() - began) / _CHECKPOINT_SHARE
+            if (began := time.monotonic()) >= next_save:
+                _save(runs, pool)
+                next_save = began + (time.monotonic() - began) / _CHECKPOINT_SHARE
     except Stopped:
-        _save(unsaved, pool)
+        _save(runs, pool)
         raise
-    _save(unsaved, pool)
+    _save(runs, pool)
+
+    for run in runs:
+        try:
+            finish_run(run, pool, features).write(run.task.folder / RESULT)
+        except InputError as error:
+            failures[run.task.tag.name] = str(error)
+    return failures
 
 
-def step_epoch(runs: Sequence[TagRun], stepper: Stepper, features: FeatureLoader) -> None:
-    """Take the rest of each run's epoch. Shorter epochs drop out. Nothing here waits for the device."""
-    while going := [run for run in runs if run.step < run.task.epoch_steps]:
-        _step_together(going, min(run.task.epoch_steps - run.step for run in going), stepper, features)
+def train_epoch(runs: Sequence[TagRun], take_step: Step, features: FeatureLoader) -> None:
+    """Take the rest of each run's epoch. Nothing here waits for the device.
+
+    Runs with equally many active candidates step as one batch, which a run leaves when its epoch is over.
+    """
+    ordered = sorted(runs, key=lambda run: len(run.active))
+    for alike in [list(group) for _, group in itertools.groupby(ordered, lambda run: len(run.active))]:
+        while unfinished := [run for run in alike if run.step < run.task.epoch_steps]:
+            count = min(run.task.epoch_steps - run.step for run in unfinished)
+            _take_steps(unfinished, count, take_step, features)
 
 
-def _step_together(runs: Sequence[TagRun], count: int, stepper: Stepper, features: FeatureLoader) -> None:
+def _take_steps(runs: Sequence[TagRun], count: int, take_step: Step, features: FeatureLoader) -> None:
+    """Take `count` steps with all active candidates of these runs. A request to stop is honoured between two steps."""
     device = runs[0].state.weights.device
-    orders = [run.order()[:count] for run in runs]
-    images = np.stack([features.numbers(r.task.train.images)[order] for r, order in zip(runs, orders, strict=True)], 2)
-    targets = np.stack([r.task.train.labels[order] for r, order in zip(runs, orders, strict=True)], 2)
-    heads = [(run, number, run.candidates[number]) for run in runs for number in run.active]
-    tables = [
-        optim.coefficients(candidate.recipe, candidate.steps, count, candidate.recipe.max_epochs * run.task.epoch_steps)
-        for run, _, candidate in heads
-    ]
-    state = OptimizerState(*(torch.stack([run.state[part][number] for run, number, _ in heads]) for part in range(2)))
-    done = 0
+    orders = [(run.task.train, run.order()[:count]) for run in runs]
+    images = np.stack([features.numbers(train.images)[order] for train, order in orders], 2)
+    targets = upload(np.stack([train.labels[order] for train, order in orders], 2).astype(np.float32), device)
+    heads = [(run, number) for run in runs for number in run.active]
+    coefficients = upload(np.stack([run.coefficients(number, count) for run, number in heads], 1), device)
+    state = OptimizerState.stack([run.state.of(number) for run, number in heads])
+    taken = 0
     try:
         with closing(features.spans(list(images.reshape(count, -1)))) as spans:
-            tensors = upload(targets.astype(np.float32), device), upload(np.stack(tables, 1), device)
-            for _ in stepper.run(state, zip(spans, *tensors, strict=True)):
-                done += 1
+            for inputs in zip(spans, targets, coefficients, strict=True):
+                take_step(state, *inputs)
+                taken += 1
                 stop.check()
     finally:
-        for place, (run, number, candidate) in enumerate(heads):
-            candidate.steps += done
-            for own, stepped in zip(run.state, state, strict=True):
-                own[number] = stepped[place]
+        for place, (run, number) in enumerate(heads):
+            run.candidates[number].steps += taken
+            run.state.of(number).copy_(state.of(place))
         for run in runs:
-            run.step += done
+            run.step += taken
+            run.unsaved = True
 
 
-def _width(run: TagRun) -> int:
-    return len(run.active)
+def make_step(pool: Pool, features: FeatureLoader) -> Step:
+    """`step` on these features. It waits for nothing and its shapes are fixed, so a GPU replays it as a CUDA graph."""
+    direct = partial(step, pool, features)
+    return replayed(direct) if pool.device.type == "cuda" else direct
 
 
-def _save(unsaved: dict[int, TagRun], pool: Pool) -> None:
-    while unsaved:
-        _, run = unsaved.popitem()
-        run.checkpoint(pool).write(run.task.folder / LAST)
+def step(
+    pool: Pool, features: FeatureLoader, state: OptimizerState, spans: Tensor, targets: Tensor, coefficients: Tensor
+) -> None:
+    """One optimizer step, in place. The heads of `state` are each tag's candidates in turn.
+
+    `spans` [2, accumulate × tags × batch] locates the images, `targets` is [accumulate, tags, batch], and
+    `coefficients` [heads, len(optim.Coefficients)].
+    """
+    accumulate, tags, _ = targets.shape
+    trained = state.weights[:, Y].detach().requires_grad_()
+    gradients: list[Tensor] = []
+    for batch_spans, labels in zip(spans.chunk(accumulate, 1), targets, strict=True):
+        logits = pool.logits(pool.served(trained).unflatten(0, (tags, -1)), features.batch(batch_spans))
+        by_image = F.binary_cross_entropy_with_logits(logits, labels[..., None].expand_as(logits), reduction="none")
+        loss = by_image.mean(1).flatten() / accumulate
+        # Heads never interact, so the gradient of the summed loss is each head's own.
+        gradients += torch.autograd.grad(loss, trained, state.counters[:, LOSS_SCALE])
+        state.counters[:, LOSS_SUM] += loss.detach()
+    optim.update(state, sum(gradients[1:], gradients[0]), coefficients, scaled=pool.dtype == torch.float16)
+
+
+def validate(runs: Sequence[TagRun], pool: Pool, features: FeatureLoader) -> None:
+    """End each run's epoch: score its active candidates as they would be exported, and stop those that are done."""
+    # All the scoring is queued before the first result is waited for.
+    scores = [
+        features.logits(pool, pool.exported(run.state.weights[run.active, SERVED]), run.task.validation.images)
+        for run in runs
+    ]
+    for run, logits in zip(runs, scores, strict=True):
+        run.end_epoch(logits.cpu().numpy())
+        interval = run.task.tag.checkpoint_interval
+        if interval and run.epoch % interval == 0:
+            run.checkpoint(pool).write(run.task.folder / f"epoch-{run.epoch:04d}.safetensors")
+
+
+def _share_time(runs: Sequence[TagRun], began: float) -> None:
+    for run in runs:
+        run.seconds += (time.monotonic() - began) / len(runs)
+
+
+def _save(runs: Sequence[TagRun], pool: Pool) -> None:
+    for run in runs:
+        if run.unsaved:
+            run.checkpoint(pool).write(run.task.folder / LAST)
+            run.unsaved = False

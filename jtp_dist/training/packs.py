@@ -1,26 +1,28 @@
 """Share a part's tags into packs that fit its memory, and train them. A failure belongs to one tag."""
 
-import gc
 import itertools
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
-from jtp_dist.errors import Damaged, InputError, Stopped
+from jtp_dist.errors import Damaged, Stopped
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
+from jtp_dist.model.pool import Pool
+from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import machine
-from jtp_dist.runtime.compute import choose_dtype, is_out_of_memory
-from jtp_dist.training import choice, loop
-from jtp_dist.training.frozen import FrozenWeights
-from jtp_dist.training.loader import FeatureLoader
-from jtp_dist.training.run import TagRun, TagTask
-from jtp_dist.training.starts import Starter
-from jtp_dist.workspace.checkpoints import LAST, RESULT
+from jtp_dist.runtime.compute import choose_dtype, free_memory, is_out_of_memory, take_device
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.training.loader import FeatureLayout, FeatureLoader
+from jtp_dist.training.loop import train_pack
+from jtp_dist.training.run import TagRun
+from jtp_dist.training.task import TagTask
+from jtp_dist.workspace.checkpoints import RESULT
 
 log = logging.getLogger(__name__)
 
@@ -43,25 +45,46 @@ def memory_budget(settings: TrainSettings, device: torch.device, local_ranks: in
 
 @dataclass
 class PackTrainer:
+    """One process's device with the pool on it. A pack is the tags whose features are loaded and stepped together."""
+
     base: Base
     store: FeatureStore
     device: torch.device
     max_seqlen: int
     settings: TrainSettings
-    budget: int
+    budget: int  # Bytes of features on the device.
+    _pools: dict[torch.dtype, Pool] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self._frozen: dict[torch.dtype, FrozenWeights] = {}
+    @classmethod
+    def on(
+        cls, local: LocalRank, base: Base, store: FeatureStore, max_seqlen: int, settings: TrainSettings
+    ) -> "PackTrainer":
+        """A trainer with this rank's device and its share of the memory."""
+        device, _ = take_device(local)
+        return cls(base, store, device, max_seqlen, settings, memory_budget(settings, device, local.local_ranks))
 
-    def frozen(self, precision: str = "auto") -> FrozenWeights:
+    def pool(self, precision: str = "auto") -> Pool:
         dtype = choose_dtype(self.device, precision)
-        if dtype not in self._frozen:
-            self._frozen[dtype] = FrozenWeights(self.base, self.device, dtype, self.max_seqlen, self.settings.backend)
-        return self._frozen[dtype]
+        if dtype not in self._pools:
+            self._pools[dtype] = Pool(Weights(self.base, self.device), dtype)
+        return self._pools[dtype]
 
-    def features(self, images: Sequence[str], frozen: FrozenWeights, at_once: int = 0) -> FeatureLoader:
+    def layout(self, precision: str = "auto") -> FeatureLayout:
+        dtype = choose_dtype(self.device, precision)
+        sizes = self.base.sizes
+        backend = choose_backend(self.settings.backend, self.device, dtype, sizes.width, sizes.attention_heads)
+        return FeatureLayout(sizes=sizes, max_seqlen=self.max_seqlen, device=self.device, dtype=dtype, backend=backend)
+
+    def features(self, images: Sequence[str], precision: str = "auto", at_once: int = 0) -> FeatureLoader:
+        """Load these images' features. `at_once` is the most images in one step."""
         patches = {image: self.store.slot(image).patches for image in images}
-        return FeatureLoader(self.store.read, patches, frozen.layout, self.budget, max(at_once, _SCORED_AT_ONCE))
+        layout = self.layout(precision)
+        return FeatureLoader(self.store.read, patches, layout, self.budget, max(at_once, _SCORED_AT_ONCE))
+
+    def logits(self, head: np.ndarray, images: Sequence[str]) -> np.ndarray:
+        """Score one head on cached images, in float32 as the published scores are."""
+        heads = torch.from_numpy(head)[None].to(self.device)
+        return self.features(images).logits(self.pool().float32, heads, images)[:, 0].cpu().numpy()
 
     def packs(self, tasks: Sequence[TagTask]) -> Iterator[list[TagTask]]:
         """Tags of one shape and like size, as many as fit the budget. A tag that exceeds it streams, by itself."""
@@ -71,7 +94,7 @@ class PackTrainer:
 
         ordered = sorted(tasks, key=lambda task: (shape(task), -task.epoch_steps, task.tag.name))
         for (precision, *_), alike in itertools.groupby(ordered, shape):
-            room = self.budget // self.frozen(precision).layout.patch_bytes
+            room = self.budget // self.layout(precision).patch_bytes
             pack, images = list[TagTask](), set[str]()
             for task in alike:
                 images.update(task.images)
@@ -82,25 +105,28 @@ class PackTrainer:
             yield pack
 
     def train(self, pack: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
-        """Write each tag's result, and return why others failed. `watch` sees each epoch, and ends it all by False."""
+        """Train the tags that have no result yet, and return why any failed. A pack that fails is tried in halves."""
         pack = [task for task in pack if not ((result := task.saved(RESULT)) and result.record.final)]
         if not pack:
             return {}
+        self.base.check_unchanged()
         try:
             return self._train(pack, watch)
         except (Stopped, Damaged, OSError):
             raise
         except Exception as error:
-            short, reason = is_out_of_memory(error), f"{type(error).__name__}: {error}"
+            out_of_memory, reason = is_out_of_memory(error), f"{type(error).__name__}: {error}"
             log.debug("a pack failed", exc_info=True)
-        gc.collect()  # Out here the traceback, and the features that it held, can go.
+        free_memory()  # Only outside the `except` block are the traceback, and the features that it holds, gone.
         if len(pack) > 1:
             log.warning(
-                "%s in a pack of %d tags; going on with half of it", "out of memory" if short else reason, len(pack)
+                "%s in a pack of %d tags; going on with half of it",
+                "out of memory" if out_of_memory else reason,
+                len(pack),
             )
             half = len(pack) // 2
             return self.train(pack[:half], watch) | self.train(pack[half:], watch)
-        if not short:
+        if not out_of_memory:
             return {pack[0].tag.name: reason}
         if self.budget <= _LEAST_BUDGET:
             return {
@@ -113,23 +139,8 @@ class PackTrainer:
         return self.train(pack, watch)
 
     def _train(self, pack: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
-        frozen, began = self.frozen(pack[0].tag.precision), time.monotonic()
-        features = self.features([image for task in pack for image in task.images], frozen, pack[0].step_images)
+        precision = pack[0].tag.precision
+        features = self.features([image for task in pack for image in task.images], precision, pack[0].step_images)
         if not features.resident:
             log.info("%s streams its features, which exceed the budget of %d MiB", pack[0].tag.name, self.budget >> 20)
-        runs, failures = [], {}
-        for task in pack:
-            try:
-                saved = task.saved(LAST)
-                runs.append(TagRun.resume(task, saved, self.device) if saved else Starter(task, frozen, features).run())
-            except InputError as error:
-                failures[task.tag.name] = str(error)
-        for run in runs:
-            run.seconds += (time.monotonic() - began) / len(runs)
-        loop.train(runs, frozen.pool, features, watch)
-        for run in runs:
-            try:
-                choice.result(run, frozen, features).write(run.task.folder / RESULT)
-            except InputError as error:
-                failures[run.task.tag.name] = str(error)
-        return failures
+        return train_pack(pack, self.pool(precision), features, watch)

@@ -1,56 +1,19 @@
 """One tag in training: its candidates' states, their histories, and the checkpoints that hold them."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from jtp_dist import metrics
-from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.pool import Pool
 from jtp_dist.storage.documents import digest
+from jtp_dist.training import optim
 from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
-from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Epoch, LabelledImages
+from jtp_dist.training.task import TagTask
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Epoch
 
 _STORED_PARTS = ("weights", "tallies")  # What checkpoints call the fields of an OptimizerState.
-
-
-@dataclass(frozen=True, kw_only=True)
-class TagTask:
-    """A tag to train, with the images that the cache has for it."""
-
-    tag: Tag
-    key: str
-    base: str
-    recipes: list[Recipe]
-    start_files: dict[str, str]  # The planned hash of each init_from_file.
-    folder: Path
-    train: LabelledImages
-    validation: LabelledImages
-    test: LabelledImages
-    whole: bool  # False if an image is lacking for another reason than rejection.
-
-    @property
-    def images(self) -> list[str]:
-        return self.train.images + self.validation.images + self.test.images
-
-    @property
-    def step_images(self) -> int:
-        return self.tag.batch * self.tag.accumulate
-
-    @property
-    def epoch_steps(self) -> int:
-        return len(self.train.images) // self.step_images
-
-    def saved(self, name: str) -> Checkpoint | None:
-        """A checkpoint of this task, if it is whole and was trained on the same images."""
-        checkpoint = Checkpoint.read_if_intact(self.folder / name)
-        return checkpoint if checkpoint and checkpoint.record.images == digest(self.images) else None
-
-    def generator(self, *purpose: int) -> np.random.Generator:
-        """Randomness comes from the seed, the tag and the purpose alone."""
-        return np.random.default_rng([self.tag.seed, int(digest(self.tag.name), 16), *purpose])
 
 
 @dataclass
@@ -60,9 +23,10 @@ class TagRun:
     state: OptimizerState
     best: OptimizerState  # Each candidate's state at its best epoch.
     best_logits: np.ndarray  # And its validation logits there: [candidates, images].
-    epoch: int = 0
-    step: int = 0
+    epoch: int = 0  # Finished epochs.
+    step: int = 0  # Steps into the next epoch.
     seconds: float = 0.0
+    unsaved: bool = False  # Whether it has changed since its last checkpoint.
 
     @classmethod
     def begin(cls, task: TagTask, candidates: list[CandidateHistory], state: OptimizerState, epoch: int) -> "TagRun":
@@ -92,16 +56,25 @@ class TagRun:
             self.step :
         ]
 
+    def coefficients(self, number: int, count: int) -> np.ndarray:
+        """The optimizer's coefficients for this candidate's next `count` steps."""
+        recipe = self.task.recipes[number]
+        return optim.coefficients(
+            recipe, self.candidates[number].steps, count, recipe.max_epochs * self.task.epoch_steps
+        )
+
     def end_epoch(self, logits: np.ndarray) -> None:
         """`logits` are the active candidates', on the validation images: [images, candidates]."""
         train_losses = (self.state.counters[:, LOSS_SUM] / self.task.epoch_steps).tolist()
         self.state.counters[:, LOSS_SUM] = 0
-        self.epoch, self.step = self.epoch + 1, 0
+        self.epoch += 1
+        self.step = 0
+        self.unsaved = True
         for number, column in zip(self.active, logits.T, strict=True):
-            self.note(number, column, train_losses[number])
+            self.record_validation(number, column, train_losses[number])
 
-    def note(self, number: int, logits: np.ndarray, train_loss: float | None) -> None:
-        """Enter a candidate's validation, keep its state if it is the best so far, and stop it if it is time."""
+    def record_validation(self, number: int, logits: np.ndarray, train_loss: float | None) -> None:
+        """Add to a candidate's history, keep its state if this is its best epoch, and stop it if it is done."""
         candidate, labels = self.candidates[number], self.task.validation.labels
         if not np.isfinite([*logits, train_loss or 0]).all():
             candidate.stopped = candidate.diverged = True
@@ -114,10 +87,10 @@ class TagRun:
         assert candidate.best
         if candidate.best.epoch == self.epoch:
             self.best_logits[number] = logits
-            for best, now in zip(self.best, self.state, strict=True):
-                best[number] = now[number]
+            self.best.of(number).copy_(self.state.of(number))
+        recipe = self.task.recipes[number]
         stale = self.epoch - candidate.best.epoch
-        candidate.stopped = self.epoch >= candidate.recipe.max_epochs or 0 < candidate.recipe.patience <= stale
+        candidate.stopped = self.epoch >= recipe.max_epochs or 0 < recipe.patience <= stale
 
     def record(self, pool: Pool, chosen: int) -> CheckpointRecord:
         task = self.task
@@ -138,7 +111,7 @@ class TagRun:
         )
 
     def checkpoint(self, pool: Pool) -> Checkpoint:
-        """All candidates as they are now. It serves the one with the lowest last loss."""
+        """All candidates as they are now. The checkpoint's `head` is that of the lowest last validation loss."""
         last = [
             candidate.history[-1].loss if candidate.history and not candidate.diverged else np.inf
             for candidate in self.candidates

@@ -12,7 +12,7 @@ from jtp_dist.model.architecture import Architecture
 PENALTIES = (0.5, 1.0, 2.0, 4.0)
 _SHRINKAGE = 0.3  # Added to the noise's covariance, as a share of its mean variance.
 _EVIDENCE = 0.25  # Of an image's loss, when fits are weighed. Below 1, since their losses are themselves noisy.
-_WHITENED_ODDS = 2.0  # Their logarithm, before any loss is seen.
+_WHITENED_ODDS = 2.0  # Prior log-odds in favour of the whitened fits.
 _NEWTON_STEPS = 15
 
 

@@ -10,12 +10,13 @@ from jtp_dist import metrics
 from jtp_dist.data.hashes import hash_file
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Recipe
+from jtp_dist.model.pool import Pool
+from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.training import head_files, optim
-from jtp_dist.training.frozen import FrozenWeights
 from jtp_dist.training.loader import FeatureLoader
-from jtp_dist.training.loop import score
-from jtp_dist.training.run import TagRun, TagTask
+from jtp_dist.training.run import TagRun
 from jtp_dist.training.solve import solve_outputs, whitening
+from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import CandidateHistory
 
 # Ranking thousands of built-in tags by successive halving: images of each class, and how many tags stay.
@@ -28,11 +29,18 @@ _NOISE_WITHIN = 0.3  # The share of its variance that is like the differences am
 _NOISE_AT_ONCE = 512
 
 
-class Starter:
-    def __init__(self, task: TagTask, frozen: FrozenWeights, features: FeatureLoader) -> None:
-        self._task, self._frozen, self._features, self._pool = task, frozen, features, frozen.pool
+def start_run(task: TagTask, pool: Pool, features: FeatureLoader) -> TagRun:
+    """A tag's run before its first step."""
+    return _Starter(task, pool, features).run()
+
+
+class _Starter:
+    def __init__(self, task: TagTask, pool: Pool, features: FeatureLoader) -> None:
+        self._task = task
+        self._pool = pool
+        self._features = features
         self._numbers = features.numbers(task.train.images)
-        self._labels = torch.from_numpy(task.train.labels).to(frozen.pool.device, torch.float32)
+        self._labels = torch.from_numpy(task.train.labels).to(pool.device, torch.float32)
 
     @torch.no_grad()
     def run(self) -> TagRun:
@@ -41,7 +49,7 @@ class Starter:
         starts = [self._start(recipe, file) for recipe, file in zip(task.recipes, loaded, strict=True)]
         heads = torch.stack([head for head, _ in starts])
         candidates = [
-            CandidateHistory(recipe=recipe, start=words)
+            CandidateHistory(recipe=recipe.model_dump(), start=words)
             for recipe, (_, words) in zip(task.recipes, starts, strict=True)
         ]
         solved = [number for number, recipe in enumerate(task.recipes) if recipe.solve]
@@ -53,16 +61,16 @@ class Starter:
                 heads[number, 1:], candidates[number].solved_loss = solve_outputs(
                     own, self._labels, pool.architecture, white
                 )
-        state, epoch = optim.begin(heads, pool.dtype), 0
+        state, epoch = optim.initial_state(heads, pool.dtype), 0
         if task.tag.resume and loaded[0] and loaded[0].weights is not None:
             state.weights[0] = torch.from_numpy(loaded[0].weights)
             epoch, candidates[0].steps = loaded[0].epoch, loaded[0].steps
         run = TagRun.begin(task, candidates, state, epoch)
         # A solved or resumed head is a result before any step. Other starts must take one epoch.
         if ready := sorted({*solved, *([0] if epoch else [])}):
-            logits = score(pool, self._features, pool.exported(heads[ready]), task.validation.images).cpu().numpy()
+            logits = self._features.logits(pool, pool.exported(heads[ready]), task.validation.images).cpu().numpy()
             for number, column in zip(ready, logits.T, strict=True):
-                run.note(number, column, None)
+                run.record_validation(number, column, None)
         return run
 
     def _load(self, recipe: Recipe) -> head_files.LoadedHead | None:
@@ -81,7 +89,7 @@ class Starter:
         if recipe.init_from_tag or recipe.init_from_rank:
             rank = min(recipe.init_from_rank or 1, len(base.labels))
             number = base.labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
-            return self._frozen.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
+            return self._pool.weights.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
         head = self._pool.architecture.random_head(self._pool, self._task.generator(0)).to(self._pool.device)
         if recipe.query != "random":
             head[0] = self._seeking_query() if recipe.query == "seeking" else 0
@@ -115,7 +123,7 @@ class Starter:
     @cached_property
     def _ranking(self) -> list[int]:
         """The built-in tags that rank the training images best, best first."""
-        train, heads = self._task.train, self._frozen.built_in_heads
+        train, heads = self._task.train, self._pool.weights.built_in_heads
         order = self._task.generator(2).permutation(len(train.images))
         left = np.arange(len(heads))
         for count, keep in _RANKING_ROUNDS:
@@ -134,6 +142,5 @@ class Starter:
             return torch.cat(
                 [torch.cat([self._pool.logits(some, batch)[0] for some in groups], 1) for batch in batches]
             )
-        return torch.stack(
-            [self._frozen.unfolded.logits(heads, image) for batch in batches for image in batch.images()]
-        )
+        unfolded = UnfoldedPool(self._pool)
+        return torch.stack([unfolded.logits(heads, image) for batch in batches for image in batch.images()])

@@ -1,20 +1,27 @@
 """A tag's training on disk. `head` is what is served, and the other arrays are all that a resume needs."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from jtp_dist.errors import Damaged
-from jtp_dist.manifest.settings import Recipe
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import Document, FrozenModel, refuse_newer
+from jtp_dist.workspace.saved_settings import SavedSettings
 
 FORMAT = 1
 LAST, RESULT = "last.safetensors", "result.safetensors"
 METADATA_KEY = "jtp_dist.checkpoint"
+
+
+class Counts(FrozenModel):
+    positive: int = 0
+    negative: int = 0
 
 
 class Epoch(FrozenModel):
@@ -28,7 +35,9 @@ class Epoch(FrozenModel):
 class CandidateHistory(BaseModel):
     """How one candidate's training has gone."""
 
-    recipe: Recipe
+    model_config = ConfigDict(extra="forbid")
+
+    recipe: SavedSettings
     start: str  # In words.
     solved_loss: float | None = None  # A solved start's loss in cross-validation on the training images.
     steps: int = 0
@@ -47,10 +56,10 @@ class CheckpointRecord(Document):
     base: str
     architecture: str
     seed: int
-    images: str  # A digest of the images that it had, since rejected and lacking ones are dropped.
-    final: bool  # False if an image was lacking, or training is unfinished: the tag is then trained again.
-    epoch: int  # Whole epochs behind `state`,
-    step: int  # and steps into the next.
+    images: str  # A digest of the images that it had, since rejected and unavailable ones are dropped.
+    final: bool  # False if an image was unavailable, or training is unfinished: the tag is then trained again.
+    epoch: int  # The finished epochs behind `state`.
+    step: int  # The steps into the next epoch.
     candidates: list[CandidateHistory] = Field(alias="courses")
     chosen: int
     steps: int  # The chosen candidate's optimizer steps behind `state`.
@@ -64,7 +73,18 @@ class LabelledImages:
 
     images: list[str]
     labels: np.ndarray
-    logits: np.ndarray
+    logits: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+
+    @property
+    def counts(self) -> Counts:
+        positive = int(self.labels.sum())
+        return Counts(positive=positive, negative=len(self.labels) - positive)
+
+    def where(self, mask: Sequence[bool] | np.ndarray) -> "LabelledImages":
+        """The images for which `mask` is true."""
+        kept = np.asarray(mask, bool)
+        logits = self.logits[kept] if len(self.logits) else self.logits
+        return LabelledImages(list(compress(self.images, kept)), self.labels[kept], logits)
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         packed = np.frombuffer(bytes.fromhex("".join(self.images)), np.uint8).reshape(-1, 16)

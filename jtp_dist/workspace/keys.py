@@ -1,4 +1,4 @@
-"""The keys by which work is found again. None covers a path, a rank or the world size."""
+"""The keys under which finished work is stored. No key covers a path, a rank or the world size."""
 
 import re
 import unicodedata
@@ -54,7 +54,7 @@ def tag_inputs(tag: Tag, recipes: list[Recipe], starts: list[Any], features: str
 
 
 def slug(tag: str) -> str:
-    """A file name for a tag. No two tags share one, on a disk that ignores case or accents too."""
+    """A file name for a tag. No two tags share one, even on a disk that ignores case or accents."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_()-]{0,79}", tag) and "--" not in tag and not _RESERVED.fullmatch(tag):
         return tag
     plain = unicodedata.normalize("NFKD", tag).encode("ascii", "ignore").decode().lower()

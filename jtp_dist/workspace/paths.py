@@ -14,13 +14,13 @@ from jtp_dist.workspace.keys import slug
 
 
 class WorkspaceMarker(Document):
-    """workspace.json: it tells a source's walk to stay out, and counts plannings and rollbacks."""
+    """workspace.json. It keeps a source's walk out of the workspace, and numbers the plans and rollbacks."""
 
     sequence: int = 0
 
 
 class CacheUser(Document):
-    """A workspace's note in its cache, by which `prune` finds everyone who uses that cache."""
+    """A file in the cache that names one workspace which uses it, so that `prune` keeps that workspace's features."""
 
     workspace: str  # Relative to the cache, if the cache is inside it.
 
@@ -57,6 +57,13 @@ class Workspace:
     @property
     def logs(self) -> Path:
         return self.root / "logs"
+
+    @property
+    def scans(self) -> Path:
+        return self.root / "scans"
+
+    def features(self, feature_key: str) -> Path:
+        return self.cache / feature_key
 
     def plan(self, plan_id: str) -> Path:
         return self.root / "plans" / plan_id
@@ -103,10 +110,10 @@ class Workspace:
 
     def register_with_cache(self) -> None:
         inside = self.cache.is_relative_to(self.root)
-        claim = CacheUser(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
-        path = self.cache / "workspaces" / f"{digest(claim.workspace)}.json"
-        if CacheUser.read_if_intact(path) != claim:
-            claim.write(path)
+        user = CacheUser(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
+        path = self.cache / "workspaces" / f"{digest(user.workspace)}.json"
+        if CacheUser.read_if_intact(path) != user:
+            user.write(path)
 
     def next_sequence(self, at_least: int) -> int:
         """Take the next number, under `locked`. `at_least` is the current release's, in case the marker was lost."""

@@ -3,16 +3,20 @@
 import base64
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from jtp_dist.manifest.settings import Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel
+from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.keys import TagInputs
+from jtp_dist.workspace.saved_settings import SavedSettings, restore
 
 Stage = Literal["extract", "train"]
 STAGES: tuple[Stage, Stage] = ("extract", "train")
@@ -37,13 +41,8 @@ class Selection(Document):
     images: list[str]  # Hashes. An image's number is its place here.
     sources: list[int]
     paths: list[str]  # Within the source.
-    splits: dict[str, list[tuple[str, str]]]  # By tag and side: packed positives and negatives.
+    splits: dict[str, list[tuple[str, str]]]  # By tag and split: encoded positives and negatives.
     published: dict[str, tuple[int, str]]  # Today's places of other images that the current release names.
-
-
-class Counts(FrozenModel):
-    positive: int = 0
-    negative: int = 0
 
 
 class ExportSettings(FrozenModel):
@@ -61,12 +60,12 @@ class SourceCount(FrozenModel):
 
 
 class PlannedTag(FrozenModel):
-    tag: Tag
-    recipes: list[Recipe]
+    tag_settings: SavedSettings = Field(alias="tag")
+    recipe_settings: list[SavedSettings] = Field(alias="recipes")
     start_files: dict[str, str]  # The hash of each init_from_file.
     inputs: TagInputs
     action: Literal["train", "keep", "refuse"]
-    why: str | None  # It is trained or refused.
+    why: str | None  # Why it is trained or refused.
     part: int | None = None
     cost: int  # Patches that its training reads, at most.
     train: Counts
@@ -74,6 +73,14 @@ class PlannedTag(FrozenModel):
     test: Counts
     prevalence: float | None
     warnings: list[str]
+
+    @cached_property
+    def tag(self) -> Tag:
+        return restore(Tag, self.tag_settings)
+
+    @cached_property
+    def recipes(self) -> list[Recipe]:
+        return [restore(Recipe, settings) for settings in self.recipe_settings]
 
 
 class Plan(Document):
@@ -85,8 +92,8 @@ class Plan(Document):
     selection: str
     listed: dict[str, ExportSettings]  # Every tag of the manifest, also those that --tags left out.
     tags: dict[str, PlannedTag]
-    extract: list[str]  # By part: packed image numbers.
-    replaced_shards: list[str]  # By --rebuild-cache.
+    extract: list[str]  # By part: encoded image numbers.
+    replaced_shards: list[str]  # The shards that --rebuild-cache replaces.
     total: int
     cached: int
     rejected: int
@@ -118,7 +125,7 @@ class PartRecord(Document):
     error: str | None = None
     seconds: float = 0.0
     extracted: list[str] = []
-    lacking: dict[str, str] = {}
+    unavailable: dict[str, str] = Field(default={}, alias="lacking")  # Why a file could not be read, by hash.
     trained: list[str] = []
     failures: dict[str, str] = {}
     warnings: list[str] = []
@@ -179,7 +186,7 @@ class PlanFolder:
         return "waiting" if has_work(plan, stage, part) else "done"
 
     def is_finished(self, plan: Plan) -> bool:
-        """Whether nobody would run any of it again."""
+        """Whether the plan was gathered, with every train part done."""
         trained = (self.record("train", part).done for part in range(plan.parts) if plan.tags_of(part))
         return self.release is not None and all(trained)
 

@@ -20,8 +20,8 @@ STATE, IMAGE_PATHS, REPORT = "state.json", "images.json", "report.json"
 
 
 class Decision(FrozenModel):
-    sequence: int  # Of the planning or rollback that last spoke for the tag.
-    decided: TagInputs | None = None  # While its inputs stay these, the tag is unchanged.
+    sequence: int  # The sequence number of the last plan or rollback that decided this tag.
+    decided: TagInputs | None = None  # The tag is unchanged for as long as its inputs are these.
     head: str | None = None  # The tag key of the served head.
     held: bool = False  # Whether the gate held back the head of `decided`.
     prevalence: float | None = None
@@ -29,7 +29,7 @@ class Decision(FrozenModel):
 
 
 class ReleaseState(Document):
-    sequence: int  # Of the newest planning that was gathered.
+    sequence: int  # The sequence number of the newest plan that was gathered.
     previous: int | None  # The release that was current before.
     changed_in: int  # The last release, up to this one, whose heads differ from those before it.
     base: BaseId
@@ -75,13 +75,13 @@ class StoredRelease:
 
     @classmethod
     def current(cls, workspace: Workspace) -> "StoredRelease | None":
-        """The release that `current` points at. If that link or its release is lost, the newest whole one."""
+        """The release that `current` points at. If that link or its release is lost, the newest intact one."""
         name = workspace.current.readlink().name if workspace.current.is_symlink() else ""
         linked = [int(name)] if name.isdecimal() else []
         for number in dict.fromkeys([*linked, *reversed(workspace.releases())]):
             if release := cls.open(workspace, number):
                 if [number] != linked:
-                    log.warning("%s does not lead to a whole release; using release %d", workspace.current, number)
+                    log.warning("%s does not lead to an intact release; using release %d", workspace.current, number)
                 return release
         return None
 
@@ -105,7 +105,7 @@ class StoredRelease:
         return Report.read(self.path / REPORT)
 
     def checkpoint(self, tag: str) -> Checkpoint | None:
-        """The served head's, or its run's copy of it if the release's is damaged."""
+        """The served head's checkpoint. If the release's copy is damaged, the copy in the run's folder."""
         head = self.state.tags[tag].head if tag in self.state.tags else None
         if head is None:
             return None

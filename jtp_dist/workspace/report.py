@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Literal
 
+from pydantic import ValidationError
+
 from jtp_dist.errors import Damaged
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import FrozenModel, refuse_newer
-from jtp_dist.workspace.plans import Counts
+from jtp_dist.storage.documents import FrozenModel, newer_field, refuse_newer
+from jtp_dist.workspace.checkpoints import Counts
 
 FORMAT = 1
 Status = Literal["promoted", "unchanged", "held", "failed"]
@@ -43,8 +45,8 @@ class TagReport(Metrics):
     """The counts and figures describe the head in `extension`."""
 
     status: Status
-    reason: str | None = None  # It was held or failed.
-    why: str | None = None  # It was trained, or rolled back.
+    reason: str | None = None  # Why it was held or failed.
+    why: str | None = None  # Why it was trained or rolled back.
     part: int | None = None
     steps: int = 0
     extension: str | None = None
@@ -108,5 +110,9 @@ class Report(FrozenModel):
             document = json.loads(files.read_bytes(path))
             refuse_newer(document["format"], FORMAT, path)
             return cls.model_validate(document)
+        except ValidationError as error:
+            if all(fault["type"] in ("extra_forbidden", "literal_error") for fault in error.errors()):
+                raise newer_field(path, error) from None
+            raise Damaged(f"{path} is damaged. The next run publishes a new one.") from None
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is damaged. The next run publishes a new one.") from None

@@ -33,7 +33,7 @@ _FORKS.set_forkserver_preload(
         *("pytest", "webdataset", "torch.distributed.run", "torch.fx.experimental.symbolic_shapes"),
         *(
             "jtp_dist.cli.commands.run",
-            "jtp_dist.stages.training",
+            "jtp_dist.training.packs",
             "jtp_dist.runtime.rendezvous",
             "tests.faults.driver",
         ),

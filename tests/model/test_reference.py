@@ -123,7 +123,7 @@ def test_pooled_vectors_are_what_the_output_weights_see(name):
     (heads, wanted), pool = heads_and_logits(name), Pool(weights(name), torch.float32)
     pooled = pool.pooled(heads[None, :, 0], batch_of(Batch, name, list(features(name).values())))[0]
     y = torch.einsum("icp,crp->ric", pooled, heads[:, 1:])
-    assert_within(F.silu(y[0]) * y[1] if pool.gated else y[0], wanted, 1e-3)
+    assert_within(F.silu(y[0]) * y[1] if name == "jtp3" else y[0], wanted, 1e-3)
 
 
 @both_bases

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from jtp_dist import metrics
-from jtp_dist.manifest.settings import Recipe
 from jtp_dist.release import figures
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Epoch, LabelledImages
 from tests.support import DEFAULTS, Job
@@ -49,7 +48,7 @@ def test_average_precision_counts_ties_against_the_head():
 def test_warnings_name_what_the_curves_show(losses, images, words):
     history = [Epoch(epoch=n, train_loss=a, loss=b, cti=1, threshold=0.5) for n, (a, b) in enumerate(losses, 1)]
     record = CheckpointRecord.model_construct(
-        candidates=[CandidateHistory(recipe=Recipe(), start="", history=history)], chosen=0
+        candidates=[CandidateHistory(recipe={}, start="", history=history)], chosen=0
     )
     scored = side([1] * images, [-1] * images)
     arrays = scored.arrays("train") | scored.arrays("validation") | side([], []).arrays("test")
@@ -61,7 +60,7 @@ def test_warnings_name_what_the_curves_show(losses, images, words):
 def test_a_head_no_better_than_chance_is_said_to_be(lead, warned):
     history = [Epoch(epoch=1, train_loss=0.6, loss=0.6, cti=0.5, threshold=0.5)]
     record = CheckpointRecord.model_construct(
-        candidates=[CandidateHistory(recipe=Recipe(), start="", history=history)], chosen=0
+        candidates=[CandidateHistory(recipe={}, start="", history=history)], chosen=0
     )
     scored = side(range(lead, lead + 60), range(60))  # Areas under the curve of 0.5, 0.58 and 0.61. The limit is 0.587.
     arrays = scored.arrays("train") | scored.arrays("validation") | side([], []).arrays("test")

@@ -11,7 +11,7 @@ from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.stages.balance import balance
 from jtp_dist.stages.checks import refusal
-from jtp_dist.workspace.plans import Counts
+from jtp_dist.workspace.checkpoints import Counts
 from tests.support import DEFAULTS, FIXTURES, cli
 
 CASES = sorted(path.parent.name for path in (FIXTURES / "inputs").glob("*/expected.json"))

@@ -6,8 +6,8 @@ import torch
 
 from jtp_dist.errors import Stopped
 from jtp_dist.runtime import stop
+from jtp_dist.training import loop
 from jtp_dist.training.optim import SERVED
-from jtp_dist.training.step import Stepper
 from jtp_dist.workspace.checkpoints import LAST, RESULT, Checkpoint
 
 
@@ -18,13 +18,13 @@ def train(library, tasks):
 
 def before_step(monkeypatch, action):
     """Call `action` with the step's number, from 1, and its number of tags."""
-    step, numbers = Stepper.step, itertools.count(1)
+    step, numbers = loop.step, itertools.count(1)
 
-    def watched(self, state, spans, targets, table):
+    def watched(pool, features, state, spans, targets, table):
         action(next(numbers), targets.shape[1])
-        step(self, state, spans, targets, table)
+        step(pool, features, state, spans, targets, table)
 
-    monkeypatch.setattr(Stepper, "step", watched)
+    monkeypatch.setattr(loop, "step", watched)
 
 
 def test_a_head_in_a_pack_equals_the_head_alone(each_library, each_attention, tmp_path):

@@ -19,7 +19,7 @@ def gradient(y, step):
 
 def stepped(*recipes):
     """The weights of a pack after each step: [steps, heads, slots, rows, pooled]."""
-    state, history = optim.begin(START.repeat(len(recipes), 1, 1), torch.float32), []
+    state, history = optim.initial_state(START.repeat(len(recipes), 1, 1), torch.float32), []
     tables = torch.from_numpy(np.stack([optim.coefficients(recipe, 0, STEPS, STEPS) for recipe in recipes], 1))
     for step, table in enumerate(tables):
         optim.update(state, gradient(state.weights[:, Y], step), table, scaled=False)
@@ -90,7 +90,7 @@ def scaled_step(state, gradients):
 
 
 def test_an_overflow_skips_the_step_and_halves_the_scale_of_that_head_alone():
-    state = optim.begin(START.repeat(2, 1, 1), torch.float16)
+    state = optim.initial_state(START.repeat(2, 1, 1), torch.float16)
     before, scale, gradients = (
         state.weights.clone(),
         float(state.counters[0, LOSS_SCALE]),
@@ -104,7 +104,7 @@ def test_an_overflow_skips_the_step_and_halves_the_scale_of_that_head_alone():
 
 
 def test_the_loss_scale_doubles_after_200_clean_steps():
-    state, scales = optim.begin(START[None], torch.float16), []
+    state, scales = optim.initial_state(START[None], torch.float16), []
     for _ in range(201):
         scaled_step(state, GOAL[None])
         scales.append(float(state.counters[0, LOSS_SCALE]))

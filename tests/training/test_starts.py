@@ -9,9 +9,8 @@ import torch
 from jtp_dist import metrics
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.training.choice import choose
-from jtp_dist.training.loop import score
 from jtp_dist.training.optim import SERVED
-from jtp_dist.training.starts import Starter
+from jtp_dist.training.starts import start_run
 from jtp_dist.workspace.checkpoints import Epoch
 
 
@@ -20,9 +19,9 @@ class Bench:
 
     def __init__(self, library, folder):
         trainer = library.trainer()
-        self.frozen = trainer.frozen("fp32")
-        self.features = trainer.features(library.images, self.frozen)
-        self.teacher = self.frozen.built_in_heads[-1].float()
+        self.pool = trainer.pool("fp32")
+        self.features = trainer.features(library.images, "fp32")
+        self.teacher = self.pool.weights.built_in_heads[-1].float()
         self.task = library.task(folder, count=192)
         cut = np.median(self.logits(self.teacher, library.images))
         sides = {name: getattr(self.task, name) for name in ("train", "validation")}
@@ -30,13 +29,11 @@ class Bench:
         self.task = replace(self.task, **{name: replace(side, labels=labels[name]) for name, side in sides.items()})
 
     def logits(self, head, images):
-        return score(self.frozen.pool, self.features, head[None], images)[:, 0].numpy()
+        return self.features.logits(self.pool, head[None], images)[:, 0].numpy()
 
     def start(self, *recipes):
-        run = Starter(
-            replace(self.task, recipes=[Recipe(**each) for each in recipes]), self.frozen, self.features
-        ).run()
-        return run, self.frozen.pool.exported(run.state.weights[:, SERVED])
+        run = start_run(replace(self.task, recipes=[Recipe(**each) for each in recipes]), self.pool, self.features)
+        return run, self.pool.exported(run.state.weights[:, SERVED])
 
 
 @pytest.mark.parametrize("most_folded", [0, 32])
@@ -48,7 +45,7 @@ def test_a_built_in_tag_is_found_by_name_or_by_how_it_ranks_the_images(
     bench, name = Bench(each_library, tmp_path), each_library.base.labels[-1]
     run, heads = bench.start({"init_from_tag": name}, {"init_from_rank": 1}, {"init_from_rank": 2})
     assert [candidate.start == f"from the tag {name}" for candidate in run.candidates] == [True, True, False]
-    assert torch.equal(heads[0], bench.frozen.pool.exported(bench.teacher)) and torch.equal(heads[0], heads[1])
+    assert torch.equal(heads[0], bench.pool.exported(bench.teacher)) and torch.equal(heads[0], heads[1])
 
 
 def test_a_solved_start_is_a_result_before_any_step(each_library, tmp_path):
@@ -64,12 +61,10 @@ def test_a_solved_start_is_a_result_before_any_step(each_library, tmp_path):
 
 def test_an_image_of_one_patch_pools_alike_under_any_query(each_library):
     trainer = each_library.trainer()
-    frozen = trainer.frozen("fp32")
-    batch = trainer.features(each_library.images[:3], frozen).batch(torch.tensor([[0, 1, 2], [1, 1, 1]]))
+    pool = trainer.pool("fp32")
+    batch = trainer.features(each_library.images[:3], "fp32").batch(torch.tensor([[0, 1, 2], [1, 1, 1]]))
     queries = torch.randn(1, 1, each_library.base.sizes.pooled, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(
-        frozen.pool.pooled_single_patch(batch.mean()[:, 0]), frozen.pool.pooled(queries, batch)[0, :, 0]
-    )
+    torch.testing.assert_close(pool.pooled_single_patch(batch.mean()[:, 0]), pool.pooled(queries, batch)[0, :, 0])
 
 
 @pytest.mark.parametrize(("better_on", "chosen"), [(1, 1), (40, 0)])

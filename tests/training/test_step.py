@@ -6,8 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jtp_dist.bench import baselines
 from jtp_dist.training import loop
 from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
-from jtp_dist.training.starts import Starter
-from jtp_dist.training.step import Stepper
+from jtp_dist.training.starts import start_run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -15,26 +14,26 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def begin(library, tasks, device="cpu", budget=2**30):
     """The tasks' runs before their first step, with what steps them."""
     trainer = library.trainer(budget, device)
-    frozen = trainer.frozen(tasks[0].tag.precision)
-    features = trainer.features(library.images, frozen, len(tasks) * tasks[0].step_images)
-    return [Starter(task, frozen, features).run() for task in tasks], Stepper(frozen.pool, features), features
+    pool = trainer.pool(precision := tasks[0].tag.precision)
+    features = trainer.features(library.images, precision, len(tasks) * tasks[0].step_images)
+    return [start_run(task, pool, features) for task in tasks], loop.make_step(pool, features), features
 
 
 def after_an_epoch(library, tasks, device="cpu"):
     runs, *rest = begin(library, tasks, device)
-    loop.step_epoch(runs, *rest)
+    loop.train_epoch(runs, *rest)
     return [run.state for run in runs]
 
 
 def test_an_epoch_equals_the_straightforward_trainers(each_library, each_attention, tmp_path):
     task = each_library.task(tmp_path, count=27)
-    (run,), stepper, features = begin(each_library, [task])
+    (run,), take_step, features = begin(each_library, [task])
     pool = baselines.PlainPool(each_library.base, torch.device("cpu"), torch.float32)
     plain = baselines.PlainScheduleFree(run.state.weights[0, SERVED], task.recipes[0])
     for places in run.order()[:, 0]:
         x, valid = baselines.pad(next(features.batches(places)).images(), 64)
         baselines.plain_step(pool, plain, x, valid, torch.from_numpy(task.train.labels[places]).float())
-    loop.step_epoch([run], stepper, features)
+    loop.train_epoch([run], take_step, features)
     assert run.step == 6
     torch.testing.assert_close(run.state.weights[0, SERVED], plain.x)
 
@@ -76,11 +75,11 @@ def waits_in_an_epoch(library, folder, budget=2**30, **settings):
     for run in runs:
         run.state = OptimizerState(*(part.to("meta") for part in run.state))
     trainer = library.trainer(budget, "meta")
-    frozen = trainer.frozen(tasks[0].tag.precision)
-    features = trainer.features(library.images, frozen)
-    stepper = Stepper(frozen.pool, features)
+    pool = trainer.pool(precision := tasks[0].tag.precision)
+    features = trainer.features(library.images, precision)
+    take_step = loop.make_step(pool, features)
     with Waits() as waits:
-        loop.step_epoch(runs, stepper, features)
+        loop.train_epoch(runs, take_step, features)
     assert waits.operations > 100 and [run.step for run in runs] == [task.epoch_steps for task in tasks]
     return waits.found
 
@@ -102,11 +101,11 @@ def test_a_wait_inside_a_step_would_be_counted(library, read, tmp_path, monkeypa
 @needs_gpu
 def test_an_epoch_on_a_gpu_never_synchronises(each_library, tmp_path):
     runs, *rest = begin(each_library, [each_library.task(tmp_path, precision="auto")], "cuda")
-    loop.step_epoch(runs, *rest)  # Records the graph, which waits once.
+    loop.train_epoch(runs, *rest)  # Records the graph, which waits once.
     runs[0].step = 0
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loop.step_epoch(runs, *rest)
+        loop.train_epoch(runs, *rest)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

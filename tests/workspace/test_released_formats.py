@@ -11,7 +11,8 @@ import pytest
 from safetensors.torch import load_file
 
 from jtp_dist.model.trunk import Trunk
-from jtp_dist.training.starts import Starter
+from jtp_dist.storage import documents, tensorfile
+from jtp_dist.training import loop
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import FIXTURES, Job, cli, statuses
 
@@ -45,7 +46,7 @@ def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch, w
     manifest, workspace = stored
     before = snapshot(workspace / "current" / "extensions")
     monkeypatch.setattr(Trunk, "load", never)
-    monkeypatch.setattr(Starter, "run", never)
+    monkeypatch.setattr(loop, "start_run", never)
     if way == "as planned":
         (plan,) = (path.name for path in (workspace / "plans").iterdir() if not (path / "gathered.json").exists())
         for stage in ("extract", "train"):
@@ -89,3 +90,39 @@ def test_every_stored_file_carries_a_format_number(tmp_path):
     job.run()
     documents = list(job.workspace.rglob("*.json"))
     assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] == 1 for path in documents)
+
+
+def resealed(content, change):
+    """A stored document after `change`, with the checksum that its writer would have given it."""
+    document = json.loads(content)
+    del document["checksum"]
+    change(document)
+    body = json.dumps(document, separators=(",", ":")).encode()[:-1]
+    return body + documents._checksum_field(body)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda plan: plan.update(later_field=1),
+        lambda plan: plan["tags"]["stripes"]["tag"].update(later_setting=1),
+        lambda plan: plan["tags"]["stripes"]["recipes"][0].update(optimizer="a later one"),
+    ],
+)
+def test_a_plan_with_a_field_of_a_later_release_asks_for_an_upgrade(stored, change):
+    manifest, workspace = stored
+    (path,) = (path for path in workspace.glob("plans/*/plan.json") if not path.with_name("gathered.json").exists())
+    path.write_bytes(resealed(path.read_bytes(), change))
+    result = cli("train", manifest, "--plan", path.parent.name, "--part", 0)
+    assert result.status == 2
+    assert "upgrade jtp_dist" in result.stderr and "damaged" not in result.stderr
+
+
+def test_a_checkpoint_with_a_setting_of_a_later_release_asks_for_an_upgrade(stored):
+    manifest, workspace = stored
+    path = workspace / "current" / "checkpoints" / "red_circle.safetensors"
+    arrays, metadata = tensorfile.loads(path.read_bytes())
+    record = resealed(metadata["jtp_dist.checkpoint"], lambda record: record["courses"][0]["recipe"].update(later=1))
+    path.write_bytes(content := tensorfile.dumps(arrays, metadata | {"jtp_dist.checkpoint": record.decode()}))
+    result = cli(manifest)
+    assert (result.status, "upgrade jtp_dist" in result.stderr, path.read_bytes()) == (2, True, content)

@@ -66,7 +66,7 @@ def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
     progress.reset()
     world.first(lambda: _tags(ServedHeads.open(manifest, options.tags), options))  # Before anything is created.
     from jtp_dist.inference.scan.scanner import Scanner
-    from jtp_dist.stages.worker import take_device
+    from jtp_dist.runtime.compute import take_device
 
     local = world.local(options.device)
     world.own(lambda: take_device(local))
@@ -96,7 +96,7 @@ def _tags(published: ServedHeads, options: ScanOptions) -> list[Tag]:
 def _store(published: ServedHeads) -> FeatureStore:
     base, tag = published.release.state.base, published.manifest.cache.tag
     key = feature_key(base.trunk, base.trunk_heads, base.preprocessing(published.max_seqlen), tag)
-    return FeatureStore(published.release.workspace.cache / key)
+    return FeatureStore(published.release.workspace.features(key))
 
 
 def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[LabelMatrix, list[list[str]]]:
@@ -137,7 +137,7 @@ def _write(published: ServedHeads, matrix: LabelMatrix, by_rank: Sequence[Findin
         raise InputError(f"none of the sources' {len(matrix.images)} images can be read. Check their disk.")
     # A scan of a few tags does not replace one of all.
     name = release.path.name + (f"-{digest(matrix.tags)[:8]}" if options.tags else "")
-    folder = release.workspace.root / "scans" / name
+    folder = release.workspace.scans / name
     sheets = {
         "missing.csv": _sheet(matrix, found.missing.ranked()),
         "suspect.csv": _sheet(matrix, found.suspect.ranked()),

@@ -1,7 +1,8 @@
-"""One rank's share of a scan: heads on cached features, with the cache filled and mended on the way."""
+"""One rank's share of a scan: heads on cached features, with the cache filled and repaired on the way."""
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -9,17 +10,16 @@ import torch
 from torch import Tensor
 
 from jtp_dist import metrics
-from jtp_dist.errors import Damaged
+from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings
 from jtp_dist.inference.scan.label_matrix import LabelMatrix, LabelState
 from jtp_dist.model.architecture import Architecture
+from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.stages.opened_plan import PartProgress
-from jtp_dist.stages.worker import Worker
-from jtp_dist.training.loop import score
+from jtp_dist.training.packs import PackTrainer
 from jtp_dist.training.solve import solve_outputs
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,6 @@ CHUNK = 128
 MOST_FOLDED = 32
 FOLDS = 5
 _LEAST_TO_REFIT = 2 * FOLDS  # Training images of each class.
-_MENDINGS = 3
 _SCORED, _REFITTED = "images scored", "tags refitted"
 
 
@@ -39,9 +38,18 @@ class Scanner:
     def __init__(
         self, published: ServedHeads, matrix: LabelMatrix, store: FeatureStore, local: LocalRank, refit: bool
     ) -> None:
-        self._published, self._matrix, self._store, self._done = published, matrix, store, PartProgress()
-        self._worker = Worker(published.manifest, published.base, store, published.max_seqlen, local)
-        self._paths = dict(zip(matrix.images, matrix.paths, strict=True))
+        self._published = published
+        self._matrix = matrix
+        paths = dict(zip(matrix.images, matrix.paths, strict=True))
+        self.cache = FeatureCache(
+            store=store,
+            manifest=published.manifest,
+            open_base=lambda: published.base,
+            max_seqlen=published.max_seqlen,
+            local=local,
+            paths=lambda: paths,
+        )
+        self._trainer = PackTrainer.on(local, published.base, store, published.max_seqlen, published.manifest.train)
         numbers = {image: number for number, image in enumerate(matrix.images)}
         heads, thresholds = [], []
         self._trained_on = np.zeros((len(matrix.tags), -(-len(numbers) // 8)), np.uint8)  # Packed bits.
@@ -53,22 +61,21 @@ class Scanner:
                 trained_on = np.zeros(len(numbers), bool)
                 trained_on[[numbers[image] for image in checkpoint.split("train").images if image in numbers]] = True
                 self._trained_on[tag] = np.packbits(trained_on)
-        self._heads, self._thresholds = torch.from_numpy(np.stack(heads)).to(self._worker.device), np.array(thresholds)
+        self._heads, self._thresholds = torch.from_numpy(np.stack(heads)).to(self._trainer.device), np.array(thresholds)
 
     def fill(self, images: Sequence[str]) -> dict[str, str]:
         """Extract what the cache lacks of these images. Returns the files that could not be had so far, with why."""
-        missing = [image for image in self._store.missing(images) if image not in self._done.lacking]
-        self._worker.extract(missing, self._paths, self._done)
-        return self._done.lacking
+        self.cache.fill(images)
+        return self.cache.unavailable
 
-    def skip(self, lacking: dict[str, str]) -> None:
-        """Images that another rank could not read."""
-        self._done.lacking |= lacking
+    def skip(self, unavailable: dict[str, str]) -> None:
+        """Leave out the images that another rank could not read."""
+        self.cache.unavailable |= unavailable
 
     @torch.no_grad()
     def scan(self, rank: int, ranks: int, top: int) -> Findings:
         matrix, findings = self._matrix, Findings.empty(len(self._matrix.tags), top)
-        self._store.refresh()
+        self.cache.store.refresh()
         everything = np.arange(len(matrix.images))
         chunks = [everything[at : at + CHUNK] for at in range(0, len(everything), CHUNK)][rank::ranks]
         progress.expect(_SCORED, sum(map(len, chunks)))
@@ -80,13 +87,13 @@ class Scanner:
         for tag in tags:
             self._scan_training_images(tag, findings)
             progress.advance(_REFITTED)
-        findings.extracted.update(self._done.extracted)
+        findings.extracted.update(self.cache.extracted)
         return findings
 
     def _scan_chunk(self, chunk: np.ndarray, findings: Findings) -> None:
         images, logits = self._cached(chunk, self._logits)
         for image in (self._matrix.images[number] for number in np.setdiff1d(chunk, images)):
-            findings.unreadable[image] = self._store.rejected.get(image) or self._done.lacking[image]
+            findings.unreadable[image] = self.cache.store.rejected.get(image) or self.cache.unavailable[image]
         if logits is None:
             return
         tags, rows = np.arange(len(self._heads)), images[:, None]
@@ -95,26 +102,30 @@ class Scanner:
         findings.judge(tags, rows, state, logits, self._thresholds, refitted=False)
         findings.scored += len(images)
 
+    @cached_property
+    def _unfolded(self) -> UnfoldedPool:
+        return UnfoldedPool(self._trainer.pool().float32)
+
     def _logits(self, images: Sequence[str]) -> np.ndarray:
         """[images, tags], in float32 as the published scores are."""
-        trainer = self._worker.trainer
-        features = trainer.features(images, trainer.frozen())
+        features = self._trainer.features(images)
         if len(self._heads) <= MOST_FOLDED:
-            return score(trainer.frozen().float32_pool, features, self._heads, images).cpu().numpy()
-        pool, logits = trainer.frozen("fp32").unfolded, []
+            return features.logits(self._trainer.pool().float32, self._heads, images).cpu().numpy()
+        logits = []
         for image in (image for batch in features.batches(features.numbers(images)) for image in batch.images()):
             stop.check()
-            logits.append(pool.logits(self._heads, image))
+            logits.append(self._unfolded.logits(self._heads, image))
         return torch.stack(logits).cpu().numpy()
 
     def _scan_training_images(self, tag: int, findings: Findings) -> None:
         """A head has learnt its training images' wrong labels too, so weights that have not seen one judge it."""
-        frozen, head = self._worker.trainer.frozen(), self._heads[tag]
+        pool = self._trainer.pool().float32
+        head = self._heads[tag]
 
         def pooled(images: Sequence[str]) -> Tensor:
-            features = self._worker.trainer.features(images, frozen)
+            features = self._trainer.features(images)
             batches = features.batches(features.numbers(images))
-            return torch.cat([frozen.float32_pool.pooled(head[None, :1], batch)[0, :, 0] for batch in batches])
+            return torch.cat([pool.pooled(head[None, :1], batch)[0, :, 0] for batch in batches])
 
         trained_on = np.flatnonzero(np.unpackbits(self._trained_on[tag]))
         images, x = self._cached(trained_on[self._matrix.state(tag, trained_on) != LabelState.IGNORED], pooled)
@@ -123,7 +134,7 @@ class Scanner:
         name, state, architecture = (
             self._matrix.tags[tag],
             self._matrix.state(tag, images),
-            frozen.float32_pool.architecture,
+            pool.architecture,
         )
         labels = (state == LabelState.POSITIVE).astype(np.uint8)
         if refitted := bool(np.bincount(labels, minlength=2).min() >= _LEAST_TO_REFIT):
@@ -140,18 +151,10 @@ class Scanner:
         images = [self._matrix.images[number] for number in numbers]
 
         def attempt() -> tuple[np.ndarray, T | None]:
-            self.fill(images)
-            present = [image for image in images if image in self._store]
-            return numbers[np.array([i in self._store for i in images], bool)], use(present) if present else None
+            present = [image for image in images if image in self.cache.store]
+            return numbers[np.array([i in self.cache.store for i in images], bool)], use(present) if present else None
 
-        for _ in range(_MENDINGS):
-            try:
-                return attempt()
-            except Damaged as error:
-                log.warning("%s; making it again", error)
-            self._store.drop_damaged(images)
-            self._store.refresh()
-        return attempt()
+        return self.cache.with_repair(images, attempt)
 
 
 def _out_of_fold(x: Tensor, labels: np.ndarray, architecture: Architecture) -> np.ndarray:

@@ -91,8 +91,8 @@ def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], 
 def _candidate(candidate: CandidateHistory, written: CandidateHistory) -> dict[str, Any]:
     own = [
         f"{key} {value}"
-        for key, value in candidate.recipe
-        if key not in _SAID_BY_START and value != getattr(written.recipe, key)
+        for key, value in candidate.recipe.items()
+        if key not in _SAID_BY_START and value != written.recipe[key]
     ]
     name = f"as written: {candidate.start}" if candidate is written else ", ".join([candidate.start, *own])
     return {
