@@ -1,7 +1,8 @@
-"""YAML as a tree of texts that remember their lines. Nothing is typed here, so `0_0` and `no` stay what they are."""
+"""YAML as a tree of strings with line numbers. No value is given a type here, so `0_0` and `no` stay text."""
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ MAX_VALUES = 500_000  # With every alias expanded. A long text counts once per 1
 QUOTE_IT = "If this is a tag or a path, put it in single quotes, like '>_<'."
 
 _TOO_DEEP = f"values are nested over {MAX_DEPTH} deep, which is the limit. Check the brackets."
-_Parser = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+# libyaml parses ten times as fast as Python. Its composer cannot be extended, so PyYAML's own takes precedence.
+_BASE_LOADER: Any = (yaml.composer.Composer, yaml.CBaseLoader) if yaml.__with_libyaml__ else (yaml.BaseLoader,)
 # The braces of ${VAR} would end a {...} mapping, so the parser sees two noncharacters in their place.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _MASKED = "$\ufdd0\\1\ufdd1"
@@ -25,24 +27,27 @@ _ODD_SPACE = re.compile(r" *(- *)?\t|.*[\xa0\u3000]")
 
 @dataclass(frozen=True)
 class Origin:
-    """A manifest file, or one `--set`."""
+    """Where a value was written: in a manifest file, or in one `--set`."""
 
     name: str
-    folder: Path  # What its paths are relative to.
+    folder: Path  # Relative paths start from this folder.
     has_lines: bool = True
 
     def at(self, line: int) -> str:
+        """Return the location with which an error message begins."""
         return f"{self.name}:{line}" if self.has_lines else self.name
 
 
 @dataclass(slots=True)
 class Node:
+    """A YAML string, list or mapping, with the place where the user wrote it."""
+
     value: "str | list[Node] | dict[str, Node]"
     origin: Origin
     line: int  # In a mapping, the line of the value's key.
-    bare: bool = False  # A text without quotes.
-    mangled: bool = False  # A text of which YAML probably took a part for its own syntax.
-    size: int = 1
+    bare: bool = False  # Whether the value is a string without quotes.
+    mangled: bool = False  # Whether YAML probably took a part of the intended string for its own syntax.
+    size: int = 1  # The number of values in this subtree, with aliases expanded.
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.origin.at(self.line)}: {message}")
@@ -53,72 +58,66 @@ class Node:
 
 
 def parse(text: str, origin: Origin) -> Node:
+    """Parse one YAML document. Every fault is raised as an InputError that names its line."""
     if found := _UNPRINTABLE.search(text):
         where = origin.at(text.count("\n", 0, found.start()) + 1)
         raise InputError(f"{where}: YAML cannot hold the character {found[0]!a}. Remove it.")
-    masked = _VARIABLE.sub(_MASKED, text)
+    loader: Any = partial(_Loader, origin=origin)
+    documents: Any = yaml.compose_all(_VARIABLE.sub(_MASKED, text), loader)
+    root = Node("", origin, 1, bare=True)
     try:
-        return _Composer(masked, origin).document()
+        for document in documents:  # A stray "---" adds an empty document, which is ignored.
+            if root.is_null:
+                root = document
+            elif not document.is_null:
+                raise document.error('a second YAML document begins here. Remove the "---" above it.')
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text.split("\n"), origin) from None
+    return root
 
 
-class _Composer:
-    """Builds the tree from the parser's events, so that a limit ends the work before the rest is read."""
+class _Loader(*_BASE_LOADER):  # type: ignore[misc]
+    """A BaseLoader that composes `Node`s, and checks the limits before deep or huge input is in memory."""
 
     def __init__(self, text: str, origin: Origin) -> None:
-        self.events = yaml.parse(text, _Parser)
+        _BASE_LOADER[-1].__init__(self, text)
+        self.anchors: dict[str, Any] = {}  # PyYAML keeps its own node here until the anchored value ends.
         self.lines = text.split("\n")
         self.origin = origin
-        self.anchors: dict[str, Node] = {}
         self.aliased = set(re.findall(r"\*([\w-]+)", text))
+        self.depth = 0
         self.values = 0
 
-    def document(self) -> Node:
-        root = Node("", self.origin, 1, bare=True)
-        for event in self.events:
-            if isinstance(event, yaml.NodeEvent):
-                node = self.node(event, 0)
-                if root.is_null:
-                    root = node
-                elif not node.is_null:
-                    raise node.error('a second YAML document begins here. Remove the "---" above it.')
-        return root
-
-    def node(self, event: Any, depth: int) -> Node:
+    def compose_node(self, parent: Any, index: Any) -> Node:
+        event = self.peek_event()
         node = Node("", self.origin, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
+            if not isinstance(anchored := self.anchors.get(event.anchor or ""), Node):
                 raise node.error(
                     f"YAML reads *{event.anchor} as an alias, and no anchor above has its name. {QUOTE_IT}"
                 )
-            self.count(self.anchors[event.anchor].size, node)
-            return replace(self.anchors[event.anchor], line=node.line)
+            self.count(anchored.size, node)
+            return replace(super().compose_node(parent, index), line=node.line)
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise node.error(f'YAML reads what begins with "!" as a type. {QUOTE_IT}')
-        if depth > MAX_DEPTH:
+        if self.depth > MAX_DEPTH:
             raise node.error(_TOO_DEEP)
-        before = self.values
+        values_before = self.values
         self.count(1, node)
+        self.anchors.pop(event.anchor, None)  # YAML allows an anchor to be defined again, and PyYAML does not.
+        self.depth += 1
+        value = super().compose_node(parent, index).value
+        self.depth -= 1
+        node.value = _mapping(value) if isinstance(event, yaml.MappingStartEvent) else value
         if isinstance(event, yaml.ScalarEvent):
-            node.value = event.value.translate(_UNMASK) if "\ufdd0" in event.value else event.value
+            node.value = value.translate(_UNMASK)
             node.bare = not event.style and not event.tag
             node.mangled = self.is_mangled(event)
-            self.count(len(event.value) // 100, node)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node.value = self.children(depth)
-        else:
-            node.value = _mapping(self.children(depth))
-        node.size = self.values - before
+            self.count(len(value) // 100, node)
+        node.size = self.values - values_before
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
-
-    def children(self, depth: int) -> list[Node]:
-        children = []
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            children.append(self.node(event, depth + 1))
-        return children
 
     def count(self, values: int, node: Node) -> None:
         self.values += values
@@ -126,6 +125,7 @@ class _Composer:
             raise node.error(f"with aliases expanded, this passes the limit of {MAX_VALUES:,} values. Split it up.")
 
     def is_mangled(self, event: Any) -> bool:
+        """Whether a scalar looks like a tag such as `>`, `&x` or `#x`, of which YAML has swallowed a part."""
         if event.style in ("|", ">") or (event.anchor and event.anchor not in self.aliased):
             return True
         if event.style:
@@ -137,9 +137,10 @@ class _Composer:
         return end.line > event.start_mark.line and " - " in event.value
 
 
-def _mapping(keys_and_values: list[Node]) -> dict[str, Node]:
+def _mapping(pairs: list[tuple[Node, Node]]) -> dict[str, Node]:
+    """Build a mapping from its keys and values, refusing duplicate keys and applying the merge key `<<`."""
     own: dict[str, Node] = {}
-    for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
+    for key, value in pairs:
         if not isinstance(key.value, str):
             raise key.error(f"a key cannot be a list or a mapping. {QUOTE_IT}")
         if key.value in own:
@@ -156,7 +157,8 @@ def _mapping(keys_and_values: list[Node]) -> dict[str, Node]:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], origin: Origin) -> InputError:
-    # An open quote or bracket is at fault where it opens, and a bad indent where the parser met it.
+    """Reword the parser's error so that the message quotes the faulty line and suggests a fix."""
+    # An open quote or bracket is at fault where it opens. Any other fault is where the parser stopped.
     opened = error.context_mark if re.search("scanning|flow", error.context or "") else None
     mark = opened or error.problem_mark
     number = min(mark.line if mark else 0, len(lines) - 1)
@@ -164,10 +166,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], origin: Origin)
         return InputError(f"{origin.at(number + 1)}: {_TOO_DEEP}")
     line = lines[number]
     if _ODD_SPACE.match(line):
-        cure = "Use plain spaces: this line has a tab or a no-break space."
+        advice = "Use plain spaces: this line has a tab or a no-break space."
     else:
-        cure = f"{QUOTE_IT} Otherwise check the indentation, brackets and commas."
+        advice = f"{QUOTE_IT} Otherwise check the indentation, brackets and commas."
     problem = str(error.problem)
     if error.problem_mark and number < error.problem_mark.line < len(lines) - 1:
         problem += f" by line {error.problem_mark.line + 1}"
-    return InputError(f"{origin.at(number + 1)}: YAML cannot read `{line.strip()[:120]}`: {problem}. {cure}")
+    return InputError(f"{origin.at(number + 1)}: YAML cannot read `{line.strip()[:120]}`: {problem}. {advice}")
