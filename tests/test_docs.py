@@ -11,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 
 import jtp_dist
 from jtp_dist.cli.main import COMMANDS, parser_of
+from jtp_dist.data.sources import KINDS
 from jtp_dist.manifest import settings
 from jtp_dist.workspace import report
 from tests.support import cli, process
@@ -20,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 SECTIONS = {
     "The job": [settings.Manifest],
-    "Sources": [settings.FoldersSource, settings.CaptionsSource, settings.TableSource, settings.DemoSource],
+    "Sources": KINDS,
     "`cache`": [settings.CacheSettings],
     "`train`": [settings.TrainSettings],
     "`report`": [settings.ReportSettings],

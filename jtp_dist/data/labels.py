@@ -1,12 +1,16 @@
 """One spelling for each label, and the styles in which people write lists of labels."""
 
 import difflib
+import functools
 import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from typing import Literal
 
-from jtp_dist.storage.decoding import loosely
+from jtp_dist.storage.decoding import fold
+
+Style = Literal["auto", "commas", "spaces", "lines"]
 
 # Hydrus's and the boorus' categories. `rating:` stays, since "safe" or "e" alone would mean something else.
 NAMESPACES = (
@@ -34,21 +38,14 @@ _INNER_UNDERSCORE = re.compile(r"\S_\S")
 _MOST_WORDS_IN_A_LABEL = 5
 
 
-class _Spellings(dict[str, str]):
-    """Normalised labels by spelling. Over millions of look-ups, a plain dict takes half the time of `lru_cache`."""
-
-    def __missing__(self, written: str) -> str:
-        label = _ESCAPE.sub("", _INVISIBLE.sub("", written))
-        self[written] = label = sys.intern(_NAMESPACE.sub("", "_".join(loosely(label).split())))
-        return label
-
-
-_spellings = _Spellings()
-
-
+@functools.cache
 def normalise(label: str) -> str:
-    """Lower case, composed accents, underscores for spaces, no escapes and no known namespace."""
-    return _spellings[label]
+    """Return the spelling by which labels are compared.
+
+    The spelling has lower case, composed accents, underscores for spaces, no escapes and no known namespace.
+    """
+    label = _ESCAPE.sub("", _INVISIBLE.sub("", label))
+    return sys.intern(_NAMESPACE.sub("", "_".join(fold(label).split())))
 
 
 def folder_label(tag: str) -> str:
@@ -61,7 +58,7 @@ def folder_label(tag: str) -> str:
 
 def distinct(written: Iterable[str]) -> tuple[str, ...]:
     """Normalised labels in their order, without repeats or blanks."""
-    labels = dict.fromkeys(map(_spellings.__getitem__, written))
+    labels = dict.fromkeys(map(normalise, written))
     labels.pop("", None)
     return tuple(labels)
 

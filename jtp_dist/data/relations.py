@@ -23,18 +23,23 @@ class Relations:
         for antecedent, consequent in implications:
             self._implies.setdefault(self.canonical(antecedent), set()).add(self.canonical(consequent))
         self._closures: dict[str, frozenset[str]] = {}
+        self.warnings: list[str] = []
 
     @classmethod
     def load(cls, aliases: Path | None, implications: Path | None) -> "Relations":
+        """Read the table of aliases and the table of implications. Either may be absent."""
+        warnings: list[str] = []
         targets: dict[str, tuple[str, int]] = {}
-        for alias, target, rows in _active(aliases):
+        for alias, target, rows in _active_rows(aliases, warnings):
             first, line = targets.setdefault(alias, (target, rows.line))
             if first != target:
                 raise rows.error(
                     f'"{alias}" is an alias of "{target}" here, and of "{first}" on line {line}. Keep one.'
                 )
-        implied = ((antecedent, consequent) for antecedent, consequent, _ in _active(implications))
-        return cls({alias: target for alias, (target, _) in targets.items()}, implied)
+        implied = ((antecedent, consequent) for antecedent, consequent, _ in _active_rows(implications, warnings))
+        relations = cls({alias: target for alias, (target, _) in targets.items()}, implied)
+        relations.warnings = warnings
+        return relations
 
     def canonical(self, label: str) -> str:
         return self._canonical.get(label, label)
@@ -56,10 +61,12 @@ class Relations:
         return self._closures[label]
 
 
-def _active(path: Path | None) -> Iterator[tuple[str, str, Rows]]:
+def _active_rows(path: Path | None, warnings: list[str]) -> Iterator[tuple[str, str, Rows]]:
+    """Yield each active row's antecedent and consequent, and the reader, which knows the row's line."""
     if path is None:
         return
     rows = Rows(path, _COLUMNS, required=[["antecedent"], ["consequent"]])
+    warnings += rows.warnings
     for cells in rows:
         antecedent, consequent, status = (normalise("" if cell is None else str(cell)) for cell in cells)
         if status not in ("active", "", "status") and not status.startswith(_NOT_IN_FORCE):

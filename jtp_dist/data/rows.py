@@ -35,14 +35,20 @@ class Rows:
         columns: Mapping[str, Sequence[str]],
         required: Sequence[Collection[str]],
         last: str | None = None,
-        cure: str = "Add or rename the headers.",
+        advice: str = "Add or rename the headers.",
+        encoding: str | None = None,
     ) -> None:
-        self.path, self._columns, self._required, self._last = path, columns, required, last
-        self._cure = cure
+        self.path = path
+        self._columns = columns
+        self._required = required
+        self._last = last
+        self._advice = advice
         self.headers: dict[str, str] = {}  # By role, for the columns that the table has.
         self.delimiter = ""
         self.line = 0  # Where the row that was given last begins.
-        self._lines = decoding.read_lines(path)
+        found = decoding.encoding_of(path, encoding)
+        self.warnings = [] if found in ("utf-8", encoding) else [decoding.encoding_warning(path, found)]
+        self._lines = decoding.read_lines(path, found)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         seen: list[str] = []
@@ -62,7 +68,7 @@ class Rows:
         if not seen:
             raise InputError(f"{self.path} is empty. Export or download it again.")
         likeliest = max(seen[:5], key=lambda line: len(self._find(re.split(f"[{_DELIMITERS}]", line))))
-        raise InputError(f"{self.path}: {self._needs()}, and the nearest to a header is `{likeliest}`. {self._cure}")
+        raise InputError(f"{self.path}: {self._needs()}, and the nearest to a header is `{likeliest}`. {self._advice}")
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.path}:{self.line}: {message}")
@@ -145,8 +151,8 @@ class Rows:
                 raise self.error("this is not a JSON object. Write one object per line.")
             yield picker(tuple(record))([*record.values(), ""])
         if self._lacks(self.headers):
-            raise InputError(f"{self.path}: {self._needs()}, and no record has such keys. {self._cure}")
+            raise InputError(f"{self.path}: {self._needs()}, and no record has such keys. {self._advice}")
 
 
 def _key(header: str) -> str:
-    return re.sub(r"[\W_]", "", decoding.loosely(header)) or header.strip() or "\0"
+    return re.sub(r"[\W_]", "", decoding.fold(header)) or header.strip() or "\0"

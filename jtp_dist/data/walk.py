@@ -19,7 +19,7 @@ from jtp_dist.storage.decoding import name_as_text
 IMAGE_SUFFIXES = frozenset(
     {"apng", "avif", "bmp", "gif", "heic", "heif", "jfif", "jpe", "jpeg", "jpg", "jxl", "png", "tif", "tiff", "webp"}
 )
-SIDES = ("positive", "negative")
+CLASS_FOLDERS = ("positive", "negative")
 OTHER_FILES = "other files"
 # Folders that all link to each other have more paths than can be listed. One that every tag links to is fine.
 MAX_PATHS_TO_A_FOLDER = 10_000
@@ -118,7 +118,7 @@ def _clutter(name: str, prefix: str, parent: _Content) -> str | None:
         return "folders of the single-tag trainer"
     if name == "checkpoints":
         around = [*prefix.split("/"), *(sibling for sibling, _ in parent.folders)]
-        if any(other.lower() in SIDES for other in around):
+        if any(other.lower() in CLASS_FOLDERS for other in around):
             return "folders of the single-tag trainer"
     return None
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jtp_dist.data.sources.folders import folder_name
+from jtp_dist.data.sources.folders import FoldersSource, folder_name
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.launchers.torchrun import enter_workspace
-from jtp_dist.manifest.settings import CacheSettings, FoldersSource, Manifest, Tag
+from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import open_base
 from jtp_dist.runtime.world import World

@@ -1,26 +1,25 @@
 """Read a manifest file and the overrides of the command line."""
 
+import logging
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jtp_dist.manifest import settings, values
+from jtp_dist.data.sources import KINDS
+from jtp_dist.manifest import values
+from jtp_dist.manifest.base import Settings
 from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
 from jtp_dist.manifest.overrides import override
-from jtp_dist.manifest.settings import STARTS, Manifest, Settings, Tag, TagSettings
+from jtp_dist.manifest.settings import STARTS, Manifest, Tag, TagSettings
 from jtp_dist.storage import decoding
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 8 * 2**20
 MAX_MERGED_VALUES = 10_000_000  # The values in `defaults`, once for each tag.
 
-_SOURCES: dict[str, type[Settings]] = {
-    "folders": settings.FoldersSource,
-    "tree": settings.TreeSource,
-    "captions": settings.CaptionsSource,
-    "table": settings.TableSource,
-    "demo": settings.DemoSource,
-}
+_SOURCES = {kind.model_fields["kind"].default: kind for kind in KINDS}
 _REQUIRED = {
     "model": "model: builtin:demo",
     "sources": "sources: [{kind: folders, path: train}]",
@@ -31,7 +30,10 @@ _REQUIRED = {
 def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: str | Path | None = None) -> Manifest:
     """The validated manifest. Paths in `overrides` and `workspace` are relative to the current folder."""
     file = values.absolute(path, Path.cwd())
-    root = parse(decoding.read_text(file, MAX_BYTES), Origin(str(path), file.parent))
+    text, encoding = decoding.read_text(file, MAX_BYTES)
+    if encoding != "utf-8":
+        log.warning("%s", decoding.encoding_warning(path, encoding))
+    root = parse(text, Origin(str(path), file.parent))
     values.mapping(root, "a manifest")
     for assignment in overrides:
         root = override(root, assignment)

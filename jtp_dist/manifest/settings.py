@@ -1,60 +1,22 @@
 """Every key of a manifest, with its type, limits and default. docs/manifest.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
+
+from jtp_dist.data.sources import KINDS
+from jtp_dist.data.sources.base import Source
+from jtp_dist.manifest.base import Settings
 
 Category = Literal["general", "artist", "copyright", "character", "species", "meta", "lore"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class FoldersSource(Settings):
-    kind: Literal["folders"] = "folders"
-    path: Path
-
-
-class TreeSource(Settings):
-    kind: Literal["tree"] = "tree"
-    path: Path
-
-
-class CaptionsSource(Settings):
-    kind: Literal["captions"] = "captions"
-    path: Path
-    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
-
-
-class Columns(Settings):
-    """Names of a table's columns, where they are not the usual ones."""
-
-    path: str | None = None
-    tags: str | None = None
-    id: str | None = None
-    md5: str | None = None
-    parent: str | None = None
-    deleted: str | None = None
-
-
-class TableSource(Settings):
-    kind: Literal["table"] = "table"
-    path: Path
-    images: Path | None = None
-    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
-    columns: Columns = Columns()
-
-
-class DemoSource(Settings):
-    kind: Literal["demo"] = "demo"
-    count: int = Field(default=600, ge=1, le=100_000)
-
-
-Source = Annotated[FoldersSource | TreeSource | CaptionsSource | TableSource | DemoSource, Field(discriminator="kind")]
+if TYPE_CHECKING:
+    AnySource = Source
+else:
+    AnySource = Annotated[Union[KINDS], Field(discriminator="kind")]  # noqa: UP007
 
 
 class CacheSettings(Settings):
@@ -174,7 +136,7 @@ class Manifest(Settings):
 
     model: str
     workspace: Path
-    sources: tuple[Source, ...] = Field(min_length=1)
+    sources: tuple[AnySource, ...] = Field(min_length=1)
     aliases: Path | None = None
     implications: Path | None = None
     cache: CacheSettings = CacheSettings()

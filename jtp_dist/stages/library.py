@@ -9,9 +9,10 @@ from jtp_dist.data.catalog import Catalog, build_catalog
 from jtp_dist.data.hashes import Hashes
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.sources import read_source
+from jtp_dist.data.sources.base import Source
 from jtp_dist.data.split import labels_used
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.settings import DemoSource, Manifest, Source, TableSource, Tag
+from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import SourceCount
@@ -45,28 +46,24 @@ def read_library(manifest: Manifest, tags: Sequence[Tag]) -> Library:
             for source, listing, files in zip(manifest.sources, listings, known, strict=True)
         ],
         skipped=dict(sum((listing.skipped for listing in listings), Counter[str]())),
-        warnings=[warning for listing in listings for warning in listing.warnings],
+        warnings=relations.warnings + [warning for listing in listings for warning in listing.warnings],
     )
 
 
 def root_of(source: Source, workspace: Workspace) -> Path:
     """The folder that a source's image paths are relative to."""
-    if isinstance(source, DemoSource):
-        return workspace.demo
-    return (source.images or source.path.parent) if isinstance(source, TableSource) else source.path
+    return source.root(workspace.demo)
 
 
 def open_workspace(manifest: Manifest) -> Workspace:
     """Create it, unless that would write among the user's pictures."""
     workspace = Workspace.of(manifest)
     for source in manifest.sources:
-        # A table's own folder is only where its search begins, and the manifest often lies there too.
-        if isinstance(source, DemoSource) or (isinstance(source, TableSource) and source.images is None):
-            continue
+        protected = source.protected_folder()
         for key, folder in (("workspace", workspace.root), ("cache.path", workspace.cache)):
-            if folder.resolve().is_relative_to(root_of(source, workspace).resolve()):
+            if protected and folder.resolve().is_relative_to(protected.resolve()):
                 raise InputError(
-                    f"{key}: {folder} lies inside the source {root_of(source, workspace)}, "
+                    f"{key}: {folder} lies inside the source {protected}, "
                     f'and nothing is written there. Set "{key}" to a folder outside it.'
                 )
     workspace.create()

@@ -92,6 +92,10 @@ def test_anchors_and_merge_keys_work(load):
     assert [(tag.lr, tag.batch) for tag in tags] == [(1e-5, 8), (1, 32)]
 
 
+def test_an_anchor_can_be_redefined_and_empty_documents_are_ignored(load):
+    assert load("x-a: &lr 1\nx-b: &lr 2\ntags: [{name: a, lr: *lr}]\n---\n").tags[0].lr == 2
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -130,6 +134,8 @@ def test_a_fault_is_named_with_its_line(load, text, message):
         ("{path: a}", 'needs a "kind"'),
         ("{kind: tree}", '"path" is missing'),
         ("{kind: table, path: a, columns: {tag: b}}", 'did you mean "tags"'),
+        ("{kind: captions, path: a, encoding: gkb}", 'encoding: "gkb" is not a known encoding'),
+        ("{kind: table, path: a, encoding: zip}", 'encoding: "zip" is not a known encoding'),
     ],
 )
 def test_a_bad_source_is_named(load, source, message):

@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from jtp_dist.errors import InputError
 from jtp_dist.storage import decoding
 
-READERS = [lambda path: decoding.read_text(path, 2**20), lambda path: "".join(decoding.read_lines(path))]
+READERS = [
+    lambda path: decoding.read_text(path, 2**20).text,
+    lambda path: "".join(decoding.read_lines(path, decoding.encoding_of(path))),
+]
 
 
 @pytest.mark.parametrize("read", READERS)
@@ -31,12 +34,42 @@ def test_windows_1252_may_show_late_in_a_file(tmp_path, read):
 
 
 @pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("ascii_lines", [0, 100_000])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("猫、犬", "shift_jis"),
+        ("狐狸, 雪地\n猫", "gbk"),  # The last line alone is valid UTF-8.
+        ("лиса, снег, зима", "cp1251"),
+        ("여우, 고양이", "cp949"),
+        ("fox, café\n", "cp1252"),
+        ("fox, naïve, niño", "cp1252"),
+    ],
+)
+def test_a_code_page_is_detected_wherever_it_first_shows(tmp_path, read, ascii_lines, text, encoding):
+    text = "fox, snow\n" * ascii_lines + text
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read(tmp_path / "a") == text
+
+
+@pytest.mark.parametrize("read", READERS)
+@given(
+    text=st.sampled_from(["BM", "ID3", "# coding: cp1251\nя", "\x1b$B"])
+    | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
+)
+def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path_factory, read, text):
+    path = tmp_path_factory.getbasetemp() / "valid"
+    path.write_bytes(text.encode())
+    assert read(path) == text
+
+
+@pytest.mark.parametrize("read", READERS)
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (gzip.compress(b"fox\n" * 100, mtime=0)[:-9], "unfinished gzip"),
         (b"PK\x03\x04rest", "export the sheet as CSV"),
-        ("猫、犬".encode("shift_jis"), "Save it as UTF-8"),
+        (b"fox \x81\xff\x98", "save the text as UTF-8"),
         (bytes(100), "not text"),
         (b"fox, snow\0", "zero bytes"),
     ],

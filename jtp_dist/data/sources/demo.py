@@ -1,17 +1,20 @@
-"""A source of drawn pictures, for trying the tool offline. Each shows each of eight things, or does not."""
+"""A source of drawn pictures, for trying the tool offline. Each picture shows some of eight things."""
 
 import io
 import random
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from PIL import Image, ImageDraw
+from pydantic import Field
 
 from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.manifest.settings import DemoSource
+from jtp_dist.data.sources.base import Source
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 
-# Each shape's colour and corners. A circle has none.
+# Each shape's colour and number of corners.
 SHAPES = {
     "red_circle": ((225, 35, 35), 0),
     "green_triangle": ((30, 185, 55), 3),
@@ -23,40 +26,50 @@ SHAPES = {
 TAGS = (*SHAPES, "stripes", "night")
 
 
-def read(source: DemoSource, folder: Path) -> Listing:
-    """The pictures are drawn into `folder` once."""
-    listing = Listing(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in range(source.count):
-        chance = random.Random(number)
-        tags = tuple(tag for tag in TAGS if chance.random() < 0.3)
-        path = folder / f"{number:06d}.png"
-        if not path.exists():
-            stop.check()
-            files.write_bytes(path, draw(tags, chance))
-        status = path.stat()
-        listing.entries.append(Entry(path.name, status.st_size, status.st_mtime_ns, tags))
-    return listing
+class DemoSource(Source):
+    kind: Literal["demo"] = "demo"
+    count: int = Field(default=600, ge=1, le=100_000)
+
+    def root(self, demo_folder: Path) -> Path:
+        return demo_folder
+
+    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+        """Draw the pictures that `root` lacks, and list them all."""
+        listing = Listing(root)
+        root.mkdir(parents=True, exist_ok=True)
+        for number in range(self.count):
+            rng = random.Random(number)
+            tags = tuple(tag for tag in TAGS if rng.random() < 0.3)
+            path = root / f"{number:06d}.png"
+            if not path.exists():
+                stop.check()
+                files.write_bytes(path, draw(tags, rng))
+            status = path.stat()
+            listing.entries.append(Entry(path.name, status.st_size, status.st_mtime_ns, tags))
+        return listing
 
 
-def draw(tags: tuple[str, ...], chance: random.Random) -> bytes:
-    def near(colour: tuple[int, ...], by: int) -> tuple[int, ...]:
-        return tuple(value + chance.randint(-by, by) for value in colour)
+def draw(tags: tuple[str, ...], rng: random.Random) -> bytes:
+    """Draw a small PNG that shows `tags`."""
 
-    width, height = chance.randint(96, 144), chance.randint(96, 144)
-    picture = Image.new("RGB", (width, height), near((35, 35, 45) if "night" in tags else (205, 205, 200), 8))
+    def jitter(colour: tuple[int, ...], by: int) -> tuple[int, ...]:
+        return tuple(value + rng.randint(-by, by) for value in colour)
+
+    width, height = rng.randint(96, 144), rng.randint(96, 144)
+    picture = Image.new("RGB", (width, height), jitter((35, 35, 45) if "night" in tags else (205, 205, 200), 8))
     pen = ImageDraw.Draw(picture)
     cells = [(column * width / 3, row * height / 3) for row in range(3) for column in range(3)]
-    chance.shuffle(cells)
+    rng.shuffle(cells)
     for _ in range(3):  # Grey clutter, which no tag is about.
-        x, y, radius = chance.uniform(0, width), chance.uniform(0, height), chance.uniform(4, 12)
-        pen.ellipse((x - radius, y - radius, x + radius, y + radius), near((120, 120, 120), 6))
+        x, y = rng.uniform(0, width), rng.uniform(0, height)
+        radius = rng.uniform(4, 12)
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), jitter((120, 120, 120), 6))
     for tag, (left, top) in zip(tags, cells, strict=False):
         if tag in SHAPES:
             colour, corners = SHAPES[tag]
-            radius = min(width, height) / 6 * chance.uniform(1.0, 1.2) * (1.25 if corners == 3 else 1)
+            radius = min(width, height) / 6 * rng.uniform(1.0, 1.2) * (1.25 if corners == 3 else 1)
             circle = (left + width / 6, top + height / 6, radius)
-            pen.regular_polygon(circle, corners or 32, chance.randrange(360), near(colour, 10))
+            pen.regular_polygon(circle, corners or 32, rng.randrange(360), jitter(colour, 10))
         elif tag == "stripes":
             for y in range(0, height // 3, 8):
                 pen.rectangle((left, top + y, left + width / 3, top + y + 7), "white" if y % 16 else "black")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from jtp_dist.storage.decoding import loosely, name_as_text
+from jtp_dist.storage.decoding import fold, name_as_text
 
 _MD5_LENGTH = 32
 
@@ -19,14 +19,14 @@ class Lookup:
 
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         self._paths = [name_as_text(path) for path in paths]
-        self._root_names = {loosely(name_as_text(folder.name)) for folder in (root, root.resolve())}
+        self._root_names = {fold(name_as_text(folder.name)) for folder in (root, root.resolve())}
 
     @cached_property
     def by_stem(self) -> dict[str, list[int]]:
         """By the lower-case name without its suffix. A number is there with and without its leading zeros."""
         found: dict[str, list[int]] = {}
         for index, path in enumerate(self._paths):
-            stem = loosely(path.rpartition("/")[2].rpartition(".")[0])
+            stem = fold(path.rpartition("/")[2].rpartition(".")[0])
             found.setdefault(stem, []).append(index)
             if re.fullmatch("0+[1-9][0-9]*", stem) and len(stem) != _MD5_LENGTH:
                 found.setdefault(stem.lstrip("0"), []).append(index)
@@ -40,13 +40,13 @@ class Lookup:
     def _by_name(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for index, path in enumerate(self._paths):
-            found.setdefault(loosely(path.rpartition("/")[2]), []).append(index)
+            found.setdefault(fold(path.rpartition("/")[2]), []).append(index)
         return found
 
     @cached_property
     def _by_loose_path(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
-        for index, path in enumerate(map(loosely, self._paths)):
+        for index, path in enumerate(map(fold, self._paths)):
             found.setdefault(path, []).append(index)
             found.setdefault(path.rpartition(".")[0], []).append(index)
         return found
@@ -55,18 +55,18 @@ class Lookup:
         if written in self._exact:
             return [self._exact[written]]
         slashed = written.strip().replace("\\", "/")
-        name = loosely(slashed.rpartition("/")[2])
+        name = fold(slashed.rpartition("/")[2])
         named = self._by_name.get(name) or self.by_stem.get(name)
         if not named:
             return []
         parts = [part for part in slashed.split("/") if part not in ("", ".")]
         # A path from another folder or another machine is followed from where it passes a folder with the root's name.
-        starts = [index + 1 for index, part in enumerate(parts[:-1]) if loosely(part) in self._root_names]
+        starts = [index + 1 for index, part in enumerate(parts[:-1]) if fold(part) in self._root_names]
         for start in starts if re.match("/|[A-Za-z]:/", slashed) and starts else [0, *starts]:
             tail = "/".join(parts[start:])
             if tail in self._exact:
                 return [self._exact[tail]]
-            if found := self._by_loose_path.get(loosely(tail)):
+            if found := self._by_loose_path.get(fold(tail)):
                 return self._only(found, written)
         return self._only(named, written) if len(parts) == 1 else []
 

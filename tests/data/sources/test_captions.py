@@ -2,15 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jtp_dist.data.sources import captions
+from jtp_dist.data.sources import read_source
+from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.settings import CaptionsSource
 
 WORDS = st.text("abé猫09():/", min_size=1)
 
 
 def labels(root, **settings):
-    return {entry.path: entry.labels for entry in captions.read(CaptionsSource(path=root, **settings), []).entries}
+    return {entry.path: entry.labels for entry in read_source(CaptionsSource(path=root, **settings), [], root).entries}
 
 
 def test_each_image_finds_its_own_caption(write):
@@ -30,7 +30,7 @@ def test_each_image_finds_its_own_caption(write):
 
 def test_a_missing_empty_or_damaged_caption_makes_no_negative(write):
     root = write("a.png", "b.png", "c.png", "d.png", content={"a.txt": "fox", "b.txt": " \n", "c.txt": bytes(9)})
-    listing = captions.read(CaptionsSource(path=root), [])
+    listing = read_source(CaptionsSource(path=root), [], root)
     assert [entry.labels for entry in listing.entries] == [("fox",), None, None, None]
     assert "c.txt" in listing.warnings[0]
 
@@ -56,3 +56,32 @@ def test_every_style_gives_the_same_labels(tmp_path_factory, written, separator,
     (root / "a.png").touch()
     (root / "a.txt").write_bytes(separator.join(spelt).encode(encoding))
     assert labels(root) == {"a.png": tuple(written)}
+
+
+def captioned(write, captions, **settings):
+    texts = {f"{number}.txt": caption for number, caption in enumerate(captions)}
+    root = write(*(name.replace("txt", "png") for name in texts), content=texts)
+    listing = read_source(CaptionsSource(path=root, **settings), [], root)
+    return [entry.labels for entry in listing.entries], listing.warnings
+
+
+def test_each_encoding_among_the_captions_gets_one_warning(write):
+    found, warnings = captioned(write, ["狐狸, 雪地".encode(name) for name in ["gbk"] * 5 + ["utf-8", "utf-16"]])
+    assert found == [("狐狸", "雪地")] * 7
+    assert len(warnings) == 2
+    assert "0.txt, 1.txt, 2.txt and 2 more: not UTF-8, so read as gb18030" in warnings[0]
+    assert "6.txt: not UTF-8, so read as utf-16" in warnings[1]
+
+
+def test_the_encoding_can_be_set_and_leaves_utf_8_alone(write):
+    found, warnings = captioned(write, ["лиса".encode("koi8-r"), "fox"], encoding="KOI8-R")
+    assert (found, warnings) == ([("лиса",), ("fox",)], [])
+    found, warnings = captioned(write, ["лиса".encode("koi8-r"), "лиса"], encoding="KOI8-R")
+    assert found == [("лиса",)] * 2
+    assert "1.txt: read as utf-8" in warnings[0]
+
+
+def test_a_caption_that_does_not_fit_the_encoding_is_named(write):
+    found, warnings = captioned(write, ["fox", b"caf\xe9"], encoding="gbk")
+    assert found == [("fox",), None]
+    assert "1.txt cannot be read as gbk" in warnings[0] and '"encoding"' in warnings[0]

@@ -1,13 +1,13 @@
 import pytest
 
 from jtp_dist.data.labels import folder_label
-from jtp_dist.data.sources import folders
+from jtp_dist.data.sources import read_source
+from jtp_dist.data.sources.folders import FoldersSource
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.settings import FoldersSource
 
 
 def read(root, *tags):
-    return folders.read(FoldersSource(path=root), tags)
+    return read_source(FoldersSource(path=root), tags, root)
 
 
 @pytest.mark.parametrize(

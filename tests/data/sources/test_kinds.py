@@ -8,9 +8,13 @@ import pytest
 
 from jtp_dist.data.labels import normalise
 from jtp_dist.data.sources import read_source
+from jtp_dist.data.sources.captions import CaptionsSource
+from jtp_dist.data.sources.folders import FoldersSource
+from jtp_dist.data.sources.table import TableSource
+from jtp_dist.data.sources.tree import TreeSource
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.load import load_manifest
-from jtp_dist.manifest.settings import CaptionsSource, FoldersSource, TableSource, TreeSource
+from jtp_dist.storage.decoding import encoding_warning
 
 INPUTS = Path(__file__).parents[2] / "fixtures" / "inputs"
 GOOD = [path.parent.name for path in sorted(INPUTS.glob("*/expected.json")) if '"error"' not in path.read_text("utf-8")]
@@ -29,7 +33,8 @@ def test_awkward_inputs_give_the_right_images(case, tmp_path):
                 (positive if label in entry.labels else negative).add((listing.root / entry.path).read_bytes())
         counts[name] = {"positive": len(positive - negative), "negative": len(negative - positive)}
     assert counts == json.loads((INPUTS / case / "expected.json").read_bytes())
-    assert not listing.warnings
+    expected = [encoding_warning(INPUTS / case / "labels.csv", "cp1252")] if case == "table-spreadsheet" else []
+    assert listing.warnings == expected
 
 
 @pytest.mark.parametrize("folder", ["missing", "empty"])

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jtp_dist.data.sources import table
+from jtp_dist.data.sources import read_source
+from jtp_dist.data.sources.table import TableSource
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.settings import TableSource
 
 
 @pytest.fixture
 def read(write):
     def read(text, images=("a.png", "b.png"), name="t.csv", **settings):
         root = write(*(f"pictures/{image}" for image in images), content={name: text})
-        return table.read(TableSource(path=root / name, images=root / "pictures", **settings), ["fox"])
+        return read_source(TableSource(path=root / name, images=root / "pictures", **settings), ["fox"], root)
 
     return read
 
@@ -122,4 +122,14 @@ def test_any_file_name_and_any_note_leave_a_row_readable(tmp_path_factory, name,
     csv.writer(text, delimiter=delimiter).writerows([["note", "path", "tags"], [note, f"a{name}.png", "fox, snow"]])
     (root / "t.csv").write_bytes(text.getvalue().encode())
     (root / f"a{name}.png").touch()
-    assert table.read(TableSource(path=root / "t.csv"), []).entries[0].labels == ("fox", "snow")
+    assert read_source(TableSource(path=root / "t.csv"), [], root).entries[0].labels == ("fox", "snow")
+
+
+def test_a_table_in_a_code_page_is_named_unless_its_encoding_is_set(read):
+    content = 'path,tags\na.png,"狐狸, 雪地"\nb.png,猫\n'.encode("gbk")
+    detected, told = read(content), read(content, encoding="gbk")
+    assert [entry.labels for entry in detected.entries] == [("狐狸", "雪地"), ("猫",)]
+    assert "t.csv: not UTF-8, so read as gb18030" in detected.warnings[0]
+    assert (told.entries[0].labels, told.warnings) == (("狐狸", "雪地"), [])
+    with pytest.raises(InputError, match=r't\.csv cannot be read as ascii: .*"encoding"'):
+        read(content, encoding="ascii")

@@ -1,0 +1,9 @@
+"""The base class of all settings. It stands apart because the source kinds and `Manifest` both need it."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Settings(BaseModel):
+    """An immutable section of a manifest, in which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
