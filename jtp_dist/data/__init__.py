@@ -1,1 +1,1 @@
-"""What the user has: sources, labels, images and splits."""
+"""The user's data: sources, labels, images and splits."""

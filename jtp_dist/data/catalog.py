@@ -1,4 +1,4 @@
-"""All sources as one list of distinct images, each with the union of its labels."""
+"""Merge all sources into one list of distinct images, each with the union of its labels."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -13,18 +13,19 @@ from jtp_dist.data.relations import Relations
 
 @dataclass
 class Catalog:
-    """Images are numbered in the order of their hashes, so no path or source order shows in a split."""
+    """The distinct images, numbered in hash order so that neither paths nor the order of sources affect a split."""
 
     hashes: list[str]
-    places: list[tuple[int, str]]  # A source's number and a path within it: the first that has the image.
+    places: list[tuple[int, str]]  # The first source that has the image, by number, and the path in that source.
     shapes: list[tuple[int, int]]  # Height and width.
-    groups: np.ndarray  # For each image, the image that stands for its group.
-    labelled: list[np.ndarray] = field(default_factory=list)  # By source: the images that it can give as negatives.
-    vocabularies: list[set[str]] = field(default_factory=list)  # By source.
-    having: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    negatives: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # By `negative` folders.
+    groups: np.ndarray  # For each image, the number of the image that represents its group.
+    labelled: list[np.ndarray] = field(default_factory=list)  # By source, a mask of the possible negatives.
+    vocabularies: list[set[str]] = field(default_factory=list)  # By source, every label that the source uses.
+    having: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # By label, the images with it.
+    negatives: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # From `negative` folders.
 
     def mask(self, by_label: dict[str, list[int]], labels: Iterable[str]) -> np.ndarray:
+        """Return bool [images], which is true where `by_label` lists an image under any of `labels`."""
         found = np.zeros(len(self.hashes), bool)
         for label in labels:
             found[by_label.get(label, [])] = True
@@ -34,18 +35,24 @@ class Catalog:
 def build_catalog(
     listings: Sequence[Listing], known: Sequence[dict[str, HashedFile]], relations: Relations, wanted: Collection[str]
 ) -> Catalog:
-    """Only the `wanted` labels keep their lists of images."""
+    """Merge the sources' listings by image hash.
+
+    `known` holds each source's hashed files by path. Only the labels in `wanted` get a list of their images.
+    """
     first: dict[str, tuple[tuple[int, str], tuple[int, int]]] = {}
     for source, files in enumerate(known):
         for path, file in sorted(files.items()):
             first.setdefault(file.hash, ((source, path), (file.height, file.width)))
     hashes = sorted(first)
     numbers = {image: number for number, image in enumerate(hashes)}
-    places, shapes = ([first[image][side] for image in hashes] for side in (0, 1))
-    catalog = Catalog(hashes, places, shapes, np.arange(len(hashes)))  # type: ignore[arg-type]
-    posts, wanted = [], frozenset(wanted)
+    places = [first[image][0] for image in hashes]
+    shapes = [first[image][1] for image in hashes]
+    catalog = Catalog(hashes, places, shapes, np.arange(len(hashes)))
+    posts = []
+    wanted = frozenset(wanted)
     for listing, files in zip(listings, known, strict=True):
-        labelled, vocabulary = np.zeros(len(hashes), bool), set[str]()
+        labelled = np.zeros(len(hashes), bool)
+        vocabulary = set[str]()
         for entry in listing.entries:
             if entry.path not in files:
                 continue
@@ -67,18 +74,21 @@ def build_catalog(
 
 
 def _join_families(groups: np.ndarray, posts: list[tuple[int, str | None, str | None]]) -> None:
-    """A family stands under its oldest post's image, so that a new child does not move it."""
-    above: dict[int | str, int | str] = {}
+    """Put posts that parent links connect into one group, in place. Each post is (image, id, parent's id).
 
-    def top(node: int | str) -> int | str:
-        while (parent := above.get(node, node)) != node:
-            above[node] = above.get(parent, parent)
-            node = above[node]
+    The image of the oldest post represents the group, so that a new child does not move the group to another split.
+    """
+    parents: dict[int | str, int | str] = {}  # A union-find forest over image numbers and post ids.
+
+    def find(node: int | str) -> int | str:
+        while (parent := parents.get(node, node)) != node:
+            parents[node] = parents.get(parent, parent)
+            node = parents[node]
         return node
 
     for image, *names in posts:
         for name in filter(None, names):
-            above[top(name)] = top(image)
+            parents[find(name)] = find(image)
     oldest: dict[int | str, int] = {}
     for image, _, _ in sorted(posts, key=lambda post: (len(post[1] or ""), post[1] or "", post[0])):
-        groups[image] = oldest.setdefault(top(image), image)
+        groups[image] = oldest.setdefault(find(image), image)

@@ -103,7 +103,10 @@ def _can_be_a_tag(label: str) -> bool:
 
 
 def _is_enough(positives: int, negatives: int, drawn: bool) -> bool:
-    """Whether the default split leaves enough to train on, in a ratio that the sanity limits allow."""
+    """Whether the default split leaves enough images to train on, in a ratio that the sanity limits allow.
+
+    `drawn` says that only a sample of the negatives will be used.
+    """
     positives, negatives = (count - max(20, count // 10) for count in (positives, negatives))
     if drawn:
         negatives = min(negatives, 2 * positives)
@@ -122,4 +125,5 @@ def _yaml(value: object) -> str:
 
 
 def _escaped(text: str) -> str:
+    """Replace unprintable characters with YAML's escapes."""
     return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)

@@ -1,4 +1,4 @@
-"""An image is the hash of its bytes. Hashes are remembered, so that an unchanged library is not read again."""
+"""Identify images by the hash of their bytes. Hashes are stored, so that an unchanged file is not read again."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,8 @@ _CHUNK = 256
 
 
 class HashedFile(NamedTuple):
+    """An image's hash and upright size, which stay valid while the file keeps its size and modification time."""
+
     size: int
     mtime_ns: int
     hash: str
@@ -28,7 +30,7 @@ class HashIndex(Document):
 
 
 class RehashMarker(Document):
-    """A part found other bytes than this hash promised, so the next plan reads its files again."""
+    """Records that a file no longer matched this hash during extraction, so the next plan hashes the file again."""
 
 
 def hash_bytes(content: bytes) -> str:
@@ -44,6 +46,8 @@ def hash_file(path: Path) -> str:
 
 
 class Hashes:
+    """A workspace's stored hashes, with one index for each source."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._rehash_markers = {Path(name).stem: folder / "doubts" / name for name in files.names_in(folder / "doubts")}
@@ -56,11 +60,15 @@ class Hashes:
             path.unlink(missing_ok=True)
 
     def of(self, listing: Listing, kind: str) -> dict[str, HashedFile]:
-        """By path. A file that is gone or closed to us is left out, with a warning."""
+        """Return a listing's hashed files by path, reading only new and changed ones.
+
+        A file that has vanished or may not be read is left out, and a warning is added to the listing.
+        """
         path = self._folder / f"{digest(kind, listing.root)}.json"
         stored = HashIndex.read_if_intact(path)
         before = stored.files if stored else {}
-        known, new = {}, []
+        known = {}
+        new = []
         for entry in listing.entries:
             old = before.get(entry.path)
             if (
@@ -74,22 +82,22 @@ class Hashes:
         progress.expect("files hashed", len(new))
         try:
             with ThreadPoolExecutor(min(32, 2 * machine.cores())) as threads:
-                for at in range(0, len(new), _CHUNK):
+                for start in range(0, len(new), _CHUNK):
                     stop.check()
-                    chunk = new[at : at + _CHUNK]
-                    for entry, found in zip(chunk, threads.map(lambda e: _read(listing, e), chunk), strict=True):
+                    chunk = new[start : start + _CHUNK]
+                    for entry, found in zip(chunk, threads.map(lambda e: _hash_entry(listing, e), chunk), strict=True):
                         if isinstance(found, HashedFile):
                             known[entry.path] = found
                         else:
                             listing.warnings.append(f"{listing.root / entry.path} is left out: {found.strerror}")
                     progress.advance("files hashed", len(chunk))
-        finally:  # Also after a signal: hashing a library can take hours.
+        finally:  # Save after a signal too, because hashing a library can take hours.
             if known != before:
                 HashIndex.model_construct(files=known).write(path)
         return known
 
 
-def _read(listing: Listing, entry: Entry) -> HashedFile | OSError:
+def _hash_entry(listing: Listing, entry: Entry) -> HashedFile | OSError:
     path = listing.root / entry.path
     try:
         return HashedFile(entry.size, entry.mtime_ns, hash_file(path), *decoder.measure(path))

@@ -1,4 +1,4 @@
-"""One spelling for each label, and the styles in which people write lists of labels."""
+"""Normalise the spelling of labels, and split the lists in which people write them."""
 
 import difflib
 import functools
@@ -12,7 +12,7 @@ from jtp_dist.storage.decoding import fold
 
 Style = Literal["auto", "commas", "spaces", "lines"]
 
-# Hydrus's and the boorus' categories. `rating:` stays, since "safe" or "e" alone would mean something else.
+# Hydrus's and the boorus' prefixes. `rating:` stays, since "safe" or "e" alone would mean something else.
 NAMESPACES = (
     "artist",
     "character",
@@ -49,35 +49,43 @@ def normalise(label: str) -> str:
 
 
 def folder_label(tag: str) -> str:
-    """The label of a tag's own folder, where another tag normalises alike, as `Fox` and `fox` do.
+    """Return the label of a tag's own folder, for tags such as `Fox` and `fox` that normalise to the same label.
 
-    The space keeps it apart from every normalised label.
+    The result holds a space, so it differs from every normalised label.
     """
     return f"folder {tag}"
 
 
 def distinct(written: Iterable[str]) -> tuple[str, ...]:
-    """Normalised labels in their order, without repeats or blanks."""
+    """Normalise labels, and drop repeats and blanks. The order is kept."""
     labels = dict.fromkeys(map(normalise, written))
     labels.pop("", None)
     return tuple(labels)
 
 
 def split(text: str, style: str) -> tuple[str, ...]:
+    """Split a list in the style "commas", "spaces" or "lines" into distinct normalised labels."""
     if style == "spaces":
         return distinct(text.split())
     if style == "lines":
         return distinct(text.split("\n"))
-    usual = text.isascii() and ";" not in text and "\t" not in text  # Several times faster than the pattern.
-    return distinct(text.replace("\n", ",").split(",") if usual else _COMMA.split(text))
+    is_plain = text.isascii() and ";" not in text and "\t" not in text  # str.split is faster than the pattern.
+    return distinct(text.replace("\n", ",").split(",") if is_plain else _COMMA.split(text))
 
 
 def detect_style(texts: Mapping[str, str], tag_names: Collection[str]) -> tuple[str, list[str]]:
-    """The style of one source's texts, which are keyed by where they stand, and warnings if it is in doubt."""
+    """Return the style that most of a source's lists show, and warnings if the choice is doubtful.
+
+    `texts` maps a place that a warning can name, such as a file or a line, to the list that is written there.
+    """
     votes = {where: style for where, text in texts.items() if (style := _evident_style(text.strip()))}
     if votes:
         style = Counter(votes.values()).most_common(1)[0][0]
-        odd = [w for w, vote in votes.items() if vote != style and split(texts[w], vote) != split(texts[w], style)]
+        odd = [
+            where
+            for where, vote in votes.items()
+            if vote != style and split(texts[where], vote) != split(texts[where], style)
+        ]
         if not odd:
             return style, []
         return style, [
@@ -85,7 +93,7 @@ def detect_style(texts: Mapping[str, str], tag_names: Collection[str]) -> tuple[
             f'such as {odd[0]} ("{votes[odd[0]]}"). Set "style" on the source, or keep one style per source.'
         ]
 
-    # What is left is "arctic fox" against "fox solo", which only the manifest's tags can tell apart.
+    # No list shows a style. Only the manifest's tags can tell one label, "arctic fox", from two, "fox solo".
     phrases = {text.strip(): where for where, text in texts.items() if len(text.split()) > 1}
     tags = set(map(normalise, tag_names))
     if not phrases or not tags.isdisjoint(map(normalise, phrases)):
@@ -98,10 +106,11 @@ def detect_style(texts: Mapping[str, str], tag_names: Collection[str]) -> tuple[
 
 
 def _evident_style(text: str) -> str | None:
+    """Return the style that one list's separators show, or None if the list could be in any style."""
     if "\n" not in text:
         return _style_of_line(text)
     lines = [line for line in map(str.strip, text.split("\n")) if line]
-    # A title with a comma does not make a list of one label per line something else.
+    # The lines vote, so that one title with a comma does not hide a list of one label per line.
     styles = Counter(_style_of_line(line) if " " in line or "," in line else None for line in lines[:8])
     return next((style for style in ("commas", "spaces") if 2 * styles[style] >= styles.total()), "lines")
 
@@ -117,9 +126,9 @@ def _style_of_line(line: str) -> str | None:
 
 
 def nearest(label: str, known: Iterable[str]) -> list[str]:
-    """Up to three of the normalised labels in `known` that may have been meant, the likeliest first."""
+    """Suggest up to three labels from `known` of which `label` may be a misspelling, the likeliest first."""
     label = normalise(label)
-    # A slip rarely changes both ends, and comparing with every label of a booru would take seconds for each tag.
+    # A typo rarely changes both ends, and comparing with every label of a booru would take seconds for each tag.
     likely = {other for other in known if other[:1] == label[:1] or other[-2:] == label[-2:] or label in other}
     likely.discard(label)
     close = difflib.get_close_matches(label, likely, n=3, cutoff=0.65)

@@ -11,11 +11,11 @@ _COLUMNS = {
     "consequent": ("consequent_name", "consequent"),
     "status": ("status",),
 }
-_NOT_IN_FORCE = ("approved", "deleted", "error", "inactive", "pending", "processing", "queued", "rejected", "retired")
+_INACTIVE = ("approved", "deleted", "error", "inactive", "pending", "processing", "queued", "rejected", "retired")
 
 
 class Relations:
-    """All labels, given and returned, are in the form that `labels.normalise` gives."""
+    """Resolves aliases and implications. All labels, given and returned, are normalised by `labels.normalise`."""
 
     def __init__(self, aliases: dict[str, str], implications: Iterable[tuple[str, str]]) -> None:
         self._canonical = _ends_of_chains(aliases)
@@ -42,21 +42,23 @@ class Relations:
         return relations
 
     def canonical(self, label: str) -> str:
+        """Return the label that an alias stands for. Any other label is returned unchanged."""
         return self._canonical.get(label, label)
 
     def expand(self, labels: Iterable[str]) -> frozenset[str]:
-        """The canonical labels, and all that they imply."""
+        """Return the canonical labels, with every label that they imply directly or indirectly."""
         if not self._canonical and not self._implies:
             return frozenset(labels)
         closures = self._closures
         return frozenset[str]().union(*[closures.get(label) or self._closure(label) for label in labels])
 
     def _closure(self, label: str) -> frozenset[str]:
-        reached, waiting = set(), [self.canonical(label)]
-        while waiting:
-            if (one := waiting.pop()) not in reached:
-                reached.add(one)
-                waiting.extend(self._implies.get(one, ()))
+        reached = set()
+        stack = [self.canonical(label)]
+        while stack:
+            if (implied := stack.pop()) not in reached:
+                reached.add(implied)
+                stack.extend(self._implies.get(implied, ()))
         self._closures[label] = frozenset(reached)
         return self._closures[label]
 
@@ -69,14 +71,14 @@ def _active_rows(path: Path | None, warnings: list[str]) -> Iterator[tuple[str, 
     warnings += rows.warnings
     for cells in rows:
         antecedent, consequent, status = (normalise("" if cell is None else str(cell)) for cell in cells)
-        if status not in ("active", "", "status") and not status.startswith(_NOT_IN_FORCE):
+        if status not in ("active", "", "status") and not status.startswith(_INACTIVE):
             raise rows.error(f'the status "{status[:80]}" is unknown. Write "active", "pending" or "deleted".')
         if status in ("active", "") and antecedent and consequent and antecedent != consequent:
             yield antecedent, consequent, rows
 
 
 def _ends_of_chains(aliases: dict[str, str]) -> dict[str, str]:
-    """Where each alias leads in the end. The labels of a cycle all lead to the first of them in the alphabet."""
+    """Map each alias to the end of its chain. A cycle ends at its alphabetically first label."""
     ends: dict[str, str] = {}
     for label in aliases:
         trail: dict[str, int] = {}

@@ -22,11 +22,12 @@ _END = "\0end"
 
 
 class Rows:
-    """A table's rows, as tuples with one cell for each role in `columns`. A role without a column gets "".
+    """Iterates over a table's rows, as tuples with one cell for each role in `columns`.
 
-    `columns` gives each role the headers that it goes by, the likeliest first. The table must have one role of each
-    group in `required`. If `last` is the role of the last column, it also takes the cells to the right of it.
-    Cells are text, except in JSON Lines.
+    A role is what a column means, such as "path". `columns` maps each role to its possible headers, by preference,
+    and a role without a column gets "". The table must have a role from each group in `required`, or else the error
+    ends with `advice`. If the role `last` is in the last column, that role also takes any further cells of a row.
+    Cells are strings, except in JSON Lines.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Rows:
         self._advice = advice
         self.headers: dict[str, str] = {}  # By role, for the columns that the table has.
         self.delimiter = ""
-        self.line = 0  # Where the row that was given last begins.
+        self.line = 0  # The line on which the current row begins.
         found = decoding.encoding_of(path, encoding)
         self.warnings = [] if found in ("utf-8", encoding) else [decoding.encoding_warning(path, found)]
         self._lines = decoding.read_lines(path, found)
@@ -55,57 +56,63 @@ class Rows:
         for line in islice(self._lines, MAX_LINES_ABOVE_HEADER + 1):
             self.line += 1
             if re.match(r'\s*\{\s*"', line):
-                return self._json(line)
+                return self._json_rows(line)
             if re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", line) and not seen:
                 raise self.error("this is one JSON document. Write one object per line, as `jq -c '.[]'` does.")
             for delimiter in _DELIMITERS:
                 header = next(csv.reader([line[:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
-                if not self._lacks(self._find(header)):
+                if not self._lacks_required(self._find_columns(header)):
                     self.delimiter = delimiter
-                    return self._delimited(header)
+                    return self._delimited_rows(header)
             if line.strip():
                 seen.append(line.strip()[:200])
         if not seen:
             raise InputError(f"{self.path} is empty. Export or download it again.")
-        likeliest = max(seen[:5], key=lambda line: len(self._find(re.split(f"[{_DELIMITERS}]", line))))
-        raise InputError(f"{self.path}: {self._needs()}, and the nearest to a header is `{likeliest}`. {self._advice}")
+        likeliest = max(seen[:5], key=lambda line: len(self._find_columns(re.split(f"[{_DELIMITERS}]", line))))
+        raise InputError(
+            f"{self.path}: {self._expected_columns()}, and the nearest to a header is `{likeliest}`. {self._advice}"
+        )
 
     def error(self, message: str) -> InputError:
+        """Return an error that names the file and the current row's line."""
         return InputError(f"{self.path}:{self.line}: {message}")
 
-    def _find(self, header: Sequence[str]) -> dict[str, list[int]]:
-        """For each role that the header has, the columns with its likeliest name."""
+    def _find_columns(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """Map each role that `header` has to the indices of the columns with the role's most preferred name."""
         positions: dict[str, list[int]] = {}
         for index, name in enumerate(header):
-            positions.setdefault(_key(name), []).append(index)
+            positions.setdefault(_header_key(name), []).append(index)
         found = {}
         for role, names in self._columns.items():
-            if indices := next((positions[_key(name)] for name in names if _key(name) in positions), None):
+            if indices := next(
+                (positions[_header_key(name)] for name in names if _header_key(name) in positions), None
+            ):
                 found[role] = indices
         return found
 
-    def _lacks(self, found: Collection[str]) -> bool:
+    def _lacks_required(self, found: Collection[str]) -> bool:
         return any(not any(role in found for role in group) for group in self._required)
 
-    def _needs(self) -> str:
+    def _expected_columns(self) -> str:
         groups = (" or ".join(f'"{self._columns[role][0]}"' for role in group) for group in self._required)
         return f"expected the columns {', and '.join(groups)}"
 
     def _indices(self, header: Sequence[str]) -> list[int]:
-        """Each role's column, or -1."""
-        found = self._find(header)
+        """Return each role's column index, or -1 for a role without a column, and record the headers."""
+        found = self._find_columns(header)
         for role, indices in found.items():
             if len(indices) > 1:
                 raise self.error(f'{len(indices)} columns are named "{header[indices[0]].strip()}". Keep one.')
             self.headers[role] = header[indices[0]].strip()
         return [found[role][0] if role in found else -1 for role in self._columns]
 
-    def _delimited(self, header: list[str]) -> Iterator[tuple[Any, ...]]:
+    def _delimited_rows(self, header: list[str]) -> Iterator[tuple[Any, ...]]:
         indices = self._indices(header)
         width = max(index + 1 for index, name in enumerate(header) if name.strip())
-        spills = dict(zip(self._columns, indices, strict=True)).get(self._last or "") == width - 1
-        pick, first = itemgetter(*indices), self.line + 1
-        csv.field_size_limit(decoding.MAX_LINE)  # Descriptions of posts pass the default.
+        last_takes_rest = dict(zip(self._columns, indices, strict=True)).get(self._last or "") == width - 1
+        pick = itemgetter(*indices)
+        first = self.line + 1
+        csv.field_size_limit(decoding.MAX_LINE)  # Descriptions of posts exceed the default limit.
         # Strict mode would refuse a space after a closing quote. An open quote shows by swallowing _END instead.
         reader = csv.reader(chain(self._lines, [_END]), delimiter=self.delimiter, skipinitialspace=True)
         self.line = first
@@ -116,26 +123,27 @@ class Rows:
                         return
                     raise self.error("a quote opens in this row and never closes. Close it, or fetch the file again.")
                 if len(cells) != width:
-                    cells = self._fitted(cells, width, spills)
+                    cells = self._fit_to_width(cells, width, last_takes_rest)
                 if any(cells):
-                    cells.append("")
+                    cells.append("")  # Index -1 picks this cell for a role without a column.
                     yield pick(cells)
                 self.line = first + reader.line_num
         except csv.Error as error:
             raise self.error(f"this row cannot be read ({error}). Look for a quote that never closes.") from None
 
-    def _fitted(self, cells: list[str], width: int, spills: bool) -> list[str]:
+    def _fit_to_width(self, cells: list[str], width: int, last_takes_rest: bool) -> list[str]:
+        """Pad or shorten a row to `width` cells. With `last_takes_rest`, further cells are joined to the last one."""
         if len(cells) < width:
             return cells + [""] * (width - len(cells))
         extra = [cell for cell in cells[width:MAX_COLUMNS] if cell.strip()]
-        if len(cells) > MAX_COLUMNS or (extra and not spills):
+        if len(cells) > MAX_COLUMNS or (extra and not last_takes_rest):
             raise self.error(
                 f"this row has {len(cells):,} cells and the header has {width}. "
                 f"Put a cell that holds {self.delimiter!r} in double quotes."
             )
         return [*cells[: width - 1], ", ".join([cells[width - 1], *extra])]
 
-    def _json(self, first: str) -> Iterator[tuple[Any, ...]]:
+    def _json_rows(self, first: str) -> Iterator[tuple[Any, ...]]:
         # Each record is its own header, since some writers leave out the keys that have no value.
         picker = functools.lru_cache(maxsize=256)(lambda keys: itemgetter(*self._indices(keys)))
         for number, line in enumerate(chain([first], self._lines), self.line):
@@ -150,9 +158,10 @@ class Rows:
             if not isinstance(record, dict):
                 raise self.error("this is not a JSON object. Write one object per line.")
             yield picker(tuple(record))([*record.values(), ""])
-        if self._lacks(self.headers):
-            raise InputError(f"{self.path}: {self._needs()}, and no record has such keys. {self._advice}")
+        if self._lacks_required(self.headers):
+            raise InputError(f"{self.path}: {self._expected_columns()}, and no record has such keys. {self._advice}")
 
 
-def _key(header: str) -> str:
+def _header_key(header: str) -> str:
+    """Reduce a header to its letters and digits, so that `File Name` matches `file_name`."""
     return re.sub(r"[\W_]", "", decoding.fold(header)) or header.strip() or "\0"

@@ -1,4 +1,4 @@
-"""Find the images under a folder, in a fixed order, and count what is passed over."""
+"""Find the images under a folder, in a fixed order, and count the files and folders that are skipped."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 CLASS_FOLDERS = ("positive", "negative")
 OTHER_FILES = "other files"
-# Folders that all link to each other have more paths than can be listed. One that every tag links to is fine.
+# Folders that all link to each other have more paths than can be listed. The limit allows a link from each tag.
 MAX_PATHS_TO_A_FOLDER = 10_000
 
 _VIDEO_SUFFIXES = frozenset({"avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "swf", "webm", "wmv"})
@@ -46,7 +46,7 @@ class Folder(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """The folders from the root to here, as text."""
+        """The decoded names of the folders that lead from the root to this one."""
         return name_as_text(self.prefix).split("/")[:-1]
 
 
@@ -59,9 +59,9 @@ class _Content:
 
 
 def walk(root: Path, tag_names: Iterable[str] = ()) -> tuple[list[Folder], Counter[str]]:
-    """Every folder under `root`, once for each path to it, and the counts of what was skipped, by reason.
+    """List every folder under `root`, once for each path to the folder, and count what was skipped, by reason.
 
-    A folder named after one of `tag_names` is entered even if it looks like clutter, as `.hack` does.
+    A folder that is named after one of `tag_names` is entered even if it looks like clutter, as `.hack` does.
     """
     try:
         return _walk(root, set(map(normalise, tag_names)))
@@ -74,13 +74,14 @@ def walk(root: Path, tag_names: Iterable[str] = ()) -> tuple[list[Folder], Count
 
 def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Counter[str]]:
     found: list[Folder] = []
-    skipped, visits = Counter[str](), Counter[_Identity]()
+    skipped = Counter[str]()
+    visits = Counter[_Identity]()
     contents: dict[_Identity, _Content] = {}
-    # A link to a folder above the root is a loop too, and one that would bring in the root's neighbours.
+    # A link to a folder above the root counts as a loop too, because it would bring in the root's neighbours.
     top, *above = (_identity(files.retried(folder.stat, folder)) for folder in (root, *root.resolve().parents))
-    waiting = [("", top, frozenset(above))]
-    while waiting:
-        prefix, identity, ancestors = waiting.pop()
+    stack = [("", top, frozenset(above))]
+    while stack:
+        prefix, identity, ancestors = stack.pop()
         path = f"{root}/{prefix}"
         visits[identity] += 1
         if visits[identity] > MAX_PATHS_TO_A_FOLDER:
@@ -91,7 +92,7 @@ def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Counter[str]]:
         if identity not in contents:
             contents[identity] = files.retried(partial(_scan, path), path)
         content = contents[identity]
-        if prefix and (reason := _ours_or_the_trainers(prefix, content)):
+        if prefix and (reason := _skip_by_content(prefix, content)):
             skipped[reason] += 1
             continue
         if visits[identity] == 1:
@@ -101,17 +102,17 @@ def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Counter[str]]:
         for name, inner in reversed(content.folders):
             if inner in ancestors:
                 skipped["link loops"] += 1
-            elif (reason := _clutter(name, prefix, content)) and not (
+            elif (reason := _skip_by_name(name, prefix, content)) and not (
                 normalise(name_as_text(name)) in tags and name != "checkpoints"
             ):
                 skipped[reason] += 1
             else:
-                waiting.append((f"{prefix}{name}/", inner, ancestors))
+                stack.append((f"{prefix}{name}/", inner, ancestors))
     return found, skipped
 
 
-def _clutter(name: str, prefix: str, parent: _Content) -> str | None:
-    """Why a folder is not entered. It may well be unreadable."""
+def _skip_by_name(name: str, prefix: str, parent: _Content) -> str | None:
+    """Return the reason to skip a folder without listing it, or None. Such folders are often unreadable."""
     if name.startswith(".") or name.lower() in _SYSTEM_FOLDERS:
         return "system folders"
     if name == "_cache":
@@ -123,7 +124,8 @@ def _clutter(name: str, prefix: str, parent: _Content) -> str | None:
     return None
 
 
-def _ours_or_the_trainers(prefix: str, content: _Content) -> str | None:
+def _skip_by_content(prefix: str, content: _Content) -> str | None:
+    """Return the reason to skip a listed folder that is a workspace or holds checkpoints, or None."""
     if "workspace.json" in content.others:
         return "workspaces"
     if f"/{prefix}".endswith("/checkpoints/") and any(name.endswith(".pt") for name in content.others):
@@ -166,7 +168,7 @@ def _identity(status: os.stat_result) -> _Identity:
 
 
 def images_under(root: Path, tag_names: Iterable[str]) -> tuple[list[Folder], Counter[str]]:
-    """As `walk`, for a source. One without images is an error, so that an empty mount point is not an empty night."""
+    """Like `walk`, but keep only folders with images. Finding none is an error, as the disk may be unmounted."""
     folders, skipped = walk(root, tag_names)
     if not any(folder.images for folder in folders):
         raise InputError(f"{root} holds no images. Check the path; its disk may be unmounted.")

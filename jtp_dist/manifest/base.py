@@ -1,4 +1,4 @@
-"""The base class of all settings. It stands apart because the source kinds and `Manifest` both need it."""
+"""The base class of all settings, in its own module because both the source kinds and `Manifest` import it."""
 
 from pydantic import BaseModel, ConfigDict
 

@@ -17,7 +17,7 @@ from jtp_dist.storage import decoding
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 8 * 2**20
-MAX_MERGED_VALUES = 10_000_000  # The values in `defaults`, once for each tag.
+MAX_MERGED_VALUES = 10_000_000  # The limit on the number of values in `defaults` times the number of tags.
 
 _SOURCES = {kind.model_fields["kind"].default: kind for kind in KINDS}
 _REQUIRED = {
@@ -28,7 +28,7 @@ _REQUIRED = {
 
 
 def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: str | Path | None = None) -> Manifest:
-    """The validated manifest. Paths in `overrides` and `workspace` are relative to the current folder."""
+    """Read and validate a manifest. Paths in `overrides` and `workspace` are relative to the current folder."""
     file = values.absolute(path, Path.cwd())
     text, encoding = decoding.read_text(file, MAX_BYTES)
     if encoding != "utf-8":
@@ -45,9 +45,11 @@ def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: st
         if key not in nodes or nodes[key].is_null or not nodes[key].value:
             raise nodes.get(key, root).error(f'"{key}" is missing or empty; write for example "{example}"')
 
-    model, sources, tags = nodes.pop("model"), nodes.pop("sources"), nodes.pop("tags")
+    model = nodes.pop("model")
+    sources = nodes.pop("sources")
+    tags = nodes.pop("tags")
     written_workspace = nodes.pop("workspace", None)
-    given = values.plain(Manifest, nodes)
+    given = values.to_python(Manifest, nodes)
     if workspace is not None:
         given["workspace"] = values.absolute(workspace, Path.cwd())
     elif written_workspace and not written_workspace.is_null:
@@ -74,19 +76,21 @@ def _source(node: Node) -> Settings:
         raise node.error(f'a source needs a "kind": one of {", ".join(_SOURCES)}')
     name = kind.value if isinstance(kind.value, str) else ""
     if name not in _SOURCES:
-        cure = values.suggestion(name, _SOURCES) or f"; the kinds are {', '.join(_SOURCES)}"
-        raise kind.error(f'unknown kind of source "{name}"{cure}')
+        advice = values.suggestion(name, _SOURCES) or f"; the kinds are {', '.join(_SOURCES)}"
+        raise kind.error(f'unknown kind of source "{name}"{advice}')
     return values.build(_SOURCES[name], node, "a source")
 
 
 def _tags(listed: Node, defaults: Node) -> list[Tag]:
+    """Validate each listed tag, with `defaults` merged in, and refuse a tag that is listed twice."""
     entries = values.entries(listed, "tags")
     if len(entries) * defaults.size > MAX_MERGED_VALUES:
         raise defaults.error(
             f"merged into every tag, this passes the limit of {MAX_MERGED_VALUES:,} values. Split it up."
         )
-    shared = values.plain(TagSettings, values.mapping(defaults, "defaults"))
-    tags, seen = [], dict[str, Node]()
+    shared = values.to_python(TagSettings, values.mapping(defaults, "defaults"))
+    tags = []
+    seen: dict[str, Node] = {}
     for entry in entries:
         tag = _tag(entry, shared)
         name = unicodedata.normalize("NFC", tag.name)
@@ -98,12 +102,13 @@ def _tags(listed: Node, defaults: Node) -> list[Tag]:
 
 
 def _tag(entry: Node, shared: dict[str, Any]) -> Tag:
+    """Validate one tag over the defaults in `shared`. A tag's own `init_from_` key replaces any default one."""
     nodes = entry.value if isinstance(entry.value, dict) else {"name": entry}
     if "name" not in nodes:
         if len(nodes) > 1:
             values.check_keys(Tag, nodes)
         raise entry.error(f'YAML reads this as settings without a "name"; write {{name: TAG, lr: ...}}. {QUOTE_IT}')
-    own = values.plain(Tag, nodes)
+    own = values.to_python(Tag, nodes)
     if any(own.get(start) is not None for start in STARTS):
         shared = {key: value for key, value in shared.items() if key not in STARTS}
     return values.validated(Tag, shared | own, nodes, entry)

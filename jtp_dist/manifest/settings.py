@@ -20,6 +20,8 @@ else:
 
 
 class CacheSettings(Settings):
+    """How features are extracted, and where they are cached."""
+
     max_seqlen: int = Field(default=1024, ge=64, le=2048)
     path: Path | None = None
     tag: str = ""
@@ -28,7 +30,7 @@ class CacheSettings(Settings):
 
 
 class TrainSettings(Settings):
-    """How a part uses its machine. None of these changes a head, apart from rounding."""
+    """How training uses the machine. None of these settings changes a head, apart from rounding."""
 
     memory: Annotated[ByteSize, Field(gt=0)] | None = None
     pack: int = Field(default=8, ge=1)
@@ -40,7 +42,7 @@ class ReportSettings(Settings):
 
 
 class Recipe(Settings):
-    """How one head starts and is stepped. A candidate may override any of these."""
+    """How one head is initialised and optimised. A candidate may override any of these settings."""
 
     init_from_tag: str | None = None
     init_from_file: Path | None = None
@@ -115,6 +117,8 @@ class TagSettings(Recipe):
 
 
 class Tag(TagSettings):
+    """One tag to train, with all of its settings."""
+
     name: str
 
     @field_validator("name")
@@ -124,7 +128,7 @@ class Tag(TagSettings):
 
 
 def _exportable(name: str) -> str:
-    """The clients split lists of tags at whitespace and refuse a backslash."""
+    """Return a tag's name as exported. The clients split lists of tags at whitespace, and refuse a backslash."""
     name = "_".join(name.split())
     if not name or "\\" in name or any(ord(letter) < 32 or 0xD800 <= ord(letter) <= 0xDFFF for letter in name):
         raise ValueError(f"{name!r} cannot be a tag: a tag is not empty, and has no backslash or control character")
@@ -132,7 +136,7 @@ def _exportable(name: str) -> str:
 
 
 class Manifest(Settings):
-    """A whole job. Paths are absolute, and `defaults` are merged into `tags` already."""
+    """The settings of a job. Paths are absolute, and `defaults` are already merged into `tags`."""
 
     model: str
     workspace: Path

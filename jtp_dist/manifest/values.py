@@ -1,4 +1,4 @@
-"""From a manifest's texts to validated settings, with every fault traced to its line."""
+"""Convert a manifest's YAML nodes to validated settings. Every error names the line at fault."""
 
 import difflib
 import functools
@@ -23,11 +23,13 @@ _CURLY_QUOTED = re.compile("[“‘„].*[”’“]")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return a "did you mean" clause for the end of a message, or "" if no known word is close."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f'; did you mean "{close[0]}"?' if close else ""
 
 
 def mapping(node: Node, what: str) -> dict[str, Node]:
+    """Return a mapping's nodes by key, or raise an error that calls the node `what`. Null is an empty mapping."""
     if node.is_null:
         return {}
     if not isinstance(node.value, dict):
@@ -36,13 +38,14 @@ def mapping(node: Node, what: str) -> dict[str, Node]:
 
 
 def entries(node: Node, what: str) -> list[Node]:
+    """Return a list's nodes, or raise an error that calls the node `what`."""
     if not isinstance(node.value, list):
         raise node.error(f'{what} must be a list: [a, b], or one "- entry" per line')
     return node.value
 
 
 def label(node: Node) -> str:
-    """A tag or a label, exactly as it was typed."""
+    """Return a tag or a label exactly as typed, or raise an error if YAML may have changed it."""
     if not isinstance(node.value, str):
         raise node.error(f"YAML reads a list or a mapping here, where a tag belongs. {QUOTE_IT}")
     if node.mangled or not node.value.strip():
@@ -53,7 +56,10 @@ def label(node: Node) -> str:
 
 
 def path(node: Node, key: str) -> Path:
-    """An absolute path, with `~` and `${VAR}` expanded."""
+    """Return an absolute path, with `~` and `${VAR}` expanded.
+
+    Of the spellings that differ in slashes or in how accents are composed, one that exists on disk is preferred.
+    """
 
     def variable(found: re.Match[str]) -> str:
         # An empty variable would turn ${DATA}/train into /train.
@@ -77,13 +83,14 @@ def path(node: Node, key: str) -> Path:
 
 
 def absolute(written: str | Path, folder: Path) -> Path:
-    """Links stay as they are, except before "..", where only the disk knows what is meant."""
+    """Make a path absolute, starting from `folder`. Symbolic links are resolved only where ".." follows them."""
     parts = (folder / os.path.expanduser(written)).parts
     resolved = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
     return Path(os.path.realpath(Path(*parts[:resolved])), *parts[resolved:])
 
 
 def check_keys(model: type[Settings], nodes: dict[str, Node]) -> None:
+    """Raise an error, with the likeliest fix, for the first key that `model` does not have."""
     known = _types(model)
     for key, node in nodes.items():
         if key in known:
@@ -96,17 +103,18 @@ def check_keys(model: type[Settings], nodes: dict[str, Node]) -> None:
             raise node.error(f'unknown key "{key}" here; it belongs in a tag or under "defaults"')
         if node.is_null and not suggestion(key, known):
             raise node.error(f'unknown key "{key}". If it is the rest of a value with a comma, quote that value.')
-        cure = suggestion(key, known) or f"; the keys here are {', '.join(known)}"
-        raise node.error(f'unknown key "{key}"{cure}')
+        advice = suggestion(key, known) or f"; the keys here are {', '.join(known)}"
+        raise node.error(f'unknown key "{key}"{advice}')
 
 
-def plain(model: type[Settings], nodes: dict[str, Node]) -> dict[str, Any]:
-    """The values that `model` is validated from. Numbers are still text, which pydantic then reads."""
+def to_python(model: type[Settings], nodes: dict[str, Node]) -> dict[str, Any]:
+    """Convert nodes to the values from which `model` is validated. Numbers stay strings, which pydantic parses."""
     check_keys(model, nodes)
     return {key: _value(key, node, _types(model)[key]) for key, node in nodes.items()}
 
 
-def validated(model: type[S], values: dict[str, Any], nodes: dict[str, Node], whole: Node) -> S:
+def validated(model: type[S], values: dict[str, Any], nodes: dict[str, Node], parent: Node) -> S:
+    """Validate `values` as `model`. An error names the line of the faulty key in `nodes`, or else of `parent`."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -114,22 +122,23 @@ def validated(model: type[S], values: dict[str, Any], nodes: dict[str, Node], wh
     key = str(fault["loc"][0]) if fault["loc"] else ""
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if fault["type"] == "missing":
-        raise whole.error(f'the key "{key}" is missing; add it')
+        raise parent.error(f'the key "{key}" is missing; add it')
     if key not in nodes:
-        raise whole.error(cause)
+        raise parent.error(cause)
     if fault["type"] == "value_error":
         raise nodes[key].error(f"{key}: {cause}")
     raise nodes[key].error(f'{key} cannot be "{str(fault["input"])[:80]}": {cause.partition(", unable")[0]}')
 
 
 def build(model: type[S], node: Node, what: str) -> S:
+    """Validate a mapping node as `model`."""
     nodes = mapping(node, what)
-    return validated(model, plain(model, nodes), nodes, node)
+    return validated(model, to_python(model, nodes), nodes, node)
 
 
 @functools.cache
 def _types(model: type[Settings]) -> dict[str, tuple[Any, ...]]:
-    """Each key's type, and the types that it is made of."""
+    """Map each key of `model` to its annotation, followed by the annotation's type arguments."""
     return {key: (field.annotation, *get_args(field.annotation)) for key, field in model.model_fields.items()}
 
 
@@ -160,7 +169,7 @@ def _labels(key: str, node: Node) -> tuple[str, ...]:
         return tuple(map(label, node.value))
     if node.value == "" and not node.mangled:
         return ()
-    one = label(node)
-    if node.bare and re.search(",(?!_)", one):
-        raise node.error(f"{key}: write [{one}] for several labels, or quote it if it is one")
-    return (one,)
+    single = label(node)
+    if node.bare and re.search(",(?!_)", single):
+        raise node.error(f"{key}: write [{single}] for several labels, or quote it if it is one")
+    return (single,)

@@ -23,7 +23,7 @@ MAX_LINE = 16 * 2**20  # Characters.
 
 _BLOCK = 2**16
 _HEAD = 4096  # Bytes at the start of a file, in which UTF-16 and binary content show.
-_SAMPLE = 100_000  # Bytes of words that chardet sees.
+_SAMPLE = 2**15  # Bytes of words that chardet sees.
 _GZIP = b"\x1f\x8b"
 _CODE_PAGES = ("cp1252", "cp1251", "gb18030", "cp932", "cp949")
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")

@@ -17,16 +17,16 @@ from PIL import BmpImagePlugin, ImageFile, Jpeg2KImagePlugin, PpmImagePlugin
 
 MAX_FILE_BYTES = 512 << 20
 MAX_PIXELS = 1_000_000_000
-MAX_WHOLE_PIXELS = 128_000_000  # For a file that cannot be decoded a few rows at a time.
+MAX_BUFFERED_PIXELS = 128_000_000  # For a file that cannot be decoded a few rows at a time.
 MAX_SIDE = 100_000  # Streaming holds some hundreds of rows, so its memory grows with the width.
 MAX_CHANNELS = 5  # CMYK and alpha.
 
-_LARGE_PIXELS = 32_000_000  # Above this, whole decodes take turns, so that memory does not grow with the threads.
-_WHOLE_BYTES_PER_PIXEL = 16
+_LARGE_PIXELS = 32_000_000  # Larger buffered decodes run one at a time, so that threads do not multiply memory.
+_BUFFERED_BYTES_PER_PIXEL = 16
 _STREAMING_BYTES = 256 << 20
 _HEAD_BYTES = 512
 
-# Callers decode one image per thread and never ask twice, so more workers or a cache would only cost.
+# Callers decode one image per thread and never repeat one, so libvips's workers and cache would be wasted.
 pyvips.concurrency_set(1)
 pyvips.cache_set_max(0)
 # libvips's warnings name no file, and concern metadata. Whatever harms the pixels is an error.
@@ -71,8 +71,8 @@ _OTHER_CONTENT = (
 _FAILURES = (pyvips.Error, UnicodeDecodeError, OSError, SyntaxError, ValueError, EOFError, struct.error)
 
 
-class _Turns:
-    """Many threads at once, or one alone. A thread that waits to be alone holds up later ones."""
+class _SharedLock:
+    """A readers-writer lock. A thread that waits for exclusive access holds up the threads that come later."""
 
     def __init__(self) -> None:
         self._entrance = threading.Lock()
@@ -91,15 +91,15 @@ class _Turns:
                 self._left.notify()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         with self._entrance:
             with self._left:
                 self._left.wait_for(lambda: not self._inside)
             yield
 
 
-_turns = _Turns()
-_large = threading.Lock()
+_vips_lock = _SharedLock()
+_large_decode_lock = threading.Lock()
 
 
 def check_file_size(size: int) -> None:
@@ -112,19 +112,20 @@ def check_file_size(size: int) -> None:
 
 
 def orientation(image: pyvips.Image) -> int:
-    """The EXIF orientation, 1 to 8."""
+    """Return the EXIF orientation, from 1 to 8."""
     value = image.get("orientation") if image.get_typeof("orientation") else 1
     return value if 1 <= value <= 8 else 1
 
 
 def upright_size(image: pyvips.Image) -> tuple[int, int]:
+    """Return (height, width) after the EXIF orientation is applied."""
     return (image.width, image.height) if orientation(image) >= 5 else (image.height, image.width)
 
 
 def measure(path: Path) -> tuple[int, int]:
-    """The upright (height, width) that the header gives, or (0, 0). Decoding the file tells what is wrong with it."""
+    """Read the upright (height, width) from a file's header. A bad file gives (0, 0), and decoding reports why."""
     try:
-        with path.open("rb", buffering=0) as file, _turns.shared():
+        with path.open("rb", buffering=0) as file, _vips_lock.shared():
             loader = _identify(file.read(_HEAD_BYTES)).loader
             file.seek(0)
             if isinstance(loader, str):
@@ -137,16 +138,16 @@ def measure(path: Path) -> tuple[int, int]:
 
 
 def read(content: bytes, render: Callable[[pyvips.Image], np.ndarray]) -> np.ndarray:
-    """Open the first frame and give it to `render`, which may read it once, from top to bottom."""
+    """Open an image's first frame and return `render(frame)`. `render` may read the frame once, from top to bottom."""
     check_file_size(len(content))
     attempt = _Attempt(content, _identify(content[:_HEAD_BYTES]))
     try:
-        with _turns.shared():
+        with _vips_lock.shared():
             return attempt.run(render)
     except _FAILURES:
         pass
-    # libvips has one error buffer for all threads. Only alone can we tell whose failure this is, and of what kind.
-    with _turns.alone():
+    # libvips has one error buffer for all threads. Only a retry with no other thread running shows the cause.
+    with _vips_lock.exclusive():
         pyvips.vips_lib.vips_error_clear()
         try:
             return attempt.run(render)
@@ -155,6 +156,7 @@ def read(content: bytes, render: Callable[[pyvips.Image], np.ndarray]) -> np.nda
 
 
 def _identify(head: bytes) -> _Format:
+    """Recognise the format from a file's first bytes, or raise Rejected with what the file is instead."""
     for known in _FORMATS:
         if re.match(known.signature, head, re.DOTALL):
             return known
@@ -166,26 +168,30 @@ def _identify(head: bytes) -> _Format:
 
 @dataclass
 class _Attempt:
+    """Decodes one file, and remembers how much memory that takes, in order to explain a failure."""
+
     content: bytes
     format: _Format
-    whole_pixels: int = 0  # How many the decoder holds at once, known once the header is read. 0 when it streams.
+    buffered_pixels: int = 0  # The pixels that the decoder holds at once, or 0 if it streams. `run` sets this.
 
     def run(self, render: Callable[[pyvips.Image], np.ndarray]) -> np.ndarray:
         if not isinstance(self.format.loader, str):
             opened = self.format.loader(io.BytesIO(self.content))
-            with self._admitted(opened.height, opened.width, streams=False):
+            with self._within_limits(opened.height, opened.width, streams=False):
                 return render(_from_pillow(opened))
         source = pyvips.Source.new_from_memory(self.content)
         # "truncated" is not strict enough: it lets a cut TIFF through.
         image = pyvips.Operation.call(self.format.loader, source, access="sequential", fail_on="error")
         if image.bands > MAX_CHANNELS:
             raise Rejected(f"too many channels: {image.bands}, and the limit is {MAX_CHANNELS}")
-        with self._admitted(image.height, image.width, self.format.streams and not image.get_typeof("interlaced")):
+        with self._within_limits(image.height, image.width, self.format.streams and not image.get_typeof("interlaced")):
             return render(image)
 
     @contextmanager
-    def _admitted(self, height: int, width: int, streams: bool) -> Iterator[None]:
-        pixels, limit = height * width, MAX_PIXELS if streams else MAX_WHOLE_PIXELS
+    def _within_limits(self, height: int, width: int, streams: bool) -> Iterator[None]:
+        """Reject an image that is past the size limits, and let only one large buffered decode run at a time."""
+        pixels = height * width
+        limit = MAX_PIXELS if streams else MAX_BUFFERED_PIXELS
         if pixels > limit:
             kind = f"interlaced {self.format.name}" if self.format.streams and not streams else self.format.name
             raise Rejected(
@@ -194,12 +200,12 @@ class _Attempt:
             )
         if max(height, width) > MAX_SIDE:
             raise Rejected(f"too many pixels on one side: {width}×{height}, and the limit is {MAX_SIDE:,}")
-        self.whole_pixels = 0 if streams else pixels
-        with _large if self.whole_pixels > _LARGE_PIXELS else nullcontext():
+        self.buffered_pixels = 0 if streams else pixels
+        with _large_decode_lock if self.buffered_pixels > _LARGE_PIXELS else nullcontext():
             yield
 
     def explain(self, error: Exception) -> Exception:
-        """Whose fault a failure is: the machine's or the file's."""
+        """Turn a decoder's error into MemoryError or OSError if the machine is at fault, and otherwise Rejected."""
         detail = error.detail if isinstance(error, pyvips.Error) else str(error)
         if re.search(r"out of memory|insufficient memory|cannot allocate memory|create thread", detail, re.IGNORECASE):
             return MemoryError(f"decoding an image: {detail.strip()}")
@@ -207,7 +213,7 @@ class _Attempt:
             return OSError(errno.ENOSPC, f"decoding an image: {detail.strip()}")
         # Several codecs report a failed allocation as a plain read error, so see whether there was room.
         # The array's pages are never touched.
-        needed = _STREAMING_BYTES + self.whole_pixels * _WHOLE_BYTES_PER_PIXEL
+        needed = _STREAMING_BYTES + self.buffered_pixels * _BUFFERED_BYTES_PER_PIXEL
         try:
             np.empty(needed, np.uint8)
         except MemoryError:

@@ -9,9 +9,9 @@ _PRECISION = 1e-5
 
 @lru_cache(maxsize=1 << 16)
 def grid(height: int, width: int, max_seqlen: int) -> tuple[int, int]:
-    """The (rows, columns) of an upright image, with at most `max_seqlen` patches.
+    """Return the (rows, columns) of patches for an upright image, with at most `max_seqlen` patches in all.
 
-    This is the clients' bisection, step for step: a closed form would differ where it stops early.
+    This is the clients' bisection, step for step. A closed form would differ where the bisection stops early.
     """
     full_rows, full_columns = max(1, height // PATCH), max(1, width // PATCH)
     if full_rows * full_columns <= max_seqlen:

@@ -1,4 +1,4 @@
-"""Find the image files that a table's row means, by path, md5 or id."""
+"""Find the image files that a table's row names, by path, md5 or id."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class Ambiguous(Exception):
 
 
 class Lookup:
-    """Answers are indices into `paths`, which are relative to `root`."""
+    """Finds images among `paths`, which are relative to `root`. Results are indices into `paths`."""
 
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         self._paths = [name_as_text(path) for path in paths]
@@ -23,7 +23,7 @@ class Lookup:
 
     @cached_property
     def by_stem(self) -> dict[str, list[int]]:
-        """By the lower-case name without its suffix. A number is there with and without its leading zeros."""
+        """The images by lower-case name without suffix. A number is listed with and without its leading zeros."""
         found: dict[str, list[int]] = {}
         for index, path in enumerate(self._paths):
             stem = fold(path.rpartition("/")[2].rpartition(".")[0])
@@ -44,7 +44,7 @@ class Lookup:
         return found
 
     @cached_property
-    def _by_loose_path(self) -> dict[str, list[int]]:
+    def _by_folded_path(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for index, path in enumerate(map(fold, self._paths)):
             found.setdefault(path, []).append(index)
@@ -52,6 +52,7 @@ class Lookup:
         return found
 
     def by_path(self, written: str) -> list[int]:
+        """Return the one image that a path from a table names, or an empty list. Raise Ambiguous if several fit."""
         if written in self._exact:
             return [self._exact[written]]
         slashed = written.strip().replace("\\", "/")
@@ -66,11 +67,11 @@ class Lookup:
             tail = "/".join(parts[start:])
             if tail in self._exact:
                 return [self._exact[tail]]
-            if found := self._by_loose_path.get(fold(tail)):
-                return self._only(found, written)
-        return self._only(named, written) if len(parts) == 1 else []
+            if found := self._by_folded_path.get(fold(tail)):
+                return self._unambiguous(found, written)
+        return self._unambiguous(named, written) if len(parts) == 1 else []
 
-    def _only(self, found: list[int], written: str) -> list[int]:
+    def _unambiguous(self, found: list[int], written: str) -> list[int]:
         if len(found) > 1:
             first, second = (self._paths[index] for index in found[:2])
             raise Ambiguous(f'"{written}" could be {first} or {second}. Write the whole path as it is on the disk.')

@@ -225,7 +225,7 @@ def test_a_file_over_the_size_limit_is_rejected_with_the_numbers():
 
 def test_new_limits_make_a_new_decoder_version(monkeypatch):
     before = decoder.decoder_version()
-    monkeypatch.setattr(formats, "MAX_WHOLE_PIXELS", 1)
+    monkeypatch.setattr(formats, "MAX_BUFFERED_PIXELS", 1)
     assert decoder.decoder_version() != before
 
 
