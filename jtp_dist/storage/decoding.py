@@ -158,7 +158,11 @@ def _encoding_from_head(head: bytes, path: str | Path, setting: str | None) -> s
         return None
     if setting and setting.startswith(_WIDE_ENCODINGS):
         return setting
-    if (encoding := _detect(head, _WIDE_ENCODINGS)) in ("utf-16-le", "utf-16-be"):
+    # chardet would take a short UTF-8 file with one stray zero byte for Chinese in UTF-16.
+    if head.count(0) >= max(2, len(head) / 20) and (encoding := _detect(head, _WIDE_ENCODINGS)) in (
+        "utf-16-le",
+        "utf-16-be",
+    ):
         return encoding
     raise NotText(f"{path} is not text: it holds zero bytes. Save it as UTF-8.")
 

@@ -72,6 +72,8 @@ def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path_factory, read, te
         (b"fox \x81\xff\x98", "save the text as UTF-8"),
         (bytes(100), "not text"),
         (b"fox, snow\0", "zero bytes"),
+        ("arctic fox, café, sn\0ow\n".encode(), "zero bytes"),
+        ("arctic fox, café, sno\0w,\n".encode(), "zero bytes"),
     ],
 )
 def test_what_is_not_text_is_refused_with_the_cause(tmp_path, read, content, cause):
