@@ -1,26 +1,25 @@
 """Read a manifest file and the overrides of the command line."""
 
+import logging
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jtp_dist.manifest import settings, values
+from jtp_dist.data.sources import KINDS
+from jtp_dist.manifest import values
+from jtp_dist.manifest.base import Settings
 from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
 from jtp_dist.manifest.overrides import override
-from jtp_dist.manifest.settings import STARTS, Manifest, Settings, Tag, TagSettings
+from jtp_dist.manifest.settings import STARTS, Manifest, Tag, TagSettings
 from jtp_dist.storage import decoding
 
-MAX_BYTES = 8 * 2**20
-MAX_MERGED_VALUES = 10_000_000  # The values in `defaults`, once for each tag.
+log = logging.getLogger(__name__)
 
-_SOURCES: dict[str, type[Settings]] = {
-    "folders": settings.FoldersSource,
-    "tree": settings.TreeSource,
-    "captions": settings.CaptionsSource,
-    "table": settings.TableSource,
-    "demo": settings.DemoSource,
-}
+MAX_BYTES = 8 * 2**20
+MAX_MERGED_VALUES = 10_000_000  # The limit on the number of values in `defaults` times the number of tags.
+
+_SOURCES = {kind.model_fields["kind"].default: kind for kind in KINDS}
 _REQUIRED = {
     "model": "model: builtin:demo",
     "sources": "sources: [{kind: folders, path: train}]",
@@ -29,9 +28,12 @@ _REQUIRED = {
 
 
 def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: str | Path | None = None) -> Manifest:
-    """The validated manifest. Paths in `overrides` and `workspace` are relative to the current folder."""
+    """Read and validate a manifest. Paths in `overrides` and `workspace` are relative to the current folder."""
     file = values.absolute(path, Path.cwd())
-    root = parse(decoding.read_text(file, MAX_BYTES), Origin(str(path), file.parent))
+    text, encoding = decoding.read_text(file, MAX_BYTES)
+    if encoding != "utf-8":
+        log.warning("%s", decoding.encoding_warning(path, encoding))
+    root = parse(text, Origin(str(path), file.parent))
     values.mapping(root, "a manifest")
     for assignment in overrides:
         root = override(root, assignment)
@@ -43,9 +45,11 @@ def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: st
         if key not in nodes or nodes[key].is_null or not nodes[key].value:
             raise nodes.get(key, root).error(f'"{key}" is missing or empty; write for example "{example}"')
 
-    model, sources, tags = nodes.pop("model"), nodes.pop("sources"), nodes.pop("tags")
+    model = nodes.pop("model")
+    sources = nodes.pop("sources")
+    tags = nodes.pop("tags")
     written_workspace = nodes.pop("workspace", None)
-    given = values.plain(Manifest, nodes)
+    given = values.to_python(Manifest, nodes)
     if workspace is not None:
         given["workspace"] = values.absolute(workspace, Path.cwd())
     elif written_workspace and not written_workspace.is_null:
@@ -72,19 +76,21 @@ def _source(node: Node) -> Settings:
         raise node.error(f'a source needs a "kind": one of {", ".join(_SOURCES)}')
     name = kind.value if isinstance(kind.value, str) else ""
     if name not in _SOURCES:
-        cure = values.suggestion(name, _SOURCES) or f"; the kinds are {', '.join(_SOURCES)}"
-        raise kind.error(f'unknown kind of source "{name}"{cure}')
+        advice = values.suggestion(name, _SOURCES) or f"; the kinds are {', '.join(_SOURCES)}"
+        raise kind.error(f'unknown kind of source "{name}"{advice}')
     return values.build(_SOURCES[name], node, "a source")
 
 
 def _tags(listed: Node, defaults: Node) -> list[Tag]:
+    """Validate each listed tag, with `defaults` merged in, and refuse a tag that is listed twice."""
     entries = values.entries(listed, "tags")
     if len(entries) * defaults.size > MAX_MERGED_VALUES:
         raise defaults.error(
             f"merged into every tag, this passes the limit of {MAX_MERGED_VALUES:,} values. Split it up."
         )
-    shared = values.plain(TagSettings, values.mapping(defaults, "defaults"))
-    tags, seen = [], dict[str, Node]()
+    shared = values.to_python(TagSettings, values.mapping(defaults, "defaults"))
+    tags = []
+    seen: dict[str, Node] = {}
     for entry in entries:
         tag = _tag(entry, shared)
         name = unicodedata.normalize("NFC", tag.name)
@@ -96,12 +102,13 @@ def _tags(listed: Node, defaults: Node) -> list[Tag]:
 
 
 def _tag(entry: Node, shared: dict[str, Any]) -> Tag:
+    """Validate one tag over the defaults in `shared`. A tag's own `init_from_` key replaces any default one."""
     nodes = entry.value if isinstance(entry.value, dict) else {"name": entry}
     if "name" not in nodes:
         if len(nodes) > 1:
             values.check_keys(Tag, nodes)
         raise entry.error(f'YAML reads this as settings without a "name"; write {{name: TAG, lr: ...}}. {QUOTE_IT}')
-    own = values.plain(Tag, nodes)
+    own = values.to_python(Tag, nodes)
     if any(own.get(start) is not None for start in STARTS):
         shared = {key: value for key, value in shared.items() if key not in STARTS}
     return values.validated(Tag, shared | own, nodes, entry)

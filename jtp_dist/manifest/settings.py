@@ -1,63 +1,27 @@
 """Every key of a manifest, with its type, limits and default. docs/manifest.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
+
+from jtp_dist.data.sources import KINDS
+from jtp_dist.data.sources.base import Source
+from jtp_dist.manifest.base import Settings
 
 Category = Literal["general", "artist", "copyright", "character", "species", "meta", "lore"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class FoldersSource(Settings):
-    kind: Literal["folders"] = "folders"
-    path: Path
-
-
-class TreeSource(Settings):
-    kind: Literal["tree"] = "tree"
-    path: Path
-
-
-class CaptionsSource(Settings):
-    kind: Literal["captions"] = "captions"
-    path: Path
-    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
-
-
-class Columns(Settings):
-    """Names of a table's columns, where they are not the usual ones."""
-
-    path: str | None = None
-    tags: str | None = None
-    id: str | None = None
-    md5: str | None = None
-    parent: str | None = None
-    deleted: str | None = None
-
-
-class TableSource(Settings):
-    kind: Literal["table"] = "table"
-    path: Path
-    images: Path | None = None
-    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
-    columns: Columns = Columns()
-
-
-class DemoSource(Settings):
-    kind: Literal["demo"] = "demo"
-    count: int = Field(default=600, ge=1, le=100_000)
-
-
-Source = Annotated[FoldersSource | TreeSource | CaptionsSource | TableSource | DemoSource, Field(discriminator="kind")]
+if TYPE_CHECKING:
+    AnySource = Source
+else:
+    AnySource = Annotated[Union[KINDS], Field(discriminator="kind")]  # noqa: UP007
 
 
 class CacheSettings(Settings):
+    """How features are extracted, and where they are cached."""
+
     max_seqlen: int = Field(default=1024, ge=64, le=2048)
     path: Path | None = None
     tag: str = ""
@@ -66,7 +30,7 @@ class CacheSettings(Settings):
 
 
 class TrainSettings(Settings):
-    """How a part uses its machine. None of these changes a head, apart from rounding."""
+    """How training uses the machine. None of these settings changes a head, apart from rounding."""
 
     memory: Annotated[ByteSize, Field(gt=0)] | None = None
     pack: int = Field(default=8, ge=1)
@@ -78,7 +42,7 @@ class ReportSettings(Settings):
 
 
 class Recipe(Settings):
-    """How one head starts and is stepped. A candidate may override any of these."""
+    """How one head is initialised and optimised. A candidate may override any of these settings."""
 
     init_from_tag: str | None = None
     init_from_file: Path | None = None
@@ -153,6 +117,8 @@ class TagSettings(Recipe):
 
 
 class Tag(TagSettings):
+    """One tag to train, with all of its settings."""
+
     name: str
 
     @field_validator("name")
@@ -162,7 +128,7 @@ class Tag(TagSettings):
 
 
 def _exportable(name: str) -> str:
-    """The clients split lists of tags at whitespace and refuse a backslash."""
+    """Return a tag's name as exported. The clients split lists of tags at whitespace, and refuse a backslash."""
     name = "_".join(name.split())
     if not name or "\\" in name or any(ord(letter) < 32 or 0xD800 <= ord(letter) <= 0xDFFF for letter in name):
         raise ValueError(f"{name!r} cannot be a tag: a tag is not empty, and has no backslash or control character")
@@ -170,11 +136,11 @@ def _exportable(name: str) -> str:
 
 
 class Manifest(Settings):
-    """A whole job. Paths are absolute, and `defaults` are merged into `tags` already."""
+    """The settings of a job. Paths are absolute, and `defaults` are already merged into `tags`."""
 
     model: str
     workspace: Path
-    sources: tuple[Source, ...] = Field(min_length=1)
+    sources: tuple[AnySource, ...] = Field(min_length=1)
     aliases: Path | None = None
     implications: Path | None = None
     cache: CacheSettings = CacheSettings()
