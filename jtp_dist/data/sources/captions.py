@@ -95,14 +95,15 @@ def _folded(name: str) -> str:
 def _read_captions(paths: list[str], encoding: str | None, listing: Listing) -> dict[str, str]:
     """Return the text of each usable caption by path. Warn of unusable captions, and of unexpected encodings."""
     root = str(listing.root)
-    results = decoding.read_texts((f"{root}/{path}" for path in paths), MAX_BYTES, encoding)
     texts = {}
     faults = []
     unexpected: dict[str, list[str]] = {}
     for path in dict.fromkeys(paths):
-        result = results[f"{root}/{path}"]
-        if isinstance(result, decoding.NotText):
-            faults.append(str(result))
+        stop.check()
+        try:
+            result = decoding.read_text(f"{root}/{path}", MAX_BYTES, encoding)
+        except decoding.NotText as fault:
+            faults.append(str(fault))
             continue
         texts[path] = result.text
         if result.encoding != (encoding or "utf-8") and not (result.encoding == "utf-8" and result.text.isascii()):
