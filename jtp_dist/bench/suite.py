@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import InputError
+from jtp_dist.runtime import terminal
 
 # Each function takes the Options and yields Results.
 BENCHMARKS = {
@@ -47,14 +48,13 @@ def run(
 
 
 def table(results: Sequence[Result]) -> str:
-    rows = [("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")]
+    header = ("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")
+    rows = []
     for result in results:
         ratio = "" if result.ratio is None else f"{result.ratio:.2f}x"
         share = "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}"
         rates = _rate(result.rate), _rate(result.baseline_rate)
         rows.append((result.name, result.base or "", ratio, *rates, result.unit, share))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     notes = [
         f"{' '.join(filter(None, (result.name, result.base)))}: "
         + ", ".join(f"{key.replace('_', ' ')} {_figure(value)}" for key, value in result.extra.items())
@@ -62,7 +62,7 @@ def table(results: Sequence[Result]) -> str:
         if result.extra
     ]
     machines = dict.fromkeys(f"{result.device}, {result.type}, {result.threads} threads" for result in results)
-    return "\n\n".join("\n".join(part) for part in (lines, notes, machines) if part)
+    return "\n\n".join(filter(None, (terminal.table(header, rows), "\n".join(notes), "\n".join(machines))))
 
 
 def _rate(rate: Rate | None) -> str:

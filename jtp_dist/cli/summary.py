@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from jtp_dist.cli import output
+from jtp_dist.runtime import terminal
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.paths import Workspace
@@ -38,7 +39,7 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
         return
     tags, images = opened.plan.tags, document["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part, t.why or "") for n, t in tags.items()]
-    print(output.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
+    print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
@@ -81,7 +82,7 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
         )
         for name, tag in report.tags.items()
     ]
-    print(output.table(header, rows))
+    print(terminal.table(header, rows))
     tags = report.tags.items()
     section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
     section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
@@ -120,4 +121,4 @@ def _skipped(skipped: dict[str, int]) -> str:
 def section(title: str, lines: list[str]) -> None:
     if lines:
         more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] * (len(lines) > _MOST_LISTED)
-        print(f"\n{title}:", *(f"  {output.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")
+        print(f"\n{title}:", *(f"  {terminal.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")

@@ -3,6 +3,7 @@ from statistics import fmean
 
 from jtp_dist.cli import flags, output, summary
 from jtp_dist.inference.evaluate import SEQLENS, Evaluation, evaluate
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 
 _COLUMNS = {
@@ -47,13 +48,13 @@ def _show(found: Evaluation) -> None:
         for tag, by_seqlen in found.tags.items()
         for seqlen, figures in by_seqlen.items()
     ]
-    print(output.table(("tag", "seqlen", *_COLUMNS), rows))
+    print(terminal.table(("tag", "seqlen", *_COLUMNS), rows))
     measured = [tag for tag in found.tags.values() if all(figures.loss is not None for figures in tag.values())]
     if len(measured) > 1:
         means = [
             (seqlen, *(fmean(getattr(tag[seqlen], _COLUMNS[title]) for tag in measured) for title in _AVERAGED))
             for seqlen in found.seqlens
         ]
-        print(f"\nMean of {len(measured)} tags:\n{output.table(('seqlen', *_AVERAGED), means)}")
+        print(f"\nMean of {len(measured)} tags:\n{terminal.table(('seqlen', *_AVERAGED), means)}")
     summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in found.gone])
     print(f"\nRelease {found.release} was trained and calibrated at {found.max_seqlen} patches.")

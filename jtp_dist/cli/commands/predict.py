@@ -6,7 +6,7 @@ from dataclasses import asdict
 from jtp_dist.cli import flags, output
 from jtp_dist.inference.predict import find_images, predictions
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.runtime import logs
+from jtp_dist.runtime import logs, terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.storage import spreadsheet
 from jtp_dist.workspace.report import BadImage
@@ -23,7 +23,7 @@ def main(args: argparse.Namespace, world: World) -> int:
 
     def name(image: BadImage) -> None:
         unreadable.append(image)
-        logs.say(output.printable(f"unreadable: {image.path}: {image.reason}"))
+        logs.say(terminal.printable(f"unreadable: {image.path}: {image.reason}"))
 
     found = predictions(published, find_images(args.paths, published.tags), args.device, name)
     shown = (prediction for prediction in found if prediction.positive or not args.positive)

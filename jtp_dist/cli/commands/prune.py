@@ -3,6 +3,7 @@ from collections import Counter
 
 from jtp_dist.cli import flags, output
 from jtp_dist.maintenance.prune import KEEP, prune
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.workspace.paths import Workspace
 
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         if item.kind != "thumbnail"
     ]
     if rows:
-        print(output.table(("kind", "frees", "path"), rows))
+        print(terminal.table(("kind", "frees", "path"), rows))
     counts = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(w.kind for w in garbage).items())
     if not garbage:
         print("Nothing to prune.")

@@ -2,6 +2,7 @@ import argparse
 
 from jtp_dist.cli import flags, output, summary
 from jtp_dist.inference.scan.job import TOP, Scan, ScanOptions, scan
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 
 
@@ -40,7 +41,7 @@ def main(args: argparse.Namespace, world: World) -> int:
 
 def _show(found: Scan) -> None:
     rows = [(tag, counted.missing, counted.suspect) for tag, counted in found.tags.items()]
-    print(output.table(("tag", "likely missing", "suspect"), rows))
+    print(terminal.table(("tag", "likely missing", "suspect"), rows))
     summary.section("Unreadable images", [f"{image.path}: {image.reason}" for image in found.unreadable])
     print(f"\nRelease {found.release}: {found.scored} images scored, {found.extracted} of them newly extracted.")
     if any(max(counts) > found.top for _, *counts in rows):

@@ -3,6 +3,7 @@ from collections import Counter
 
 from jtp_dist.cli import flags, output
 from jtp_dist.maintenance.status import status
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.workspace.paths import Workspace
 
@@ -25,7 +26,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         lines += [f"  extract  {_by_state(plan.extract)}", f"  train    {_by_state(plan.train)}"]
         lines.append(f"  gather   {f'done: release {plan.release}' if plan.release else 'waiting'}")
         lines += [f"  {error}" for error in plan.errors]
-    print(*map(output.printable, lines), sep="\n")
+    print(*map(terminal.printable, lines), sep="\n")
     return 0
 
 

@@ -6,6 +6,7 @@ from jtp_dist.cli import flags, output, summary
 from jtp_dist.errors import InputError
 from jtp_dist.launchers import slurm
 from jtp_dist.manifest.values import absolute
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.plan import PlanOptions, plan
@@ -60,10 +61,10 @@ def main(args: argparse.Namespace, world: World) -> int:
         print("Nothing to queue: every image is cached.")
     elif args.dry_run:
         for job, command in zip(jobs, commands, strict=True):
-            print(f"\n# {output.printable(shlex.join(command))}\n{job.script}", end="")
+            print(f"\n# {terminal.printable(shlex.join(command))}\n{job.script}", end="")
     else:
         rows = [(job.stage, id, slurm.ranges(job.parts) or None) for job, id in zip(jobs, ids, strict=True)]
-        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(opened)}")
+        print(f"\n{terminal.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(opened)}")
         if not request.waits:
             print(f"To cancel: {shlex.join(slurm.cancel_command(queued))}")
     return queued[-1].status if queued else 0

@@ -2,6 +2,7 @@ import argparse
 
 from jtp_dist.cli import flags, output, summary
 from jtp_dist.inference.verify import Difference, Verification, verify
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 
 
@@ -22,7 +23,7 @@ def main(args: argparse.Namespace, world: World) -> int:
 def _show(found: Verification) -> None:
     files = found.files.items()
     rows = [(name, file.images, file.largest_difference, "FAILED" if file.faults else "ok") for name, file in files]
-    print(output.table(("file", "images", "largest difference", "result"), rows))
+    print(terminal.table(("file", "images", "largest difference", "result"), rows))
     summary.section("Faults", [f"{name}: {fault}" for name, file in files for fault in file.faults])
     summary.section("Logits beyond the tolerance", [_line(difference) for difference in found.beyond])
     summary.section("Decisions that flip within the tolerance", [_line(difference) for difference in found.flipped])
