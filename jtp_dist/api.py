@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jtp_dist.errors import InputError
+from jtp_dist.errors import InputError, explaining
 from jtp_dist.inference.predict import Prediction, predict
 from jtp_dist.launchers.torchrun import run_job
-from jtp_dist.manifest.load import load_manifest
+from jtp_dist.manifest import load
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import PlanOptions
-from jtp_dist.workspace import releases
 from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import Report
 
 __all__ = ["Manifest", "Prediction", "Release", "Report", "load_manifest", "predict", "read_release", "run"]
 
+load_manifest = explaining()(load.load_manifest)
+
 
 @dataclass(frozen=True)
 class Release:
-    """A published release. It never changes."""
+    """A published release, whose files never change."""
 
     number: int
     path: Path
@@ -28,10 +31,11 @@ class Release:
 
     @property
     def extensions(self) -> dict[str, Path]:
-        """Each tag's v2 extension file."""
+        """The path of each tag's v2 extension file."""
         return {name: self.path / tag.extension for name, tag in self.report.tags.items() if tag.extension}
 
 
+@explaining()
 def run(
     manifest: Manifest,
     *,
@@ -42,23 +46,24 @@ def run(
     allow_shrink: bool = False,
     wait: float = 0,
 ) -> Release:
-    """Run all stages in this process. A failed tag raises nothing: see `report.failed`.
+    """Run all stages in this process, and return the new release.
 
-    Raises InputError for bad input, and Stopped if another run holds the workspace for over `wait` seconds.
+    Raises InputError for bad input, and Stopped if the run ends before publishing, as on a full disk or when another
+    run holds the workspace for over `wait` seconds. A failed tag raises nothing: see `report.failed`.
     """
     chosen = [tags] if isinstance(tags, str) else tags
     options = PlanOptions(tags=chosen, force=force, rebuild_cache=rebuild_cache, allow_shrink=allow_shrink)
-    opened, report = run_job(manifest, options, World(), device=device, wait=wait)
+    with progress.shown():
+        opened, report = run_job(manifest, options, World(), device=device, wait=wait)
     assert report
     return Release(report.release, opened.workspace.release(report.release), report)
 
 
+@explaining()
 def read_release(manifest: Manifest, number: int | None = None) -> Release:
-    """The current release, or the one with this number."""
+    """Return the current release, or the release with this number."""
     workspace = Workspace.of(manifest)
-    release = (
-        releases.StoredRelease.require(workspace) if number is None else releases.StoredRelease.open(workspace, number)
-    )
+    release = StoredRelease.require(workspace) if number is None else StoredRelease.open(workspace, number)
     if release is None:
         raise InputError(f"{workspace.root} has no release {number}")
     return Release(release.number, release.path, release.report())

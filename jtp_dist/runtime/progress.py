@@ -1,8 +1,11 @@
 """How far the work is. Each process counts its own, and one of them shows the sums."""
 
 import sys
+import threading
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -11,6 +14,7 @@ from jtp_dist.runtime import logs
 Counts = dict[str, tuple[int, int]]  # Done and expected, by what is counted.
 
 _LINE_SECONDS = 15
+_REFRESH_SECONDS = 0.3
 _counts: Counts = {}
 
 
@@ -31,6 +35,29 @@ def counts() -> Counts:
 
 def reset() -> None:
     _counts.clear()
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    """Show this process's progress during the block. The command line shows all ranks' through `World.joined`."""
+    reset()
+    displays = defaultdict[str, Display](Display)
+    finished = threading.Event()
+
+    def refresh() -> None:
+        ending = False
+        while not ending:
+            ending = finished.wait(_REFRESH_SECONDS)
+            for what, (done, total) in counts().items():
+                displays[what].show([{what: (done, total)}], last=ending or done >= total)
+
+    thread = threading.Thread(target=refresh, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 class Display:
