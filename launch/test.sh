@@ -2,6 +2,7 @@
 # Install into .venv, and run the linters, the type checker and the tests.
 #
 #   launch/test.sh [pytest's arguments]
+#   launch/test.sh -m "not slow"     leaves out the tests that start processes or run large jobs
 #
 # Tests that need SLURM, Chromium or a GPU are skipped, with a note, where there is none.
 # JTP_DIST_TEST_EVERYTHING=1 makes a missing SLURM or Chromium a failure.

@@ -19,15 +19,10 @@ from jtp_dist.runtime import stop
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TAGS = ("red_circle", "blue_square", "stripes")
-DEFAULTS = {
-    "force": True,
-    "validation_samples": 10,
-    "validation_fraction": 0,
-    "batch": 8,
-    "max_epochs": 2,
-    "lr": 0.003,
-    "candidates": [],
-}
+# The default training, with only the job's size cut down.
+DEFAULT_TRAINING = {"force": True, "validation_samples": 10, "validation_fraction": 0, "max_epochs": 2}
+# One recipe without solves, which is quicker.
+DEFAULTS = DEFAULT_TRAINING | {"batch": 8, "lr": 0.003, "candidates": []}
 # One thread, so that heads are equal bit for bit from one process to the next, and tests can run side by side.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
 
@@ -44,7 +39,7 @@ class Result:
 
 
 def cli(*words) -> Result:
-    """The command line in this process, which saves importing torch again."""
+    """Run the command line in this process, which saves importing torch again."""
     stdout, stderr = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr), mock.patch.object(stop, "on_signals"):
         status = main([str(word) for word in words])
@@ -52,7 +47,7 @@ def cli(*words) -> Result:
 
 
 def command(*words, ranks=0) -> list[str]:
-    """The command line of a real process, or of torchrun with so many ranks."""
+    """Return the command that starts jtp_dist as a process, or under torchrun if `ranks` is given."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return [sys.executable, *(torchrun if ranks else []), "-m", "jtp_dist", *map(str, words)]
 
@@ -98,7 +93,7 @@ class Job:
         return cli(name, self.manifest, *words)
 
     def run(self, *words, status: int = 0) -> dict:
-        """All stages. Returns the report."""
+        """Run all stages, check the exit status, and return the report."""
         result = self.cli("run", "--json", *words)
         assert result.status == status, result.stderr
         return result.json

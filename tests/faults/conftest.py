@@ -24,11 +24,12 @@ def make_night(nights, tmp_path):
 
 
 @pytest.fixture
-def first_night(make_night):
-    return make_night("first")
+def first_night(make_night, request):
+    """A job with an empty workspace. Parametrize it with "defaults" to run the default training."""
+    return make_night(getattr(request, "param", "first"))
 
 
 @pytest.fixture
-def night(make_night):
-    """The second night, so that there is a release to keep whole."""
-    return make_night("second")
+def night(make_night, request):
+    """A job with new pictures and a release that must stay intact, unless a parameter names another night."""
+    return make_night(getattr(request, "param", "second"))

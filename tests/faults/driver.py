@@ -26,7 +26,7 @@ _LOOPS = {"image": "jtp_dist.features.extraction", "step": "jtp_dist.training.lo
 class Fault:
     """At the `count`th `point`, do `action`. It strikes once, also when its process is started again.
 
-    Points: image, step, before-rename, after-rename, and cpu, where `count` is seconds of work.
+    Points: image, step, before-rename, after-rename, checkpoint (just written), and cpu (`count` is seconds of work).
     Actions: kill; hold, until the test lets go or a stop is requested; freeze, as in a system call that never ends.
     """
 
@@ -83,6 +83,8 @@ def _arm(fault: Fault, events: Path) -> None:
         reach("before-rename")
         replace(source, target)
         reach("after-rename")
+        if folder.parents[1].name == "runs":
+            reach("checkpoint")
 
     def time_it(until):
         while time.process_time() < until:
@@ -125,7 +127,7 @@ def _fail_each_read_once(folder: str) -> None:
 
 
 def forked(words: list[str], environment: dict[str, str], output: str, kind: str) -> None:
-    """What a process does that was forked from one with torch imported."""
+    """Run the command in a child of the fork server, which has torch imported already."""
     gc.freeze()  # A collection would copy every page that it shares with its parent.
     os.setsid()
     for number in (signal.SIGINT, signal.SIGHUP):  # Under nohup, or in the background, these come ignored.

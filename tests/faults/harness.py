@@ -1,4 +1,4 @@
-"""Real processes to disturb, and the two promises that hold through every fault."""
+"""Processes to disturb, and the checks after every fault: `current` stays intact, and a rerun gives the same heads."""
 
 import contextlib
 import csv
@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from jtp_dist.workspace.checkpoints import LAST, RESULT, Checkpoint
 from tests.faults import driver
 from tests.faults.driver import Fault
-from tests.support import ENVIRONMENT, TAGS, Job, Result
+from tests.support import DEFAULT_TRAINING, DEFAULTS, ENVIRONMENT, TAGS, Job, Result
 
 PATIENCE = int(os.environ.get("JTP_DIST_TEST_PATIENCE", 240))  # Seconds. Only a hang waits so long.
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -68,7 +69,7 @@ def errors(stderr: str) -> list[str]:
 
 
 def flip_byte(path: Path, offset: int) -> None:
-    """In a copy, since releases and runs may share the file through a hard link."""
+    """Flip one bit in a copy of the file, since releases and runs may share the original through a hard link."""
     content = bytearray(path.read_bytes())
     content[offset] ^= 0x10
     path.unlink()
@@ -149,9 +150,12 @@ class Night:
     def run(self, *words, **options) -> Result:
         return self.start(*words, **options).wait()
 
-    def start_ranks(self, size: int, fault=None, only=None, own_words=None, own_environment=None) -> list[Process]:
-        """Ranks as torchrun starts them, each on a node of its own, and with no torchrun to end them."""
-        self.stores.append(store := dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False))
+    def start_ranks(
+        self, size: int, fault=None, only=None, own_words=None, own_environment=None, store=None
+    ) -> list[Process]:
+        """Start ranks as torchrun would, each as its own node. Give an earlier attempt's `store` to restart them."""
+        if store is None:
+            self.stores.append(store := dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False))
         shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
         shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         return [
@@ -167,7 +171,7 @@ class Night:
         return [rank.wait() for rank in self.start_ranks(size, **options)]
 
     def torchrun(self, *options, fault=None) -> Process:
-        """Two ranks on one node, unless `options` name the nodes."""
+        """Start two ranks on one node, unless `options` name the nodes."""
         if not any(option.startswith("--nnodes") for option in options):
             options = "--standalone", "--nproc-per-node=2", *options
         words = ["--local-addr=127.0.0.1", *options, "-m", "tests.faults.driver", self.job.manifest]
@@ -177,7 +181,7 @@ class Night:
         )
 
     def environment_of_scripts(self, fault=None) -> dict[str, str]:
-        """With it, a script's python3 is ours, and its `-m jtp_dist` has the fault."""
+        """Return an environment in which a script's python3 is this one, and `-m jtp_dist` has the fault."""
         paths = {
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "site"), ENVIRONMENT["PYTHONPATH"]]),
@@ -189,13 +193,13 @@ class Night:
         return Process(self, [LAUNCH / "nightly.sh", self.job.manifest, *words], environment | variables, "script")
 
     def saved_steps(self) -> list[int]:
-        """Of the tags that have no result yet."""
+        """Return the steps in the last checkpoint of each tag that has no result yet."""
         folders = [path.parent for path in self.job.workspace.glob(f"runs/*/*/{LAST}")]
         return [Checkpoint.read(folder / LAST).record.steps for folder in folders if not (folder / RESULT).exists()]
 
     @property
     def true_status(self) -> int:
-        """Of the last torchrun."""
+        """jtp_dist's own exit status under the last torchrun."""
         return int((self.events / "status").read_text())
 
     @property
@@ -231,7 +235,7 @@ class Night:
         self._checked.add(release)
 
     def assert_undisturbed(self, exactly: bool = True) -> None:
-        """Heads that were trained in other packs, or on features from other batches, differ by rounding."""
+        """Compare with the undisturbed heads. Other packs or extraction batches round otherwise, and are not exact."""
         heads = Heads.of(self.job)
         assert heads.files.keys() == set(TAGS)
         assert heads.logits == pytest.approx(self.undisturbed.logits, rel=0.03, abs=0.03)
@@ -239,7 +243,7 @@ class Night:
             assert [tag for tag in TAGS if heads.files[tag] != self.undisturbed.files[tag]] == []
 
     def recover(self, *words, exactly: bool = True) -> dict:
-        """The same command again gives the undisturbed heads. Returns its report."""
+        """Run the job again, check that it gives the undisturbed heads, and return its report."""
         report = self.job.run(*words)
         self.assert_undisturbed(exactly)
         return report
@@ -250,7 +254,11 @@ class Night:
 
 
 class Nights:
-    """A first night on an empty workspace, and a second with new pictures, which also passes through the gate."""
+    """The jobs that tests copy, each with the heads that an undisturbed run gives.
+
+    "first" has an empty workspace. "second" has a release and new pictures, so its heads pass through the gate.
+    "defaults" is "first" with the default training.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root, job = root, Job(root / "job")
@@ -264,6 +272,15 @@ class Nights:
         self.second = Heads.of(job)
         assert all(self.first.files[tag] != self.second.files[tag] for tag in TAGS)
 
+    @cached_property
+    def defaults(self) -> Heads:
+        job = Job(self._root / "default job", defaults=DEFAULT_TRAINING)
+        shutil.copytree(job.root, self._root / "defaults")
+        job.run()
+        return Heads.of(job)
+
     def copy(self, which: str, folder: Path) -> Night:
+        undisturbed = getattr(self, which)
         shutil.copytree(self._root / which, folder / "job", symlinks=True)
-        return Night(Job(folder / "job", pictures=0), getattr(self, which), folder / "events")
+        job = Job(folder / "job", pictures=0, defaults=DEFAULT_TRAINING if which == "defaults" else DEFAULTS)
+        return Night(job, undisturbed, folder / "events")

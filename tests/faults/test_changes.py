@@ -1,4 +1,4 @@
-"""What a plan stands on changes: its images, its sources, its base."""
+"""A plan's inputs change while the plan is in use: its images, its sources, or its base."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def run_stages(job, plan):
 
 
 def a_new_positive(job):
-    """Every positive is used, which a negative need not be."""
+    """Return a new positive picture. Training uses every positive, but may leave a negative out."""
     return next(
         path for path in sorted(job.pictures.glob("01*.png")) if TAGS[0] in path.with_suffix(".txt").read_text()
     )

@@ -45,7 +45,11 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize(
+    ("first_night", "kind"),
+    [*(("first", kind) for kind in DAMAGE), ("defaults", "flipped byte")],
+    indirect=["first_night"],
+)
 def test_a_damaged_shard_is_named_and_made_again(first_night, kind):
     job, (damage, costs_images) = first_night.job, DAMAGE[kind]
     job.run("--no-train")
@@ -58,7 +62,7 @@ def test_a_damaged_shard_is_named_and_made_again(first_night, kind):
     assert (again["images"]["extracted"], again["warnings"]) == (0, [])
 
 
-def test_ranks_that_meet_the_same_damage_both_mend_it(first_night):
+def test_ranks_that_meet_the_same_damage_both_repair_it(first_night):
     first_night.job.run("--no-train")
     (shard,) = (path.parent for path in first_night.job.workspace.glob("cache/*/*/shard.tar"))
     flip_a_sample(shard)
@@ -77,8 +81,9 @@ def test_a_cache_that_is_deleted_during_a_run_is_made_again(night):
 
 
 @pytest.mark.parametrize("damage", [lambda path: flip_byte(path, -100), lambda path: os.truncate(path, 100)])
+@pytest.mark.parametrize("first_night", ["first", "defaults"], indirect=True)
 def test_a_damaged_checkpoint_is_named_and_trained_again(first_night, damage):
-    process = first_night.start(fault=Fault("step", 3, "hold"))
+    process = first_night.start(fault=Fault("step", 1, "hold"))
     first_night.wait_until_struck()
     process.send(signal.SIGTERM)
     process.wait()

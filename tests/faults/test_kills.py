@@ -37,6 +37,13 @@ def test_kills_at_random_moments_change_no_head(make_night):
     assert kills
 
 
+@pytest.mark.parametrize("point", ["step", "checkpoint"])
+def test_a_kill_in_the_default_training_changes_no_head(make_night, point):
+    night = make_night("defaults")
+    assert night.run(fault=Fault(point)).status == -signal.SIGKILL
+    night.recover(exactly=False)
+
+
 def test_a_kill_loses_only_the_open_shard(first_night):
     fault = Fault("image", 60, constants={"jtp_dist.features.shards.MAX_BYTES": 2**16})
     assert first_night.run("--set", "cache.batch=4", fault=fault).status == -signal.SIGKILL

@@ -43,8 +43,14 @@ def test_two_nodes_go_on_together_after_one_loses_a_rank(night):
 
 
 def test_ranks_meet_whatever_restarts_their_nodes_have_counted(night):
-    ranks = night.start_ranks(2, own_environment={1: {"TORCHELASTIC_RESTART_COUNT": "1"}})
+    """The store still holds the first attempt's addresses, and only rank 1's node has counted a restart."""
+    assert [result.status for result in night.run_ranks(2, fault=Fault("image", 3, rank=1))] == [3, -signal.SIGKILL]
+    counts = {rank: {"TORCHELASTIC_RESTART_COUNT": str(rank)} for rank in range(2)}
+    ranks = night.start_ranks(2, own_environment=counts, store=night.stores[0])
     assert [rank.wait().status for rank in ranks] == [0, 0]
+    assert night.releases() == ["000001", "000002"]
+    assert {tag["part"] for tag in night.job.report()["tags"].values()} == {0, 1}
+    night.assert_undisturbed(exactly=False)
 
 
 def test_a_rank_that_waits_for_the_others_to_start_leaves_on_a_signal(night):
@@ -114,6 +120,12 @@ def test_a_resume_may_have_another_world_size(night):
     assert [result.status for result in night.run_ranks(5)] == [0] * 5
     assert night.job.report()["images"]["extracted"] == 0
     night.assert_undisturbed(exactly=False)
+
+
+def test_the_default_training_resumes_at_another_world_size(make_night):
+    night = make_night("defaults")
+    assert night.run_ranks(2, fault=Fault("checkpoint", rank=1))[0].status == 3
+    night.recover(exactly=False)
 
 
 def test_more_ranks_than_gpus_share_them(monkeypatch):

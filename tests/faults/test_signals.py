@@ -19,6 +19,16 @@ def test_a_signal_saves_between_two_steps(night, name):
     assert night.recover()["images"]["extracted"] == 0
 
 
+def test_the_default_training_resumes_exactly_after_a_signal(make_night):
+    night = make_night("defaults")
+    process = night.start(fault=Fault("step", 1, "hold"))
+    night.wait_until_struck()
+    process.send(signal.SIGTERM)
+    assert process.wait().status == 3
+    assert night.saved_steps()
+    night.recover()
+
+
 def test_a_signal_keeps_the_images_extracted_so_far(first_night):
     process = first_night.start("--set", "cache.batch=4", fault=Fault("image", 40, "hold"))
     first_night.wait_until_struck()

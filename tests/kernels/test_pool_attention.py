@@ -5,14 +5,17 @@ which must be chosen before Triton is imported.
 """
 
 import os
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from jtp_dist.kernels import pool_attention_cpu
+from jtp_dist.kernels import backends, pool_attention_cpu
 from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.kernels.pool_attention import Batch
-from jtp_dist.kernels.ragged import TorchRagged
+from jtp_dist.kernels.ragged import Ragged, TorchRagged
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 GPU = torch.cuda.is_available() and not INTERPRETED
@@ -77,10 +80,37 @@ def test_a_mean_covers_the_images_own_patches(backend):
     assert_near(batch.mean(scaled=True), torch.stack([s.T @ x / len(x) for x, s in images]), torch.float32)
 
 
-def test_the_start_up_comparison_accepts_a_working_backend(backend):
+def test_a_backend_that_was_asked_for_is_chosen(backend):
     kind, device = backend.split("-")
     chosen = choose_backend("triton" if kind == "triton" else "torch", torch.device(device), torch.float32, 72, HEADS)
     assert chosen.__name__ == ("TritonRagged" if kind == "triton" else "TorchRagged")
+
+
+class LoopRagged(Ragged):
+    """A correct backend that rounds otherwise than TorchRagged, and leaves other numbers past an image's length."""
+
+    def images(self):
+        return [
+            self.x[start : start + length].double() for start, length in zip(self.starts, self.lengths, strict=True)
+        ]
+
+    def scores(self, w):
+        scores = self.x.new_full((len(self.starts), self.longest, w.shape[1]), 7, dtype=torch.float32)
+        for number, x in enumerate(self.images()):
+            scores[number, : len(x)] = x @ w[number * len(w) // len(scores)].double().T
+        return scores
+
+    def pool(self, p):
+        return torch.stack([own[: len(x)].double().T @ x for own, x in zip(p, self.images(), strict=True)]).float()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_the_start_up_comparison_accepts_a_working_backend(dtype, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jtp_dist.kernels.pool_attention_triton", SimpleNamespace(TritonRagged=LoopRagged))
+    monkeypatch.setattr(backends, "compare", compare := mock.Mock(wraps=backends.compare))
+    arguments = torch.device("cpu"), dtype, WIDTH, HEADS
+    assert choose_backend.__wrapped__("triton", *arguments) is LoopRagged  # Past the cache, which other tests use.
+    compare.assert_called_once_with(LoopRagged, *arguments)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 4, 16])

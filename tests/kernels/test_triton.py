@@ -18,13 +18,15 @@ SHARED_MEMORY = 99 * 1024  # The most that a block gets on sm86 and sm89, which 
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_in_the_interpreter():
-    tests = Path(__file__).with_name("test_attention.py")
+    tests = Path(__file__).with_name("test_pool_attention.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "triton", tests]
     child = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert child.returncode == 0 and " passed" in child.stdout, child.stdout + child.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter replaces the compiler")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", ["scores_kernel", "pool_kernel"])

@@ -20,11 +20,11 @@ SMALL = ("-M", BASE, "--force", "-v", 4, "-b", 4, "-a", 2)
 def train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder, shown in (("dr__who", "stripes"), ("red", "red_circle")):
-        for side in ("positive", "negative"):
-            (tmp_path / "train" / folder / side).mkdir(parents=True)
+        for label in ("positive", "negative"):
+            (tmp_path / "train" / folder / label).mkdir(parents=True)
             for number in range(14):
-                picture = draw((shown,) * (side == "positive"), random.Random(f"{folder} {side} {number}"))
-                (tmp_path / "train" / folder / side / f"{number}.png").write_bytes(picture)
+                picture = draw((shown,) * (label == "positive"), random.Random(f"{folder} {label} {number}"))
+                (tmp_path / "train" / folder / label / f"{number}.png").write_bytes(picture)
     return tmp_path / "train"
 
 
@@ -49,15 +49,16 @@ def test_single_takes_the_old_flags_and_prints_the_old_line(train):
 
 def test_a_resumed_run_equals_an_uninterrupted_one(train):
     settings = ("--lr", 0.01, "-s", 7)
-    whole = cli("single", "red", *SMALL, *settings, "-e", 4)
+    uninterrupted = cli("single", "red", *SMALL, *settings, "-e", 4)
     half = cli("single", "red", *SMALL, *settings, "-e", 2)
     rest = cli("single", "red", *SMALL, "-e", 4, "--resume", named(half, "Checkpoint for --resume"))
     assert EPOCH.findall(rest.stdout) == ["3", "4"]
-    ends = [Checkpoint.read(train.parent / named(run, "Checkpoint for --resume")) for run in (whole, rest)]
+    ends = [Checkpoint.read(train.parent / named(run, "Checkpoint for --resume")) for run in (uninterrupted, rest)]
     assert np.array_equal(*(end.arrays["state.weights"] for end in ends))
     assert "excludes --lr" in cli("single", "red", *SMALL, "--lr", 1, "--resume", "any").stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_finishes_the_epoch_and_publishes(train):
     words = command("single", "red", *SMALL)
     with subprocess.Popen(words, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True) as running:

@@ -12,6 +12,7 @@ from safetensors.torch import load as load_tensors
 
 from jtp_dist.model.base import Base
 from jtp_dist.model.extension import Extension
+from jtp_dist.training.optim import SERVED
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, cli, command, process, statuses
 
@@ -96,32 +97,43 @@ def test_webdataset_itself_reads_the_shards(job):
     assert len({json.loads(sample["json"])["patches"] for sample in samples}) > 1
 
 
-@pytest.mark.parametrize("name", ["jtp3", "hydra35"])
-def test_the_served_head_is_the_validated_one(tmp_path, name):
+@pytest.mark.parametrize(("name", "candidates"), [("jtp3", []), ("jtp3", None), ("hydra35", None)])
+def test_the_served_head_is_the_validated_one(tmp_path, name, candidates):
     base_path = FIXTURES / "reference" / name / "base.safetensors"
-    job = Job(tmp_path, model=str(base_path), tags=["stripes"], defaults=DEFAULTS | {"candidates": None})
+    job = Job(tmp_path, model=str(base_path), tags=["stripes"], defaults=DEFAULTS | {"candidates": candidates})
     tag = job.run()["tags"]["stripes"]
     base = Base.open(base_path)
     served = Extension.load(job.current / tag["extension"], 2, base)
     assert (job.current / "extensions-v1").exists() == (name == "jtp3")
     assert (job.current / tag["extension"]).stat().st_size < 4096  # The head alone.
-    assert np.array_equal(served.head, Checkpoint.read(job.current / "checkpoints" / "stripes.safetensors").head)
+    checkpoint = Checkpoint.read(job.current / "checkpoints" / "stripes.safetensors")
+    assert np.array_equal(served.head, checkpoint.head)
     assert job.cli("verify").status == 0
 
     scores = rows(job.current / "scores.csv")
     labels = np.array([row["label"] == "1" for row in scores])
-    chance = 1 / (1 + np.exp(-np.array([float(row["logit"]) for row in scores])))
+    probabilities = 1 / (1 + np.exp(-np.array([float(row["logit"]) for row in scores])))
     for row, level in zip(served.validation, np.arange(1, 100) / 100, strict=True):
-        said = chance >= level
-        assert list(row) == [sum(said & labels), sum(said & ~labels), sum(~said & ~labels), sum(~said & labels)]
+        predicted = probabilities >= level
+        assert list(row) == [
+            sum(predicted & labels),
+            sum(predicted & ~labels),
+            sum(~predicted & ~labels),
+            sum(~predicted & labels),
+        ]
     tp, fp, _, fn = served.validation[round(tag["threshold"] * 100) - 1]
     assert tag["cti"] == pytest.approx(tp / (tp + fp + fn), abs=1e-5)
     assert rows(job.current / "calibration.csv") == [
         {"tag": "stripes", "threshold": f"{tag['threshold'] - 0.0001:.4f}", "cti": f"{tag['cti']:.4f}"}
     ]
     assert [int(row["tp"]) for row in rows(job.current / "validation.csv")] == served.validation[:, 0].tolist()
-    if name == "jtp3":  # Each query has the length that training used.
-        assert np.square(served.head[0]).mean() == pytest.approx(1, abs=0.02) or "even" in tag["start"]
+    trained = checkpoint.arrays["state.weights"][0, SERVED].copy()
+    if name == "jtp3":  # Training passes each attention head's query through RMS norm, and a client does not.
+        queries = trained[0].reshape(base.sizes.attention_heads, -1)
+        queries /= np.sqrt(np.square(queries).mean(1, keepdims=True) + 1e-5)
+    assert served.head == pytest.approx(trained, rel=2**-8)  # The rounding to bf16.
+    if candidates == []:  # A random start is far above the norm's epsilon, so its query is served at length 1.
+        assert np.square(served.head[0]).mean() == pytest.approx(1, abs=0.02)
 
 
 def test_a_refused_or_failed_tag_costs_only_itself(job):
@@ -169,7 +181,7 @@ def test_checkpoint_interval_keeps_every_nth_epoch(job):
     assert tag["steps"] == 5 * (sum(tag["train"].values()) // 8)
 
 
-def test_with_test_fraction_the_figures_come_from_unseen_images(tmp_path):
+def test_with_test_fraction_the_metrics_come_from_unseen_images(tmp_path):
     job = Job(tmp_path, 140, tags=["stripes"], defaults=DEFAULTS | {"test_fraction": 0.3})
     tag = job.run()["tags"]["stripes"]
     head = Checkpoint.read(job.current / "checkpoints" / "stripes.safetensors")
@@ -180,6 +192,7 @@ def test_with_test_fraction_the_figures_come_from_unseen_images(tmp_path):
     assert tag["recall"] == pytest.approx(found.mean(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_any_tag_and_file_name_works_in_any_locale(tmp_path):
     names = ["a.b", "a/b", "A/B", "16:9", "=1+1", "狐", "x" * 300]
     job = Job(tmp_path, 0, tags=[{"name": name, "positive": "stripes"} for name in names])
@@ -200,6 +213,7 @@ def test_any_tag_and_file_name_works_in_any_locale(tmp_path):
     assert set(statuses(job.run()).values()) == {"unchanged"}
 
 
+@pytest.mark.slow
 def test_several_ranks_give_the_heads_of_one_process(job, tmp_path):
     job.change(defaults=DEFAULTS | {"candidates": None})
     alone = job.run("--workspace", tmp_path / "alone")
@@ -219,14 +233,14 @@ def test_several_ranks_give_the_heads_of_one_process(job, tmp_path):
 
 def test_the_stages_as_separate_commands_give_the_same_heads(job, tmp_path, monkeypatch):
     job.change(train={"pack": 1}, cache={"max_seqlen": 64, "batch": 1})
-    job.run("--workspace", tmp_path / "whole")
+    job.run("--workspace", tmp_path / "together")
     plan = job.plan("--parts", 4)["plan"]
     for stage in ("extract", "train"):
         for part in range(4):
             monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(part))
             assert job.cli(stage, "--plan", plan).status == 0
     assert job.cli("gather", "--plan", plan).status == 0
-    assert job.extensions() == {p.stem: p.read_bytes() for p in (tmp_path / "whole/current/extensions").iterdir()}
+    assert job.extensions() == {p.stem: p.read_bytes() for p in (tmp_path / "together/current/extensions").iterdir()}
     assert job.cli("train", "--plan", plan, "--part", 4).status == 2
     assert job.cli("train", "--plan", "../x").status == 2
 
@@ -257,6 +271,7 @@ def test_nothing_is_written_into_a_source(job):
     assert sorted(job.pictures.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_the_demo_learns_its_eight_tags(tmp_path):
     manifest = tmp_path / "tags.yaml"
     manifest.write_text(cli("init").stdout)

@@ -11,7 +11,7 @@ from tests.faults.harness import LAUNCH
 
 @pytest.fixture(scope="session")
 def slurm_conf():
-    """Of a cluster that launch/slurm-local.sh runs. A site's own cluster never gets the tests' jobs."""
+    """The slurm.conf of the cluster that launch/slurm-local.sh runs. A site's own cluster never gets these jobs."""
     named = Path(os.environ.get("SLURM_CONF", "")).parent
     folder = [named] if (named / "made-by-slurm-local").exists() else []
     found = subprocess.run([LAUNCH / "slurm-local.sh", "env", *folder], capture_output=True, text=True)

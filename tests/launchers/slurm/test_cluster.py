@@ -22,9 +22,9 @@ class Cluster:
 
     def __init__(self, night, monkeypatch) -> None:
         self._night, self._monkeypatch, self.name = night, monkeypatch, uuid.uuid4().hex
-        self.build_in(None)
+        self.inject(None)
 
-    def build_in(self, fault) -> None:
+    def inject(self, fault) -> None:
         for name, value in self._night.environment_of_scripts(fault).items():
             self._monkeypatch.setenv(name, value)
 
@@ -48,7 +48,7 @@ class Cluster:
         return "".join(path.read_text() for path in self._night.job.workspace.glob(f"plans/*/slurm/{name}.out"))
 
 
-def fact(job: str, key: str) -> str:
+def job_field(job: str, key: str) -> str:
     return re.search(rf"\b{key}=(\S*)", slurm("scontrol", "show", "job", job))[1]
 
 
@@ -75,9 +75,9 @@ def test_arrays_give_the_heads_of_one_process(cluster, night):
         ("train", [0, 1]),
         ("gather", []),
     ]
-    assert [fact(job["id"], "Comment") for job in jobs.values()] == ["mine"] * 3
+    assert [job_field(job["id"], "Comment") for job in jobs.values()] == ["mine"] * 3
     cluster.drain()
-    assert fact(jobs["gather"]["id"], "ExitCode") == "0:0", cluster.output("*")
+    assert job_field(jobs["gather"]["id"], "ExitCode") == "0:0", cluster.output("*")
     assert "Release 2: 3 promoted" in cluster.output("gather")
     assert all(part["extracted"] for part in night.job.report()["parts"])
     night.assert_undisturbed(exactly=False)
@@ -86,10 +86,10 @@ def test_arrays_give_the_heads_of_one_process(cluster, night):
 def test_gather_runs_after_a_failed_part_which_alone_is_queued_again(cluster, night):
     night.job.run("--no-train")
     before = night.job.extensions()
-    cluster.build_in(Fault("step", 3, part=1))
+    cluster.inject(Fault("step", 3, part=1))
     gather = cluster.submit("--parts", 2)["gather"]["id"]
     cluster.drain()
-    assert fact(gather, "ExitCode") == "1:0", cluster.output("*")
+    assert job_field(gather, "ExitCode") == "1:0", cluster.output("*")
     tags = night.job.report()["tags"]
     failed = {name for name in TAGS if tags[name]["part"] == 1}
     assert statuses(night.job.report()) == {name: "failed" if name in failed else "promoted" for name in TAGS}
@@ -111,7 +111,7 @@ def test_gather_runs_after_a_failed_part_which_alone_is_queued_again(cluster, ni
 )
 def test_a_requeued_task_resumes_and_gather_waits_for_it(cluster, night, interruption):
     night.job.run("--no-train")
-    cluster.build_in(Fault("step", 3, "hold", part=1))
+    cluster.inject(Fault("step", 3, "hold", part=1))
     array = cluster.submit("--parts", 2)["train"]["id"]
     cluster.wait_until_struck()
     slurm(*interruption, f"{array}_1")  # The last task, whose own job ID is the array's.
@@ -119,9 +119,23 @@ def test_a_requeued_task_resumes_and_gather_waits_for_it(cluster, night, interru
         wait_until(lambda: "requeuing" in cluster.output("train-1"), "the task to requeue itself")
         assert "stopped by SIGUSR1. Finished work is saved" in cluster.output("train-1")
     cluster.drain()
-    assert [fact(f"{array}_{part}", "Restarts") for part in range(2)] == ["0", "1"]
+    assert [job_field(f"{array}_{part}", "Restarts") for part in range(2)] == ["0", "1"]
     assert night.releases() == ["000001", "000002"]
     assert statuses(night.job.report()) == dict.fromkeys(TAGS, "promoted")
+    night.assert_undisturbed(exactly=False)
+
+
+@pytest.mark.parametrize("night", ["defaults"], indirect=True)
+@pytest.mark.parametrize("requeued", [False, True])
+def test_arrays_give_the_default_trainings_heads(cluster, night, requeued):
+    cluster.inject(Fault("step", 1, "hold", part=1) if requeued else None)
+    jobs = cluster.submit("--parts", 2)
+    if requeued:
+        cluster.wait_until_struck()
+        slurm("scancel", "--batch", "--signal=USR1", f"{jobs['train']['id']}_1")
+        wait_until(lambda: "requeuing" in cluster.output("train-1"), "the task to requeue itself")
+    cluster.drain()
+    assert job_field(jobs["gather"]["id"], "ExitCode") == "0:0", cluster.output("*")
     night.assert_undisturbed(exactly=False)
 
 
@@ -157,19 +171,19 @@ def test_multinode_jobs_share_a_node_and_requeue_at_their_time_limit(cluster, ni
         options = f"--job-name={cluster.name}", f"--output={night.events / name}", f"--ntasks-per-node={nodes}"
         return slurm("sbatch", "--parsable", *options, LAUNCH / "multinode.sbatch", night.job.manifest, *flags)
 
-    cluster.build_in(Fault("step", 3, "hold", rank=1))
+    cluster.inject(Fault("step", 3, "hold", rank=1))
     long = sbatch(2, "long")
     cluster.wait_until_struck()
     bad = sbatch(1, "bad", "--set", "defaults.max_epoch=3")
     wait_until(lambda: bad not in cluster.queue(), "the second job to end")
-    assert (fact(bad, "ExitCode"), len(errors((night.events / "bad").read_text()))) == ("2:0", 1)
+    assert (job_field(bad, "ExitCode"), len(errors((night.events / "bad").read_text()))) == ("2:0", 1)
     places = {re.search(r"meet at (\S+)", (night.events / name).read_text())[1] for name in ("long", "bad")}
     assert len(places) == 2
 
     slurm("scancel", "--batch", "--signal=USR1", long)
     cluster.drain()
     said = (night.events / "long").read_text()
-    assert (fact(long, "Restarts"), fact(long, "ExitCode")) == ("1", "0:0"), said
+    assert (job_field(long, "Restarts"), job_field(long, "ExitCode")) == ("1", "0:0"), said
     assert "stopped by SIGTERM. Finished work is saved" in said
     assert len(night.job.report()["parts"]) == 2
     night.assert_undisturbed(exactly=False)
