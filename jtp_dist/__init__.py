@@ -26,7 +26,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that a command starts without what it does not need."""
+    """Import the interface on first use, so that a command starts without the modules that it does not need."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("jtp_dist.api"), name)

@@ -9,13 +9,13 @@ RESUMABLE = "Finished work is saved, and the same command goes on from there."
 
 
 class JtpDistError(Exception):
-    """Something that the user can act on. The message names the cause and the cure."""
+    """An error that the user can act on. The message names the cause and what to do."""
 
     exit_status = 3
 
 
 class InputError(JtpDistError):
-    """Bad input or set-up. Nothing was changed."""
+    """The input or the set-up is wrong. Nothing was changed."""
 
     exit_status = 2
 
@@ -25,11 +25,11 @@ class Stopped(JtpDistError):
 
 
 class Damaged(JtpDistError):
-    """A file that we stored is not as we wrote it."""
+    """A file that jtp_dist stored has been corrupted or truncated since."""
 
 
 def explained(error: Exception) -> JtpDistError:
-    """Any error as a message. Only a fault of our own keeps its traceback."""
+    """Turn any error into a JtpDistError that says what to do. Only an unexpected error keeps its traceback."""
     if isinstance(error, JtpDistError):
         return error
     if isinstance(error, OSError):
@@ -37,7 +37,7 @@ def explained(error: Exception) -> JtpDistError:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return Stopped(f"the disk is full{where} ({error.strerror}). Free some space, as with prune. {RESUMABLE}")
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            return InputError(f"no access{where}: {error.strerror}. Check its owner, its mode and its mount.")
+            return InputError(f"no access{where}: {error.strerror}. Check the owner, the permissions and the mount.")
         return Stopped(f"the system reported an error{where}: {error.strerror or error}. {RESUMABLE}")
     if isinstance(error, MemoryError):
         return Stopped(f"out of memory. Lower train.memory, or run fewer ranks. {RESUMABLE}")

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Real pictures on a stand-in base: get Debian's openclipart-png, build the base, and run manifests/clipart.yaml.
+# Train on real pictures: install Debian's openclipart-png, build a stand-in base, and run manifests/clipart.yaml.
 #
 #   launch/clipart.sh [jtp-dist's flags]
 #

@@ -20,7 +20,7 @@ python=$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.venv/bin/python
 "$python" -c 'import jtp_dist' 2>/dev/null ||
     fail "$python cannot import jtp_dist. Install it in the checkout's .venv, or put its environment on the PATH."
 ranks=${JTP_DIST_RANKS:-$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')} ||
-    fail "$python cannot count the GPUs. Mend its torch, as the lines above say."
+    fail "$python cannot count the GPUs. Repair its torch installation, as the lines above say."
 restarts=${JTP_DIST_RESTARTS:-1}
 [[ $ranks =~ ^[1-9][0-9]*$ ]] || fail "JTP_DIST_RANKS is \"$ranks\". Give a whole number of 1 or more."
 [[ $restarts =~ ^[0-9]+$ ]] || fail "JTP_DIST_RESTARTS is \"$restarts\". Give a whole number."
@@ -31,15 +31,15 @@ if ((ranks > 1)); then
         --max-restarts="$restarts")
 fi
 
-# torchrun turns every failure into 1, so the job leaves its status here.
+# torchrun turns every failure into 1, so the job writes its true status to this file.
 JTP_DIST_STATUS_FILE=$(mktemp) || exit 3
 export JTP_DIST_STATUS_FILE
 trap 'rm -f "$JTP_DIST_STATUS_FILE"' EXIT
 
-# The job gets one signal only: at a second, torchrun would leave without waiting for the ranks to save.
+# The job gets one signal only: at a second, torchrun would exit without waiting for the ranks to save.
 job="" stopping="" interrupted=""
 trap 'interrupted=yes; [[ $stopping ]] || kill -TERM "$job" 2>/dev/null; stopping=yes' INT TERM HUP USR1
-set -m # A process group of its own, for the same reason: a terminal sends Ctrl-C to a whole group.
+set -m # Start the job in its own process group, since a terminal sends Ctrl-C to a whole group.
 "$python" "${torchrun[@]}" -m jtp_dist run "$@" </dev/null &
 job=$!
 set +m
@@ -55,4 +55,4 @@ done
 
 ((ended)) || exit 0
 status=$(<"$JTP_DIST_STATUS_FILE")
-exit "${status:-3}" # A job that was killed left none.
+exit "${status:-3}" # A job that was killed wrote no status.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make the checkout's .venv, and install jtp_dist there with pinned versions. It does nothing if that is done.
+# Make the checkout's .venv, and install jtp_dist there with pinned versions. A second call does nothing.
 #
 #   launch/setup.sh [dev]     dev adds the linters and the test tools
 #
@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-triton=3.9.0 # Only where torch brings none.
+triton=3.9.0 # Installed only where torch does not bring its own Triton.
 python=${PYTHON:-python3}
 extra=${1:-}
 stamp=.venv/installed${extra:+-$extra}

@@ -50,7 +50,7 @@ install_packages() {
     } >&2 || fail "could not install ${packages[*]}. Install them as root, and run this again."
 }
 
-# The first of two free ports, below the range that the kernel hands out.
+# Print the first of two free ports, below the range that the kernel hands out.
 free_ports() {
     local port
     while true; do
@@ -87,7 +87,7 @@ SlurmdLogFile=$folder/slurmd.log
 PlugStackConfig=$folder/plugstack.conf
 MailProg=/bin/true
 
-# No cgroups, which a container does not lend.
+# No cgroups, since a container cannot create them.
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -106,7 +106,7 @@ PartitionName=local Nodes=local Default=YES MaxTime=INFINITE State=UP
 CONFIG
 }
 
-# spawn NAME COMMAND...: in a session of its own, so that it outlives the caller's terminal and holds no pipe open.
+# spawn NAME COMMAND...: start a daemon in its own session, so that it outlives the terminal and holds no pipe open.
 spawn() {
     local name=$1
     shift
@@ -117,7 +117,7 @@ spawn() {
 give_up() {
     tail -n 15 "$folder"/*.out >&2
     stop
-    fail "$1 The daemons' last words are above."
+    fail "$1 The ends of the daemons' logs are above."
 }
 
 start() {

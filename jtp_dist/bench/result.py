@@ -1,4 +1,4 @@
-"""What a benchmark is given and what it reports. Nothing here imports torch until a result is made."""
+"""A benchmark's options and its result. torch is imported only when a result is built."""
 
 import platform
 import resource
@@ -22,8 +22,8 @@ class Rate(FrozenModel):
     high: float
 
     @classmethod
-    def of(cls, opened: float, seconds: Sequence[float]) -> "Rate":
-        rates = [opened / each for each in seconds]
+    def of(cls, amount: float, seconds: Sequence[float]) -> "Rate":
+        rates = [amount / each for each in seconds]
         return cls(median=statistics.median(rates), low=min(rates), high=max(rates))
 
 
@@ -31,43 +31,43 @@ class Result(FrozenModel):
     name: str
     base: str | None = None
     ratio: float | None = None
-    unit: str = ""  # Of both rates.
+    unit: str = ""  # The unit of both rates.
     rate: Rate | None = None
     baseline_rate: Rate | None = None
-    share_of_limit: float | None = None  # The least time that the device's measured rates allow, over the time taken.
+    share_of_limit: float | None = None  # The roofline time, from the device's measured rates, over the time taken.
     sizes: dict[str, int | float] = {}
     extra: dict[str, Any] = {}
     device: str
     type: str
     baseline_type: str | None = None
     threads: int
-    peak_memory: int  # Bytes: the most that the process has held so far, for the baseline too.
+    peak_memory: int  # The process's peak so far in bytes, which includes the baseline's memory.
     versions: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
-    device: str  # As --device gives it.
+    device: str  # The value of --device.
     bases: tuple[str, ...]
-    quick: bool  # Tiny sizes, whose timings mean nothing.
+    quick: bool  # Whether to use tiny sizes, whose timings mean nothing.
     folder: Path  # Scratch space, shared by the benchmarks of one run and removed after it.
     manifest: Path  # The real job that some benchmarks run.
 
-    def result(self, name: str, **figures: Any) -> Result:
-        """A result with the facts of this machine filled in. `figures` are other fields, or override those."""
+    def result(self, name: str, **fields: Any) -> Result:
+        """Build a Result that describes this machine. `fields` gives the other fields, and may override any."""
         import torch
 
         from jtp_dist.runtime.compute import choose_device, choose_dtype
 
         device = choose_device(self.device)
-        facts = {
+        machine = {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
             "type": type_name(choose_dtype(device)),
             "threads": torch.get_num_threads(),
             "peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory(),
             "versions": _versions(),
         }
-        return Result.model_validate({"name": name} | facts | figures)
+        return Result.model_validate({"name": name} | machine | fields)
 
 
 def type_name(dtype: object) -> str:
@@ -75,7 +75,7 @@ def type_name(dtype: object) -> str:
 
 
 def peak_host_memory() -> int:
-    """Bytes. On Linux, getrusage would count the parent's peak as a new process's own."""
+    """Return this process's peak resident bytes. On Linux, getrusage would include the parent's peak."""
     if kilobytes := _field(Path("/proc/self/status"), "VmHWM"):
         return int(kilobytes.split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,4 +1,4 @@
-"""The benchmarks by name, and their results as a table. Importing this does not import torch."""
+"""Run benchmarks by name, and format their results as a table. Importing this module does not import torch."""
 
 import pkgutil
 import tempfile
@@ -9,7 +9,7 @@ from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import terminal
 
-# Each function takes the Options and yields Results.
+# Each function takes BenchOptions and yields Results.
 BENCHMARKS = {
     "step": "jtp_dist.bench.steps:step",
     "pack": "jtp_dist.bench.steps:pack",
@@ -36,7 +36,7 @@ def run(
     quick: bool = False,
     manifest: Path = CLIPART,
 ) -> list[Result]:
-    """Without names the usual ones, and without bases both."""
+    """Run the named benchmarks on the named bases. The defaults are the USUAL benchmarks and both bases."""
     for kind, asked, known in (("benchmark", names, NAMES), ("base", bases, BASES)):
         if unknown := [name for name in asked if name not in known]:
             raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
@@ -57,7 +57,7 @@ def table(results: Sequence[Result]) -> str:
         rows.append((result.name, result.base or "", ratio, *rates, result.unit, share))
     notes = [
         f"{' '.join(filter(None, (result.name, result.base)))}: "
-        + ", ".join(f"{key.replace('_', ' ')} {_figure(value)}" for key, value in result.extra.items())
+        + ", ".join(f"{key.replace('_', ' ')} {_number(value)}" for key, value in result.extra.items())
         for result in results
         if result.extra
     ]
@@ -66,10 +66,10 @@ def table(results: Sequence[Result]) -> str:
 
 
 def _rate(rate: Rate | None) -> str:
-    return f"{_figure(rate.median)} ({_figure(rate.low)}-{_figure(rate.high)})" if rate else ""
+    return f"{_number(rate.median)} ({_number(rate.low)}-{_number(rate.high)})" if rate else ""
 
 
-def _figure(value: object) -> str:
+def _number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return " ".join(map(_figure, value)) if isinstance(value, list) else str(value)
+    return " ".join(map(_number, value)) if isinstance(value, list) else str(value)

@@ -1,4 +1,4 @@
-"""Timing in alternation, and the device's own rates, which set the limit."""
+"""Time workloads in alternation, and measure the device's peak rates for a roofline limit."""
 
 import statistics
 import time
@@ -22,20 +22,21 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return now() - began
 
 
-def alternate(works: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[list[float]]:
-    """Each work's seconds, round by round. Taking turns, they meet the same noise from the rest of the machine."""
-    by_round = [[seconds(work, device) for work in works] for _ in range(rounds)]
+def alternate(workloads: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[list[float]]:
+    """Return each workload's seconds in each round. They take turns, so that they meet the same background noise."""
+    by_round = [[seconds(work, device) for work in workloads] for _ in range(rounds)]
     return [list(times) for times in zip(*by_round, strict=True)]
 
 
 def ratio(ours: list[float], baseline: list[float]) -> float:
-    """The median, over rounds, of the baseline's time over ours."""
+    """Return the speed-up: the median, over the rounds, of the baseline's time divided by ours."""
     return statistics.median(theirs / own for own, theirs in zip(ours, baseline, strict=True))
 
 
 def require_same(what: str, found: Tensor, wanted: Tensor, dtype: torch.dtype) -> float:
-    """The difference's norm, relative to the baseline's. `dtype` is the coarsest type that either has been in."""
-    found, wanted = found.detach().float().cpu(), wanted.detach().float().cpu()
+    """Return the relative error against the baseline. Raise if rounding in `dtype` cannot explain the error."""
+    found = found.detach().float().cpu()
+    wanted = wanted.detach().float().cpu()
     difference = float((found - wanted).norm() / wanted.norm())
     if not difference <= (1e-4 if dtype == torch.float32 else 3e-2):
         raise JtpDistError(f"bench: {what} differs from the baseline's by {difference:.2g}. Please report this.")
@@ -43,14 +44,14 @@ def require_same(what: str, found: Tensor, wanted: Tensor, dtype: torch.dtype) -
 
 
 class Limit:
-    """The device's matrix rate and memory bandwidth. `sample` is called in turn with the work that they bound."""
+    """Measures the device's matrix rate and memory bandwidth. Call `sample` once in each round of the timed work."""
 
     _REPEATS = 3
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quick: bool) -> None:
-        side = 64 if quick else 8192 if device.type == "cuda" else 2048
+        size = 64 if quick else 8192 if device.type == "cuda" else 2048
         self._device = device
-        self._left, self._right, self._product = torch.randn(3, side, side, device=device, dtype=dtype)
+        self._left, self._right, self._product = torch.randn(3, size, size, device=device, dtype=dtype)
         # 512 MiB, far more than a cache holds. It is written to, so that its pages exist.
         self._memory = large_zeros(64 if quick else 2**17, 1024, device, torch.float32).fill_(1)
         self._matrix: list[float] = []
@@ -70,7 +71,10 @@ class Limit:
         return statistics.median(self._matrix)
 
     def share(self, operations: float, traffic: float, times: list[float]) -> float:
-        """The larger of arithmetic over the matrix rate and bytes over the bandwidth, as a share of the time taken."""
+        """Return the roofline time as a share of the time taken, as the median over the rounds.
+
+        The roofline time is the larger of `operations` over the matrix rate and `traffic` (bytes) over the bandwidth.
+        """
         rounds = zip(self._matrix, self._bandwidth, times, strict=True)
         return statistics.median(max(operations / rate, traffic / width) / taken for rate, width, taken in rounds)
 
@@ -79,11 +83,11 @@ class Limit:
 
 
 def fastest_type(device: torch.device, quick: bool) -> torch.dtype:
-    """For a baseline, nearly all of which is large matrix products."""
-    side = 64 if quick else 4096 if device.type == "cuda" else 768
+    """Return whichever of float32 and bf16 multiplies large matrices faster, which is most of a baseline's work."""
+    size = 64 if quick else 4096 if device.type == "cuda" else 768
 
     def cost(dtype: torch.dtype) -> float:
-        matrix = torch.randn(side, side, device=device, dtype=dtype)
+        matrix = torch.randn(size, size, device=device, dtype=dtype)
         return min(seconds(lambda: matrix @ matrix.T, device) for _ in range(5))
 
     return min((torch.float32, torch.bfloat16), key=cost)

@@ -1,4 +1,4 @@
-"""The flags that commands share."""
+"""The flags that several commands share, and the values that they stand for."""
 
 import argparse
 import logging
@@ -14,9 +14,9 @@ from jtp_dist.stages.plan import PlanOptions
 log = logging.getLogger(__name__)
 
 _OPTIONAL: dict[str, dict[str, Any]] = {
-    "tags": {"action": "append", "default": [], "metavar": "A,B", "help": "only these tags (repeatable)"},
+    "tags": {"action": "append", "default": [], "metavar": "A,B", "help": "work on these tags only (repeatable)"},
     "device": {"default": "auto", "help": "auto (the default), cpu, cuda or cuda:N"},
-    "force": {"action": "store_true", "help": "train despite the sanity limits"},
+    "force": {"action": "store_true", "help": "train despite the sanity limits, such as too few images"},
     "no-train": {"action": "store_true", "help": "stop after extracting, and publish nothing"},
     "rebuild-cache": {"action": "store_true", "help": "extract every image again"},
     "allow-shrink": {"action": "store_true", "help": "accept a source that has lost over half of its images"},
@@ -25,7 +25,10 @@ PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink")
 
 
 def add_manifest(parser: argparse.ArgumentParser, *used: str) -> None:
-    """The manifest and the shared flags. Those not `used` are accepted too, so that one set suits all stages."""
+    """Add the manifest and the shared flags.
+
+    Flags that are not in `used` are hidden but accepted, so that a script can pass the same flags to every stage.
+    """
     parser.add_argument("manifest", metavar="MANIFEST", help="the YAML file that describes the job")
     for name, settings in _OPTIONAL.items():
         flag = parser.add_argument(f"--{name}", **settings)
@@ -49,10 +52,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_plan(parser: argparse.ArgumentParser, part: bool) -> None:
     parser.add_argument("--plan", required=True, metavar="ID", help="the ID that `plan` printed")
     if part:
-        parser.add_argument("--part", type=at_least(0), metavar="K", help="from 0 (default: SLURM_ARRAY_TASK_ID)")
+        parser.add_argument(
+            "--part", type=at_least(0), metavar="K", help="the part's number, from 0 (default: SLURM_ARRAY_TASK_ID)"
+        )
+
+
+def add_wait(parser: argparse.ArgumentParser) -> None:
+    text = "wait this long for another run to release the workspace (default: exit at once, with status 3)"
+    parser.add_argument("--wait", type=at_least(0), default=0, metavar="SECONDS", help=text)
 
 
 def at_least(least: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers of `least` or more."""
+
     def number(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f'"{text}" is not a whole number of {least} or more')
@@ -62,6 +74,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def manifest(args: argparse.Namespace) -> Manifest:
+    """Load the manifest with its overrides, and warn of any flag that this command ignores."""
     for name in args.unused:
         if getattr(args, name.replace("-", "_")):
             log.warning("--%s has no effect on this command", name)
@@ -76,5 +89,5 @@ def options(args: argparse.Namespace) -> PlanOptions:
 
 def part(args: argparse.Namespace) -> int:
     if args.part is None and not os.environ.get("SLURM_ARRAY_TASK_ID", "").isdecimal():
-        raise InputError("--part is missing, and this is no task of a SLURM array. Give --part K.")
+        raise InputError("--part is missing, and this process is not a task of a SLURM array. Give --part K.")
     return int(os.environ["SLURM_ARRAY_TASK_ID"] if args.part is None else args.part)

@@ -20,25 +20,25 @@ from jtp_dist.version import VERSION
 COMMANDS = {
     "run": "Run all stages: plan, extract, train, gather. This is the default command",
     "init": "Print a manifest for the labelled images in a folder, or else the demo",
-    "plan": "Freeze the work and print it",
+    "plan": "Check the manifest and show what a run would do",
     "extract": "Extract the features of one part of a plan",
     "train": "Train the tags of one part of a plan",
-    "gather": "Publish a plan's release",
+    "gather": "Collect a plan's trained heads, and publish them as a release",
     "submit": "Plan, and queue the other stages on SLURM",
     "status": "Show the current release, and what is done, running, failed or waiting",
     "rollback": "Publish an earlier release's heads again",
-    "prune": "List or delete the cache, runs and releases that nothing needs",
+    "prune": "List or delete the cache, runs and releases that are no longer needed",
     "predict": "Print the current release's probabilities for images, as CSV",
     "verify": "Score the published files as a client would, and compare with scores.csv",
-    "evaluate": "Show the current heads' figures at other resolutions",
+    "evaluate": "Show the current heads' validation metrics at other resolutions",
     "scan": "Score every source image, and list likely missing tags and suspect labels",
     "bench": "Run the benchmarks, each beside its baseline",
-    "make-base": "Build a stand-in base from a public ViT",
+    "make-base": "Build a base from a public ViT, to stand in for a published base",
     "single": "Train one tag from folders, with the single-tag trainer's flags",
 }
 _ON_EVERY_RANK = ("run", "scan")  # Under torchrun, rank 0 runs any other command alone.
-_NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these at once.
-STATUS_FILE = "JTP_DIST_STATUS_FILE"  # torchrun turns every failure into 1, so launch/nightly.sh reads ours here.
+_NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these commands at once.
+STATUS_FILE = "JTP_DIST_STATUS_FILE"  # torchrun turns every failure into 1, so the true status goes here.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,7 +47,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words, world = list(sys.argv[1:] if argv is None else argv), World.from_environment()
+    words = list(sys.argv[1:] if argv is None else argv)
+    world = World.from_environment()
     for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # Tags and file names print in any locale.
             stream.reconfigure(encoding="utf-8", errors=errors)
@@ -79,32 +80,33 @@ def parser_of(name: str) -> argparse.ArgumentParser:
 
 
 def _run(name: str, words: list[str], world: World) -> int:
-    passed_on: list[str] = []
+    sbatch_args: list[str] = []
     if name == "submit" and "--" in words:
-        words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
+        sbatch_args = words[words.index("--") + 1 :]
+        words = words[: words.index("--")]
     try:
         if (
             name == "run"
             and words
             and words[0].isalpha()
             and not os.path.exists(words[0])
-            and (cure := suggestion(words[0], COMMANDS))
+            and (hint := suggestion(words[0], COMMANDS))
         ):
-            raise InputError(f'"{words[0]}" is neither a manifest nor a command{cure}')
-        args = parser_of(name).parse_intermixed_args(words, argparse.Namespace(passed_on=passed_on))
+            raise InputError(f'"{words[0]}" is neither a manifest nor a command{hint}')
+        args = parser_of(name).parse_intermixed_args(words, argparse.Namespace(sbatch_args=sbatch_args))
         status: int = args.main(args, world)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # As into `head`.
+    except BrokenPipeError:  # The reader of stdout, such as `head`, has exited.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Stopped.exit_status
     except (Exception, KeyboardInterrupt) as error:
-        known = explained(error) if isinstance(error, Exception) else Stopped("stopped by SIGINT")
+        failure = explained(error) if isinstance(error, Exception) else Stopped("stopped by SIGINT")
     if world.rank == 0:
-        logs.say(f"error: {known}")
+        logs.say(f"error: {failure}")
         if "--json" in words:
-            output.document({"error": str(known), "status": known.exit_status})
-    return known.exit_status
+            output.document({"error": str(failure), "status": failure.exit_status})
+    return failure.exit_status
 
 
 def _overview() -> str:

@@ -1,4 +1,4 @@
-"""A plan and a release, in words and as JSON."""
+"""Print a plan, a part's result or a release, as text or as JSON."""
 
 from collections import Counter
 from typing import Any
@@ -15,7 +15,8 @@ _MOST_LISTED = 20
 
 
 def plan_document(opened: OpenedPlan) -> dict[str, Any]:
-    plan, shown = opened.plan, {"action", "why", "part", "train", "validation", "test", "warnings"}
+    plan = opened.plan
+    shown = {"action", "why", "part", "train", "validation", "test", "warnings"}
     return {
         "plan": opened.folder.id,
         "parts": plan.parts,
@@ -37,7 +38,8 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
     if as_json:
         output.document(document)
         return
-    tags, images = opened.plan.tags, document["images"]
+    tags = opened.plan.tags
+    images = document["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part, t.why or "") for n, t in tags.items()]
     print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
@@ -50,7 +52,7 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
 
 
 def show_part(opened: OpenedPlan, stage: Stage, part: int, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Print what one part of a stage did, and return the exit status."""
     record = opened.folder.record(stage, part)
     if as_json:
         facts = {"plan": opened.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
@@ -70,7 +72,7 @@ def show_extraction(opened: OpenedPlan, as_json: bool) -> None:
 
 
 def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Print a release's report, and return the exit status."""
     if as_json:
         output.document(report.model_dump())
         return int(bool(report.failed))
@@ -102,8 +104,11 @@ def statuses(report: Report) -> str:
 
 def _show_images(images: Images) -> None:
     section("Rejected images", [f"{image.path}: {image.reason}" for image in images.rejected])
-    section("Lacking images", [f"{image.path}: {image.reason}" for image in images.lacking])
-    section("Blank after flattening", images.blank)
+    section(
+        "Images that changed or disappeared after the plan",
+        [f"{image.path}: {image.reason}" for image in images.lacking],
+    )
+    section("Images that are blank once transparency is removed", images.blank)
     print(
         f"\nImages: {images.total} in all, {images.cached} cached, {images.extracted} extracted, "
         f"{len(images.rejected)} rejected.{_skipped(images.skipped)}"
@@ -119,6 +124,7 @@ def _skipped(skipped: dict[str, int]) -> str:
 
 
 def section(title: str, lines: list[str]) -> None:
+    """Print a titled list, shortened if it is long. An empty list prints nothing."""
     if lines:
         more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] * (len(lines) > _MOST_LISTED)
         print(f"\n{title}:", *(f"  {terminal.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")

@@ -1,4 +1,4 @@
-"""The current heads' validation figures at other resolutions. The cache is neither read nor written."""
+"""Measure the current heads' validation metrics at other resolutions. The cache is neither read nor written."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,30 +18,33 @@ from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.plans import Counts
 from jtp_dist.workspace.report import BadImage, Metrics
 
-SEQLENS = range(64, 2049)  # What the clients allow.
+SEQLENS = range(64, 2049)  # The numbers of patches that the clients allow.
 
 
-class AtSeqlen(Metrics):
-    """The figures are at the published threshold. They are None if the images of a class are all gone."""
+class SeqlenMetrics(Metrics):
+    """A tag's metrics at one resolution and the published threshold. They are None if a class has no images left."""
 
     validation: Counts
-    best_threshold: float | None = None  # What calibrating at this resolution would choose,
-    best_cti: float | None = None  # and reach.
+    best_threshold: float | None = None  # The threshold that calibration at this resolution would choose.
+    best_cti: float | None = None  # The CTI at `best_threshold`.
 
 
 class Evaluation(FrozenModel):
     release: int
-    max_seqlen: int  # The release's own.
+    max_seqlen: int  # The resolution at which the release was trained.
     seqlens: list[int]
-    tags: dict[str, dict[int, AtSeqlen]]
+    tags: dict[str, dict[int, SeqlenMetrics]]
     gone: list[BadImage]
 
 
 def evaluate(manifest: Manifest, seqlens: Sequence[int], tags: Sequence[str] = (), device: str = "auto") -> Evaluation:
     if outside := [seqlen for seqlen in seqlens if seqlen not in SEQLENS]:
         raise InputError(f"--seqlen {outside[0]}: the clients allow {SEQLENS[0]} to {SEQLENS[-1]} patches.")
-    published, seqlens = ServedHeads.open(manifest, tags), sorted(set(seqlens))
-    heads, splits, thresholds = [], [], []
+    published = ServedHeads.open(manifest, tags)
+    seqlens = sorted(set(seqlens))
+    heads = []
+    splits = []
+    thresholds = []
     for checkpoint in map(published.checkpoint, published.tags):
         heads.append(checkpoint.head)
         splits.append(checkpoint.split("validation"))
@@ -66,18 +69,20 @@ def _score(
     seqlens: Sequence[int],
     device: str,
 ) -> tuple[dict[tuple[int, int], dict[str, float]], list[BadImage]]:
-    """Logits by head number, seqlen and image, and the images that are gone."""
+    """Return the logits, by (head number, seqlen) and then by image hash, and the images that cannot be read."""
     from jtp_dist.features.extraction import ImageFile
     from jtp_dist.inference.scorer import Scorer
 
-    users, paths = defaultdict[ImageFile, list[int]](list), published.release.paths
+    heads_by_image = defaultdict[ImageFile, list[int]](list)
+    paths = published.release.paths
     for number, split in enumerate(splits):
         for image in split.images:
-            users[ImageFile(Path(paths.get(image, "")), image)].append(number)
-    scorer, logits = Scorer(published, heads, device), defaultdict[tuple[int, int], dict[str, float]](dict)
+            heads_by_image[ImageFile(Path(paths.get(image, "")), image)].append(number)
+    scorer = Scorer(published, heads, device)
+    logits = defaultdict[tuple[int, int], dict[str, float]](dict)
     progress.reset()
     for seqlen in seqlens:
-        scored, gone = scorer.score(users, partial(scorer.features, max_seqlen=seqlen))
+        scored, gone = scorer.score(heads_by_image, partial(scorer.features, max_seqlen=seqlen))
         if not scored:
             raise published.all_gone(gone)
         for (number, file), logit in scored.items():
@@ -87,16 +92,14 @@ def _score(
 
 def _measure(
     published: ServedHeads, tag: str, split: LabelledImages, logits: dict[str, float], threshold: float
-) -> AtSeqlen:
+) -> SeqlenMetrics:
     images = [image for image in split.images if image in logits]
     labels = split.labels[[image in logits for image in split.images]]
-    scored, state = (
-        LabelledImages(images, labels, np.array([logits[image] for image in images])),
-        published.release.state,
-    )
+    scored = LabelledImages(images, labels, np.array([logits[image] for image in images]))
+    state = published.release.state
     counts = figures.counts(scored)
     if not counts.positive or not counts.negative:
-        return AtSeqlen(validation=counts)
+        return SeqlenMetrics(validation=counts)
     best, cti = metrics.best_threshold(scored.logits, labels, state.listed[tag].validation_thresholds)
     measured = figures.measure(scored, threshold, state.tags[tag].prevalence)
-    return AtSeqlen(validation=counts, best_threshold=round(best, 6), best_cti=round(cti, 6), **dict(measured))
+    return SeqlenMetrics(validation=counts, best_threshold=round(best, 6), best_cti=round(cti, 6), **dict(measured))

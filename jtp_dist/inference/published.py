@@ -1,4 +1,4 @@
-"""The current release together with its base: what every command that uses the heads begins with."""
+"""Open the current release together with its base, as every command that applies the heads does first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ class ServedHeads:
     manifest: Manifest
     release: StoredRelease
     base: Base
-    tags: list[str]  # Those asked for, in the release's order. Each has a head.
+    tags: list[str]  # The requested tags, in the release's order. Each has a head.
 
     @classmethod
     def open(cls, manifest: Manifest, asked: Sequence[str] = (), release: StoredRelease | None = None) -> "ServedHeads":
-        """Give `release` where several processes must agree on it while another may be published."""
+        """Open the heads of the tags `asked`, or all. Pass `release` to keep several ranks on the same release."""
         workspace = Workspace.of(manifest)
         release = release or StoredRelease.require(workspace)
-        tags = _choose(manifest, release, asked)
+        tags = _choose_tags(manifest, release, asked)
         base = open_base(manifest.model, workspace.root)
         if identify(base, workspace.hashes).key != release.state.base.key:
             raise InputError(
@@ -38,7 +38,7 @@ class ServedHeads:
 
     @property
     def max_seqlen(self) -> int:
-        """The release's, whatever the manifest says today."""
+        """The resolution at which the release was trained, which the manifest may have changed since."""
         return self.release.state.max_seqlen
 
     def checkpoint(self, tag: str) -> Checkpoint:
@@ -53,13 +53,14 @@ class ServedHeads:
         return figures.threshold_of(checkpoint, self.release.state.listed[checkpoint.record.tag].validation_thresholds)
 
     def all_gone(self, gone: Sequence[BadImage]) -> InputError:
+        """Build the error for a release none of whose validation images can be read."""
         return InputError(
             f"none of the {len(gone)} validation images of release {self.release.number} can be read, as "
             f"{gone[0].path}: {gone[0].reason}. Mount their disk, or run the manifest if they have moved."
         )
 
 
-def _choose(manifest: Manifest, release: StoredRelease, asked: Sequence[str]) -> list[str]:
+def _choose_tags(manifest: Manifest, release: StoredRelease, asked: Sequence[str]) -> list[str]:
     served = release.state.heads
     known = list(dict.fromkeys([*release.state.listed, *(tag.name for tag in manifest.tags)]))
     names = choose_names(asked, known)

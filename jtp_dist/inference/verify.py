@@ -1,4 +1,4 @@
-"""Check a release as a client meets it: from its extension files and the image files to logits and decisions."""
+"""Check a release as a client would use it: load the extension files, score the images, and compare with scores.csv."""
 
 import csv
 from collections import defaultdict
@@ -22,18 +22,18 @@ from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.releases import extension_name
 from jtp_dist.workspace.report import BadImage
 
-TOLERANCE = 0.05  # Of 1 + |logit|.
-_ROUNDING = 1e-6  # Of a logit in scores.csv.
+TOLERANCE = 0.05  # A logit may differ by this share of 1 + |logit|.
+_ROUNDING = 1e-6  # scores.csv rounds logits by up to this much.
 
 
 class Difference(FrozenModel):
-    """One file on one image."""
+    """The recorded and the computed logit of one extension file on one image."""
 
     file: str
     tag: str
     path: str
     recorded: float
-    computed: float | None  # None if it is not finite.
+    computed: float | None  # None if the logit is not finite.
 
 
 class FileCheck(FrozenModel):
@@ -49,10 +49,10 @@ class Verification(FrozenModel):
     images: int
     largest_difference: float | None
     files: dict[str, FileCheck]  # By path within the release.
-    beyond: list[Difference]  # The tolerance.
+    beyond: list[Difference]  # Logits that differ by more than the tolerance.
     flipped: list[Difference]  # Decisions that differ, though the logits agree.
     gone: list[BadImage]
-    other_type: list[str]  # Images that agree only with the trunk in the type that this device does not prefer.
+    other_type: list[str]  # Images that agree only when the trunk runs in another device's dtype.
 
 
 class _Score(NamedTuple):
@@ -62,16 +62,16 @@ class _Score(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _File:
+class _ExtensionFile:
     name: str
     tag: str
-    head: np.ndarray | None  # None if no client would load it.
+    head: np.ndarray | None  # None if a client could not load the file.
     faults: list[str]
 
 
 def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -> Verification:
     published = ServedHeads.open(manifest, tags)
-    scores, thresholds = _read_sheets(published)
+    scores, thresholds = _read_csv_files(published)
     served = [
         _load(published, tag, version, scores[tag])
         for version in sorted(extension.versions(published.base.architecture), reverse=True)
@@ -81,12 +81,14 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
     computed, gone, other_type = _compute(published, loaded, scores, device)
     if not computed and not any(file.faults for file in served):
         raise published.all_gone(gone)
-    checks, beyond, flipped = {}, [], []
+    checks = {}
+    beyond = []
+    flipped = []
     for file in served:
         checks[file.name], off, flips = _compare(file, scores[file.tag], computed[file.name], thresholds[file.tag])
         beyond += off
         flipped += flips
-    checks |= dict(_strays(published))
+    checks |= dict(_stray_files(published))
     differences = [check.largest_difference for check in checks.values() if check.largest_difference is not None]
     return Verification(
         release=published.release.number,
@@ -101,35 +103,38 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
     )
 
 
-def _read_sheets(published: ServedHeads) -> tuple[dict[str, list[_Score]], dict[str, float]]:
-    """Each tag's rows of scores.csv, and its threshold in calibration.csv."""
-    scores, thresholds = defaultdict[str, list[_Score]](list), {}
-    sheet = published.release.path / "scores.csv"
+def _read_csv_files(published: ServedHeads) -> tuple[dict[str, list[_Score]], dict[str, float]]:
+    """Return each tag's rows of scores.csv, and each tag's threshold from calibration.csv."""
+    scores = defaultdict[str, list[_Score]](list)
+    thresholds = {}
+    csv_path = published.release.path / "scores.csv"
     try:
-        for tag, path, label, logit in spreadsheet.loads(files.read_bytes(sheet), for_people=True)[1:]:
+        for tag, path, label, logit in spreadsheet.loads(files.read_bytes(csv_path), for_people=True)[1:]:
             scores[tag].append(_Score(path, int(label), float(logit)))
         logits = [score.logit for rows in scores.values() for score in rows]
         if not scores.keys() >= set(published.tags) or not np.isfinite(logits).all():
             raise ValueError
-        sheet = published.release.path / "calibration.csv"
-        for tag, threshold, _ in spreadsheet.loads(files.read_bytes(sheet), for_people=False)[1:]:
+        csv_path = published.release.path / "calibration.csv"
+        for tag, threshold, _ in spreadsheet.loads(files.read_bytes(csv_path), for_people=False)[1:]:
             thresholds[tag] = float(threshold)
         if not thresholds.keys() >= set(published.tags):
             raise ValueError
     except (FileNotFoundError, ValueError, csv.Error):
-        raise InputError(f"{sheet} is lost or damaged. Run the manifest to publish a whole release.") from None
+        raise InputError(f"{csv_path} is lost or damaged. Run the manifest to publish an intact release.") from None
     return scores, thresholds
 
 
-def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Score]) -> _File:
+def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Score]) -> _ExtensionFile:
+    """Load an extension file by the clients' rules, and list where its metadata disagrees with the release."""
     name = extension_name(tag, version)
     try:
         loaded = Extension.load(published.release.path / name, version, published.base)
     except (FileNotFoundError, IsADirectoryError):
-        return _File(name, tag, None, ["it is missing"])
+        return _ExtensionFile(name, tag, None, ["it is missing"])
     except ValueError as error:
-        return _File(name, tag, None, [f"a client would not load it: {error}"])
-    faults, export = [], published.release.state.listed[tag]
+        return _ExtensionFile(name, tag, None, [f"a client would not load it: {error}"])
+    faults = []
+    export = published.release.state.listed[tag]
     for key, found, wanted in (
         ("label", loaded.tag, tag),
         ("category", loaded.category, export.category),
@@ -137,30 +142,31 @@ def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Scor
     ):
         if found != wanted:
             faults.append(f"it gives {found!r} as its {key}, and the release {wanted!r}")
-    labels, logits = np.array([score.label for score in scores]), np.array([score.logit for score in scores])
+    labels = np.array([score.label for score in scores])
+    logits = np.array([score.logit for score in scores])
     tables = [metrics.confusion(logits + by, labels, metrics.thresholds(THRESHOLDS)) for by in (-_ROUNDING, _ROUNDING)]
     if not ((np.minimum(*tables) <= loaded.validation) & (loaded.validation <= np.maximum(*tables))).all():
         faults.append("its validation table, from which a client takes its threshold, disagrees with scores.csv")
-    return _File(name, tag, loaded.head, faults)
+    return _ExtensionFile(name, tag, loaded.head, faults)
 
 
-def _strays(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
-    """Files that a client would load beside ours."""
+def _stray_files(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
+    """Yield the files that do not belong to the release, but that a client would load from its folders."""
     release = published.release
     for version in extension.versions(published.base.architecture):
         ours = {release.path / extension_name(tag, version) for tag in release.state.heads}
         for path in sorted(set(min(ours).parent.glob("[!.]*.safetensors")) - ours):
-            fault = "it is no file of this release, and a client would load it too"
+            fault = "it does not belong to this release, and a client would load it too"
             yield str(path.relative_to(release.path)), FileCheck(tag="", faults=[fault])
 
 
 def _compute(
-    published: ServedHeads, served: Sequence[_File], scores: dict[str, list[_Score]], device: str
+    published: ServedHeads, served: Sequence[_ExtensionFile], scores: dict[str, list[_Score]], device: str
 ) -> tuple[dict[str, dict[str, float]], list[BadImage], list[str]]:
-    """Logits by file and image path, the images that are gone, and those that needed the trunk's other type.
+    """Return the logits by file and image path, the unreadable images, and the images that needed the other dtype.
 
-    Between bf16 and float32, the trunk's rounding alone can move a sound head's logit past the tolerance, and a
-    shared cache may hold features of both. So an image that disagrees in one type is tried in the other.
+    Between bf16 and float32, the trunk's rounding alone can move a correct head's logit past the tolerance, and a
+    shared cache may hold features of both dtypes. So an image that disagrees in one dtype is tried in the other.
     """
     import torch
 
@@ -181,16 +187,16 @@ def _compute(
     def score(
         pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype
     ) -> tuple[dict[tuple[int, ImageFile], float], list[BadImage]]:
-        users = defaultdict[ImageFile, list[int]](list)
+        heads_by_image = defaultdict[ImageFile, list[int]](list)
         for number, image in pairs:
-            users[image].append(number)
-        return scorer.score(users, partial(scorer.plain_features, dtype=dtype)) if users else ({}, [])
+            heads_by_image[image].append(number)
+        return scorer.score(heads_by_image, partial(scorer.plain_features, dtype=dtype)) if heads_by_image else ({}, [])
 
     progress.reset()
-    own, other = scorer.trunk_types
-    logits, gone = score(rows, own)
-    again, _ = score((pair for pair, logit in logits.items() if not _agree(logit, rows[pair].logit)), other)
-    agreed = {pair: logit for pair, logit in again.items() if _agree(logit, rows[pair].logit)}
+    native_dtype, other_dtype = scorer.trunk_types
+    logits, gone = score(rows, native_dtype)
+    retried, _ = score((pair for pair, logit in logits.items() if not _agree(logit, rows[pair].logit)), other_dtype)
+    agreed = {pair: logit for pair, logit in retried.items() if _agree(logit, rows[pair].logit)}
     for (number, image), logit in (logits | agreed).items():
         computed[served[number].name][rows[number, image].path] = logit
     return computed, gone, sorted({rows[pair].path for pair in agreed})
@@ -201,13 +207,15 @@ def _agree(computed: float, recorded: float) -> bool:
 
 
 def _compare(
-    file: _File, scores: Sequence[_Score], computed: dict[str, float], threshold: float
+    file: _ExtensionFile, scores: Sequence[_Score], computed: dict[str, float], threshold: float
 ) -> tuple[FileCheck, list[Difference], list[Difference]]:
-    """The file's verdict, its logits beyond the tolerance, and its flipped decisions within it."""
-    compared, faults = [score for score in scores if score.path in computed], list(file.faults)
+    """Return the file's verdict, its logits beyond the tolerance, and its decisions that flip within the tolerance."""
+    compared = [score for score in scores if score.path in computed]
+    faults = list(file.faults)
     recorded = np.array([score.logit for score in compared])
     logits = np.array([computed[score.path] for score in compared])
-    finite, distance = np.isfinite(logits), abs(logits - recorded)
+    finite = np.isfinite(logits)
+    distance = abs(logits - recorded)
     within = np.array(list(map(_agree, logits, recorded)), bool)
     before, now = (metrics.probabilities(np.nan_to_num(values)) >= threshold for values in (recorded, logits))
 

@@ -1,4 +1,4 @@
-"""Attention over a batch of cached features, for queries that are folded into feature space."""
+"""The pool's attention over cached features. Queries arrive multiplied by the key matrix, so no keys are computed."""
 
 from functools import cached_property
 from typing import Any
@@ -10,39 +10,46 @@ from jtp_dist.kernels.ragged import Ragged
 
 
 class Batch:
-    """Some images of a buffer of features, with their cached key scales [patches, heads]."""
+    """A batch of images in a buffer of features. `key_scale` [patches, heads] is the cached 1 / RMS of each key."""
 
     def __init__(self, ragged: Ragged, key_scale: Tensor) -> None:
-        self.ragged, self.key_scale, self.count = ragged, key_scale, len(ragged.starts)
+        self.ragged = ragged
+        self.key_scale = key_scale
+        self.count = len(ragged.starts)
 
     @cached_property
     def scale(self) -> Tensor:
-        """It and `bias` broadcast over [images, longest, candidates, heads]."""
+        """The batch's key scales: [images, longest, 1, heads]."""
         return self.key_scale.index_select(0, self.ragged.rows.flatten()).view(self.count, self.ragged.longest, 1, -1)
 
     @cached_property
     def bias(self) -> Tensor:
-        outside = self.ragged.rows >= (self.ragged.starts + self.ragged.lengths)[:, None]
-        return torch.where(outside, -torch.inf, 0.0)[:, :, None, None]
+        """The attention mask, which is 0 on an image's patches and -inf on padding: [images, longest, 1, 1]."""
+        padding = self.ragged.rows >= (self.ragged.starts + self.ragged.lengths)[:, None]
+        return torch.where(padding, -torch.inf, 0.0)[:, :, None, None]
 
     def attend(self, u: Tensor) -> Tensor:
-        """Σ softmax(key_scale · (x · u)) x, from [groups, candidates, heads, width] to [images, the same].
+        """Compute Σ softmax(key_scale · (x · u)) x over each image's patches, in u's dtype.
 
-        Each run of images / groups images shares its queries. The type of u is the compute type.
+        u is [groups, candidates, heads, width], and each consecutive images / groups images share one group's queries.
+        The result is [images, candidates, heads, width].
         """
         return _Attend.apply(u, self)
 
     def weights(self, u: Tensor) -> Tensor:
-        """The softmax alone: float32 [images, longest, candidates, heads]."""
+        """Return the attention weights of the queries u: float32 [images, longest, candidates, heads]."""
         return torch.addcmul(self.bias, self.scores(u), self.scale).softmax(1)
 
     def mean(self, scaled: bool = False) -> Tensor:
-        """Each image's mean patch, float32 [images, 1, width]. If `scaled`, one for each head, under its key scale."""
+        """Return each image's mean patch: float32 [images, 1, width].
+
+        With `scaled`, patches are first multiplied by each attention head's key scale, giving [images, heads, width].
+        """
         weights = self.bias.softmax(1) * (self.scale if scaled else 1)
         return self.pool(weights.to(self.ragged.x.dtype))[:, 0].float()
 
     def images(self) -> list[Tensor]:
-        """Each image's features. It waits for the device."""
+        """Return each image's features, [patches, width]. This synchronizes with the device."""
         spans = zip(self.ragged.starts.tolist(), self.ragged.lengths.tolist(), strict=True)
         return [self.ragged.x[start : start + length] for start, length in spans]
 
@@ -54,7 +61,7 @@ class Batch:
 
 
 def softmax_backward(gradient: Tensor, p: Tensor, dim: int) -> Tensor:
-    """p · (gradient - Σ p · gradient), in one pass."""
+    """Compute p · (gradient - Σ p · gradient) in one pass, where p is the softmax's output."""
     return torch.ops.aten._softmax_backward_data.default(gradient, p, dim, p.dtype)
 
 
@@ -62,12 +69,15 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, batch: Batch) -> Tensor:
         p = batch.weights(u)
-        ctx.batch, ctx.p, ctx.groups = batch, p, len(u)
+        ctx.batch = batch
+        ctx.p = p
+        ctx.groups = len(u)
         return batch.pool(p.to(u.dtype)).to(u.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        batch, p = ctx.batch, ctx.p
-        through = softmax_backward(batch.scores(gradient).float(), p, 1).mul_(batch.scale)
-        by_image = batch.pool(through.to(gradient.dtype))
+        batch = ctx.batch
+        p = ctx.p
+        score_gradient = softmax_backward(batch.scores(gradient).float(), p, 1).mul_(batch.scale)
+        by_image = batch.pool(score_gradient.to(gradient.dtype))
         return by_image.unflatten(0, (ctx.groups, -1)).sum(1).to(gradient.dtype), None

@@ -1,7 +1,7 @@
-"""The interface of the two ragged operations, and their PyTorch backend.
+"""The two matrix products that attention needs over images of unequal length, and their PyTorch backend.
 
-Features lie end to end in one buffer, x [patches, width]. A batch is each image's start and length in it.
-Each operation is the other's gradient, and x needs none.
+All images' features are concatenated in one buffer, x [patches, width]. A batch is each image's start and length in
+that buffer. Each product computes the other's gradient, and x itself needs no gradient.
 """
 
 from abc import ABC, abstractmethod
@@ -10,36 +10,42 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-# `longest` is a multiple of this, and the buffer has that many finite rows past the start of its last image.
+# `longest` is a multiple of this. The buffer has `longest` finite rows from the start of its last image.
 ROW_MULTIPLE = 32
 
 
 class Ragged(ABC):
+    """A batch of images within the buffer x. `longest` is the length that the results are padded to."""
+
     def __init__(self, x: Tensor, starts: Tensor, lengths: Tensor, longest: int) -> None:
-        self.x, self.starts, self.lengths, self.longest = x, starts, lengths, longest
+        self.x = x
+        self.starts = starts
+        self.lengths = lengths
+        self.longest = longest
 
     @cached_property
     def rows(self) -> Tensor:
-        """Each image's rows of x, and those that follow it: [images, longest]."""
+        """The row numbers of each image in x, padded with the rows that follow: [images, longest]."""
         return self.starts[:, None] + torch.arange(self.longest, device=self.x.device)
 
     @abstractmethod
     def scores(self, w: Tensor) -> Tensor:
-        """Each image's patches times a matrix: [images, longest, m], and some finite number past an image's length.
+        """Multiply each image's patches by w, giving [images, longest, m]. The padding holds arbitrary finite numbers.
 
-        w is [groups, m, width], and each run of images / groups images shares one matrix. Its type is the compute type.
+        w is [groups, m, width], and each consecutive images / groups images share one matrix. The product is computed
+        in w's dtype.
         """
 
     @abstractmethod
     def pool(self, p: Tensor) -> Tensor:
-        """Weighted sums of each image's patches: [images, m, width].
+        """Sum each image's patches with the weights p, giving [images, m, width].
 
-        p is [images, longest, m], and zero past an image's length. Its type is the compute type.
+        p is [images, longest, m], and must be zero in the padding. The product is computed in p's dtype.
         """
 
 
 class TorchRagged(Ragged):
-    """One gather of the batch, then batched products. by_image.py does without the gather where that pays."""
+    """Gathers the batch once, and uses batched products. pool_attention_cpu.py avoids the gather for large images."""
 
     @cached_property
     def _gathered(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The single-tag trainer's way of working, as a manifest of one tag."""
+"""Train one tag as the single-tag trainer does, by building a manifest from that trainer's flags."""
 
 import os
 import signal
@@ -31,8 +31,8 @@ from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import Report
 
 FROM_THE_CHECKPOINT = ("seed", "init_from_tag", *head_files.OPTIMIZER_KEYS)
-_ENDLESS = 10**9  # Epochs.
-_AS_IT_WAS = {"validation_fraction": 0, "patience": 0, "candidates": (), "gate": False}
+_ENDLESS_EPOCHS = 10**9
+_SINGLE_TAG_DEFAULTS = {"validation_fraction": 0, "patience": 0, "candidates": (), "gate": False}
 
 
 def manifest_of(
@@ -44,21 +44,26 @@ def manifest_of(
     settings: dict[str, Any],
     resume: str | None,
 ) -> Manifest:
-    """The tag comes first. Tags that earlier calls published follow it, so that their heads stay."""
+    """Build a manifest with this tag first. Tags that earlier calls published follow, so that their heads stay."""
     folder = absolute(folder, Path.cwd())
     root = absolute(workspace, Path.cwd()) if workspace else folder.with_name(f"{folder.name}.workspace")
     model = model if model.startswith(("hf://", "builtin:")) else str(absolute(model, Path.cwd()))
-    settings = _AS_IT_WAS | settings | {"name": name, "max_epochs": settings.get("max_epochs") or _ENDLESS}
+    settings = (
+        _SINGLE_TAG_DEFAULTS | settings | {"name": name, "max_epochs": settings.get("max_epochs") or _ENDLESS_EPOCHS}
+    )
     if resume:
         path = folder / folder_name(name) / "checkpoints" / resume
         path = absolute(resume, Path.cwd()) if Path(resume).exists() and not path.exists() else path
         loaded = head_files.load_head(path, open_base(model, root))
         settings |= loaded.settings | {"init_from_file": path, "resume": True}
     try:
-        tag, cache_settings = Tag.model_validate(settings), CacheSettings.model_validate(cache)
+        tag = Tag.model_validate(settings)
+        cache_settings = CacheSettings.model_validate(cache)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{'.'.join(map(str, fault['loc']))} cannot be {fault['input']!r}: {fault['msg']}") from None
+        problem = error.errors()[0]
+        raise InputError(
+            f"{'.'.join(map(str, problem['loc']))} cannot be {problem['input']!r}: {problem['msg']}"
+        ) from None
     sources = (FoldersSource(path=folder),)
     manifest = Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag,))
     release = StoredRelease.current(Workspace.of(manifest))
@@ -70,8 +75,9 @@ def manifest_of(
 def run(
     manifest: Manifest, options: PlanOptions, world: World, device: str, no_train: bool, show: Callable[[str], None]
 ) -> tuple[OpenedPlan, Report | None]:
-    """The first Ctrl-C in training finishes the epoch, saves and publishes. A second one stops at once."""
-    local, interrupted = world.local(device), False
+    """Run all stages. The first Ctrl-C in training finishes the epoch and publishes, and a second exits at once."""
+    local = world.local(device)
+    interrupted = False
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted
@@ -86,14 +92,14 @@ def run(
         return not interrupted
 
     take_device(local)
-    with ExitStack() as held:
-        enter_workspace(manifest, world, held, wait=0)
-        # Other tags' folders come and go, so the source's size says nothing here.
+    with ExitStack() as resources:
+        enter_workspace(manifest, world, resources, wait=0)
+        # Other tags' folders come and go, so a smaller source is no sign of a lost disk.
         opened = plan(manifest, 1, replace(options, allow_shrink=True))
         world.each(lambda: extract(opened, 0, local))
         if no_train:
             return opened, None
-        held.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        resources.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
         train(opened, 0, local, watch)
         return opened, gather(opened, local)
 

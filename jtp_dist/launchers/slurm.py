@@ -1,4 +1,4 @@
-"""A plan as SLURM jobs: an extract array, a train array and a gather, each waiting for the one before."""
+"""Queue a plan as SLURM jobs: an extract array, a train array and a gather job, each waiting for the one before."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from jtp_dist.workspace.plans import STAGES, Stage, has_work
 
 log = logging.getLogger(__name__)
 
-_WARNING_SECONDS = 60  # Before the time limit. A stage needs stop.GRACE_SECONDS at most.
+_WARNING_SECONDS = 60  # Notice of the time limit. A stage needs at most stop.GRACE_SECONDS to save.
 _POLL_SECONDS = 0.5
 _WAIT = ("--wait", "-W")
 _REFUSED = {
@@ -34,11 +34,13 @@ _REFUSED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The options of `submit` that shape the jobs."""
+
     manifest: Path
-    flags: Sequence[str]  # For every stage.
+    flags: Sequence[str]  # jtp-dist's flags, for every stage.
     device: str
     sbatch: Sequence[str]
-    gather_sbatch: Sequence[str] | None  # In place of `sbatch`.
+    gather_sbatch: Sequence[str] | None  # If given, these replace `sbatch` for the gather job.
     at_once: int | None
     max_restarts: int
     no_train: bool
@@ -64,7 +66,7 @@ class Job:
     options: list[str]
 
     def command(self, after: str | None) -> list[str]:
-        # The last --dependency counts, so the user's holds back the first job, and through it the others.
+        # sbatch obeys the last --dependency, so a user's own delays only the first job, and with it the others.
         dependency = [f"--dependency=afterany:{after}"] if after else []
         return ["sbatch", "--parsable", *self.options, *dependency, str(self.path)]
 
@@ -73,17 +75,17 @@ class Job:
 class Queued:
     id: str
     cluster: str | None
-    status: int  # The job's own exit status if sbatch waited for it, negative if it was interrupted, and else 0.
+    status: int  # The job's exit status if sbatch waited, negative if the wait was interrupted, and otherwise 0.
 
 
 def require_sbatch() -> None:
-    """Before planning, which may hash a library for hours."""
+    """Fail unless sbatch is on the PATH. Call this before planning, which may hash a library for hours."""
     if not shutil.which("sbatch"):
         raise InputError("sbatch is not on the PATH. Submit from a SLURM node, or give --dry-run.")
 
 
 def jobs_for(opened: OpenedPlan, request: Request) -> list[Job]:
-    """In the order in which they run."""
+    """Return the plan's jobs, in the order in which they run."""
     stages: list[Stage] = ["extract"] if request.no_train else list(STAGES)
     arrays = [(stage, parts) for stage in stages if (parts := _parts(opened, stage, request.only_unfinished))]
     wanted = [*arrays, *([] if request.no_train else [("gather", list[int]())])]
@@ -91,7 +93,7 @@ def jobs_for(opened: OpenedPlan, request: Request) -> list[Job]:
 
 
 def queue(jobs: Sequence[Job], waits: bool) -> list[Queued]:
-    """All of the jobs or none: arrays without their gather would work for nobody."""
+    """Queue all of the jobs or none, since nothing would publish the arrays' work without the gather job."""
     queued: list[Queued] = []
     try:
         for job in jobs:
@@ -108,19 +110,19 @@ def queue(jobs: Sequence[Job], waits: bool) -> list[Queued]:
 
 
 def cancel_command(queued: Sequence[Queued]) -> list[str]:
-    """The last job first, since a job starts as soon as the one before it is cancelled."""
+    """Return the scancel command. The last job comes first, since a job starts once its predecessor is cancelled."""
     cluster = [f"--clusters={queued[0].cluster}"] if queued[0].cluster else []
     return ["scancel", *cluster, *(job.id for job in reversed(queued))]
 
 
 def ranges(parts: Sequence[int]) -> str:
-    """As --array takes them: 0-2,5."""
+    """Format part numbers as --array takes them, such as 0-2,5."""
     runs = ([part for _, part in run] for _, run in groupby(enumerate(parts), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def output_folder(opened: OpenedPlan) -> Path:
-    """Inside the plan's folder, so that scripts and their output are pruned with it."""
+    """Return the folder for scripts and their output. It lies in the plan's folder, and is pruned with the plan."""
     return opened.folder.path / "slurm"
 
 
@@ -130,9 +132,12 @@ def _parts(opened: OpenedPlan, stage: Stage, only_unfinished: bool) -> list[int]
 
 
 def _job(opened: OpenedPlan, request: Request, stage: str, parts: list[int], last: bool) -> Job:
-    folder, options, device = output_folder(opened), request.sbatch, request.device
+    folder = output_folder(opened)
+    options = request.sbatch
+    device = request.device
     if stage == "gather" and request.gather_sbatch is not None:
-        options, device = request.gather_sbatch, "cpu" if device == "cpu" else "auto"  # Its node may have no GPU.
+        options = request.gather_sbatch
+        device = "cpu" if device == "cpu" else "auto"  # Its node may have no GPU.
     command = [sys.executable, "-m", "jtp_dist", stage, str(request.manifest), f"--plan={opened.folder.id}"]
     script = _template().render(
         stage=stage,
@@ -150,7 +155,7 @@ def _job(opened: OpenedPlan, request: Request, stage: str, parts: list[int], las
 
 
 def _output_pattern(path: Path, array: bool) -> str:
-    """SLURM reads % as a field. After a backslash it reads none, so there an array's tasks share one file."""
+    """Escape a path for --output. A backslash turns off SLURM's % fields, so then an array's tasks share one file."""
     if "\\" in str(path):
         return str(path).replace("\\", "\\\\") + ".out"
     return str(path).replace("%", "%%") + ("-%a.out" if array else ".out")
@@ -170,19 +175,20 @@ def _template() -> jinja2.Template:
 def _sbatch(job: Job, after: str | None, waits: bool) -> Queued:
     done = _run(job.command(after), interruptible=waits)
     found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
-    said = "; ".join(done.stderr.strip().splitlines())
+    stderr = "; ".join(done.stderr.strip().splitlines())
     if not found or (done.returncode and not waits):
         raise InputError(
-            f"the {job.stage} job was not queued: {said or 'sbatch printed no job ID'}. "
+            f"the {job.stage} job was not queued: {stderr or 'sbatch printed no job ID'}. "
             "Check the options for sbatch, and that SLURM answers."
         )
-    if said:
-        log.warning("%s", said)
+    if stderr:
+        log.warning("%s", stderr)
     return Queued(found[1], found[2], done.returncode)
 
 
 def _cancel(queued: Sequence[Queued]) -> None:
-    command, ids = cancel_command(queued), ", ".join(job.id for job in queued)
+    command = cancel_command(queued)
+    ids = ", ".join(job.id for job in queued)
     if _run(command).returncode:
         log.warning("could not cancel the jobs that were queued already. Run: %s", shlex.join(command))
     else:
@@ -199,12 +205,12 @@ def _run(command: list[str], interruptible: bool = False) -> subprocess.Complete
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         errors="replace",
-        start_new_session=True,  # Ctrl-C must not end it between queuing a job and printing its ID.
+        start_new_session=True,  # Ctrl-C must not end sbatch between queuing a job and printing its ID.
     ) as process:
         while True:
             try:
                 stdout, stderr = process.communicate(timeout=_POLL_SECONDS)
                 return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
-            except subprocess.TimeoutExpired as so_far:
-                if interruptible and so_far.stdout and stop.requested():
+            except subprocess.TimeoutExpired as timeout:
+                if interruptible and timeout.stdout and stop.requested():
                     process.terminate()

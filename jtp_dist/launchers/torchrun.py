@@ -1,4 +1,4 @@
-"""All four stages in one go, on one process or on every rank of a world."""
+"""Run all four stages, in one process or on every rank under torchrun."""
 
 import logging
 import socket
@@ -24,7 +24,7 @@ from jtp_dist.workspace.report import Report
 
 log = logging.getLogger(__name__)
 
-SIGHTING_SECONDS = 10  # For a network disk to show another node's new file.
+VISIBILITY_SECONDS = 10  # How long a network disk may take to show another node's new file.
 
 
 def run_job(
@@ -36,14 +36,17 @@ def run_job(
     no_train: bool = False,
     wait: float = 0,
 ) -> tuple[OpenedPlan, Report | None]:
-    """`wait` is the seconds to wait for another run to leave the workspace. With `no_train` there is no report."""
+    """Plan, extract, train and gather. Return the plan and the report, which is None with `no_train`.
+
+    `wait` is the seconds to wait for another run to release the workspace.
+    """
     local = world.local(device)
     progress.reset()
-    with ExitStack() as held:
+    with ExitStack() as resources:
         world.first(lambda: choose_tags(manifest, options.tags))
         world.each(lambda: _check_device(local))
-        enter_workspace(manifest, world, held, wait)
-        plan_id = world.first(lambda: _announced(plan(manifest, world.size, options)))
+        enter_workspace(manifest, world, resources, wait)
+        plan_id = world.first(lambda: _log_plan(plan(manifest, world.size, options)))
         opened = world.own(lambda: OpenedPlan.open(manifest, plan_id))
         world.each(lambda: extract(opened, world.rank, local))
         if no_train:
@@ -52,35 +55,37 @@ def run_job(
         return opened, world.first(lambda: gather(opened, local))
 
 
-def enter_workspace(manifest: Manifest, world: World, held: ExitStack, wait: float) -> None:
-    """Rank 0 takes the run's lock, and every rank makes sure that it sees the same disk and opens its log."""
+def enter_workspace(manifest: Manifest, world: World, resources: ExitStack, wait: float) -> None:
+    """Lock the workspace, check that every rank sees it, and open the logs. `resources` holds the lock and logs."""
     workspace = Workspace.of(manifest)
 
     def lock() -> None:
         open_workspace(manifest)
-        held.enter_context(files.locked(workspace.run_lock, f"the workspace {workspace.root}", wait))
+        resources.enter_context(files.locked(workspace.run_lock, f"the workspace {workspace.root}", wait))
 
     world.first(lock)
     if world.size > 1:
-        with ExitStack() as signs:
+        with ExitStack() as markers:
             for folder in (workspace.root, workspace.cache):
-                name = world.first(partial(_leave_sign, folder, signs))
-                world.each(partial(_look_for, folder / name))
-    world.each(lambda: held.enter_context(logs.to_file(workspace.logs / f"rank-{world.rank}.log")))
+                name = world.first(partial(_write_marker, folder, markers))
+                world.each(partial(_require_visible, folder / name))
+    world.each(lambda: resources.enter_context(logs.to_file(workspace.logs / f"rank-{world.rank}.log")))
 
 
-def _leave_sign(folder: Path, signs: ExitStack) -> str:
-    path = signs.enter_context(files.draft(folder))
+def _write_marker(folder: Path, markers: ExitStack) -> str:
+    path = markers.enter_context(files.draft(folder))
     path.touch()
     return path.name
 
 
-def _look_for(sign: Path) -> None:
-    deadline, pattern = time.monotonic() + SIGHTING_SECONDS, sign.name[:-1] + "*"  # A listing makes NFS ask its server.
-    while not files.retried(lambda: any(sign.parent.glob(pattern)), sign.parent):
+def _require_visible(marker: Path) -> None:
+    deadline = time.monotonic() + VISIBILITY_SECONDS
+    pattern = marker.name[:-1] + "*"
+    # List the folder, since that makes NFS ask its server.
+    while not files.retried(lambda: any(marker.parent.glob(pattern)), marker.parent):
         if time.monotonic() > deadline:
             raise InputError(
-                f"{socket.gethostname()} cannot see the workspace, or its cache, that rank 0 sees at {sign.parent}. "
+                f"{socket.gethostname()} cannot see the workspace, or its cache, that rank 0 sees at {marker.parent}. "
                 "Put it on a disk that every node mounts."
             )
         stop.check()
@@ -88,13 +93,14 @@ def _look_for(sign: Path) -> None:
 
 
 def _check_device(local: LocalRank) -> None:
-    if local.device not in ("auto", "cpu"):  # These two always exist, and a quiet night need not import torch.
+    if local.device not in ("auto", "cpu"):  # These always exist, and a run without work need not import torch.
         from jtp_dist.stages.worker import take_device
 
         take_device(local)
 
 
-def _announced(opened: OpenedPlan) -> str:
+def _log_plan(opened: OpenedPlan) -> str:
+    """Log a summary of the plan, and return its ID."""
     actions = [planned.action for planned in opened.plan.tags.values()]
     log.info(
         "plan %s: %d of %d images to extract; %d tags to train, %d unchanged, %d refused",

@@ -1,4 +1,4 @@
-"""What a workspace still needs, so that prune can take the rest."""
+"""Find the files and features that a workspace still needs. prune may delete the rest."""
 
 import time
 from collections import defaultdict
@@ -10,20 +10,24 @@ from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import STAGES, Plan, PlanFolder, PlanningRecord, Selection
 from jtp_dist.workspace.releases import StoredRelease
 
-# A plan that a newer one has overtaken may still wait in a queue, for so long at most.
+# An unfinished plan may still wait in a queue after a newer one is published, but no longer than this.
 ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 @dataclass
 class LiveSet:
     paths: set[Path] = field(default_factory=set)  # Releases, plans, selections, runs and thumbnails.
-    images: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # By feature key.
+    images: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # Image hashes, by feature key.
     busy: bool = False  # Whether a part of a plan is running.
 
 
 def live_set_of(workspace: Workspace, keep: int) -> LiveSet:
-    """`keep` releases, the current one among them, every unfinished plan, and each listed tag's last plan."""
-    live, current = LiveSet(), StoredRelease.current(workspace)
+    """Collect what the last `keep` releases, every unfinished plan and each listed tag's last gathered plan need.
+
+    The current release is always among those kept.
+    """
+    live = LiveSet()
+    current = StoredRelease.current(workspace)
     numbers = [number for number in workspace.releases() if not current or number != current.number]
     kept = [StoredRelease.open(workspace, number) for number in numbers[max(0, len(numbers) - keep + 1) :]]
     for release in filter(None, [current, *kept]):
@@ -36,17 +40,18 @@ def live_set_of(workspace: Workspace, keep: int) -> LiveSet:
         live.images[current.state.feature_key].update(current.paths)
     uncovered = set(current.state.listed) if current else set()
     for folder in reversed(PlanFolder.all(workspace.root)):
-        plan, planning = Plan.read_if_intact(folder.plan), PlanningRecord.read_if_intact(folder.planning)
+        plan = Plan.read_if_intact(folder.plan)
+        planning = PlanningRecord.read_if_intact(folder.planning)
         if plan is None or planning is None:
             continue
         running = any(files.is_locked(folder.lock(stage, part)) for stage in STAGES for part in range(plan.parts))
-        overtaken = current is not None and planning.sequence < current.state.sequence
-        abandoned = overtaken and time.time() - planning.time > ABANDONED_SECONDS
+        superseded = current is not None and planning.sequence < current.state.sequence
+        abandoned = superseded and time.time() - planning.time > ABANDONED_SECONDS
         # After a run with --tags, the other tags' images are known from an earlier plan alone.
-        last_word = folder.release is not None and not uncovered.isdisjoint(plan.tags)
-        if running or last_word or not (folder.is_finished(plan) or abandoned):
+        is_latest = folder.release is not None and not uncovered.isdisjoint(plan.tags)
+        if running or is_latest or not (folder.is_finished(plan) or abandoned):
             _add_plan(live, workspace, folder, plan)
-        if last_word:
+        if is_latest:
             uncovered -= plan.tags.keys()
         live.busy |= running
     return live

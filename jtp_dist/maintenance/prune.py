@@ -1,4 +1,4 @@
-"""Find and delete what nothing needs: old releases, plans and runs, and dead parts of the cache."""
+"""Find and delete what is no longer needed: old releases, plans and runs, and unused parts of the cache."""
 
 import logging
 import os
@@ -21,10 +21,10 @@ from jtp_dist.workspace.paths import CacheUser, Workspace
 log = logging.getLogger(__name__)
 
 KEEP = 10
-_LIVE_SHARE = 0.5  # A shard with less than this is rewritten.
-_TAR_ENDING = 10240  # A tar is padded to a multiple of this.
+_LIVE_SHARE = 0.5  # A shard is rewritten when less than this share of its bytes is needed.
+_TAR_PADDING = 10240  # A tar is padded to a multiple of this.
 _DRAFT_SECONDS = 3600  # An older draft belongs to a process that was killed.
-_OURS = {  # Anything else in these folders is somebody's, and stays.
+_OWN_ENTRIES = {  # Other names in these folders belong to the user, and stay.
     "release": ("releases/*", r"\d{6,}"),
     "plan": ("plans/*", r"[0-9a-f]{16}"),
     "selection": ("selections/*", r"[0-9a-f]{16}\.json"),
@@ -36,60 +36,63 @@ _OURS = {  # Anything else in these folders is somebody's, and stays.
 class Garbage(FrozenModel):
     kind: str
     path: Path
-    bytes: int  # That deleting it frees.
-    live: list[str] = []  # Of a shard: the images that move to a new one first.
+    bytes: int  # The bytes that deleting the path frees.
+    live: list[str] = []  # For a shard, the images that are first copied to a new shard.
 
 
 def prune(workspace: Workspace, keep: int = KEEP, delete: bool = False) -> list[Garbage]:
+    """List what can be deleted while keeping `keep` releases. With `delete`, also delete it."""
     if not workspace.marker.exists():
-        raise InputError(f"{workspace.root} is no workspace yet, so there is nothing to prune.")
+        raise InputError(f"{workspace.root} is not a workspace yet, so there is nothing to prune.")
     with ExitStack() as locks:
         if delete:
             locks.enter_context(files.locked(workspace.run_lock, f"the workspace {workspace.root}", wait=0))
         locks.enter_context(workspace.locked())
         locks.enter_context(workspace.cache_locked())
-        needs = live_set_of(workspace, keep)
-        garbage = [*_in_workspace(workspace, needs), *_in_cache(workspace, needs), *_drafts(workspace)]
+        live_set = live_set_of(workspace, keep)
+        garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set), *_drafts(workspace)]
         if delete:
             _delete(garbage)
     return garbage
 
 
-def _in_workspace(workspace: Workspace, needs: LiveSet) -> Iterator[Garbage]:
+def _in_workspace(workspace: Workspace, live_set: LiveSet) -> Iterator[Garbage]:
     links = Counter[int]()
-    for kind, (pattern, name) in _OURS.items():
+    for kind, (pattern, name) in _OWN_ENTRIES.items():
         for path in sorted(workspace.root.glob(pattern)):
-            if path not in needs.paths and re.fullmatch(name, path.name):
-                yield Garbage(kind=kind, path=path, bytes=_freed(path, links))
+            if path not in live_set.paths and re.fullmatch(name, path.name):
+                yield Garbage(kind=kind, path=path, bytes=_bytes_freed(path, links))
 
 
 def _in_cache(workspace: Workspace, own: LiveSet) -> Iterator[Garbage]:
     needed: dict[str, set[str]] = defaultdict(set)
-    everyone = _users_of_cache(workspace, own)
-    for key, images in (item for needs in everyone for item in needs.images.items()):
+    live_sets = _users_of_cache(workspace, own)
+    for key, images in (item for live_set in live_sets for item in live_set.images.items()):
         needed[key] |= images
-    for folder in sorted(workspace.cache.glob("*")) if everyone else ():
+    for folder in sorted(workspace.cache.glob("*")) if live_sets else ():
         if not re.fullmatch(r"[0-9a-f]{16}", folder.name):
             continue
         if folder.name not in needed:
-            yield Garbage(kind="cache", path=folder, bytes=_freed(folder, Counter()))
+            yield Garbage(kind="cache", path=folder, bytes=_bytes_freed(folder, Counter()))
             continue
-        store, live = FeatureStore(folder), defaultdict[str, list[str]](list)
+        store = FeatureStore(folder)
+        live = defaultdict[str, list[str]](list)
         for image in sorted(image for image in needed[folder.name] if image in store):
             live[store.shard_of(image)].append(image)
         for name in store.shards():
-            size, used = (folder / name / TAR).stat().st_size, sum(_footprint(store, image) for image in live[name])
-            if not live[name] or used < _LIVE_SHARE * (size - _TAR_ENDING):
+            size = (folder / name / TAR).stat().st_size
+            used = sum(_footprint(store, image) for image in live[name])
+            if not live[name] or used < _LIVE_SHARE * (size - _TAR_PADDING):
                 yield Garbage(kind="shard", path=folder / name, bytes=size - used, live=live[name])
 
 
 def _footprint(store: FeatureStore, image: str) -> int:
-    return store.slot(image).size + 2048  # With its note and the two tar headers.
+    return store.slot(image).size + 2048  # The sample's JSON entry and two tar headers take the extra bytes.
 
 
 def _users_of_cache(workspace: Workspace, own: LiveSet) -> list[LiveSet]:
-    """Everyone's needs, or none if the cache must be left alone."""
-    everyone = [own]
+    """Return the live set of every workspace that shares the cache, or [] if the cache must be left alone."""
+    live_sets = [own]
     for path in sorted((workspace.cache / "workspaces").glob("*.json")):
         other = Workspace((workspace.cache / CacheUser.read(path).workspace).resolve(), workspace.cache)
         if other.root == workspace.root.resolve():
@@ -101,13 +104,13 @@ def _users_of_cache(workspace: Workspace, own: LiveSet) -> list[LiveSet]:
                 *(other.root, path),
             )
             return []
-        everyone.append(live_set_of(other, keep=1))
-        if everyone[-1].busy or files.is_locked(other.run_lock):
+        live_sets.append(live_set_of(other, keep=1))
+        if live_sets[-1].busy or files.is_locked(other.run_lock):
             log.warning("the cache is left alone: %s is using it now", other.root)
             return []
     if own.busy:
         log.warning("the cache is left alone: a part of a plan is using it now")
-    return [] if own.busy else everyone
+    return [] if own.busy else live_sets
 
 
 def _drafts(workspace: Workspace) -> Iterator[Garbage]:
@@ -116,11 +119,11 @@ def _drafts(workspace: Workspace) -> Iterator[Garbage]:
     for path in sorted(drafts):
         newest = max(os.lstat(entry).st_mtime for entry in (path, *(() if path.is_symlink() else path.glob("*"))))
         if time.time() - newest > _DRAFT_SECONDS:
-            yield Garbage(kind="draft", path=path, bytes=_freed(path, Counter()))
+            yield Garbage(kind="draft", path=path, bytes=_bytes_freed(path, Counter()))
 
 
-def _freed(path: Path, links: Counter[int]) -> int:
-    """A file that releases share frees its bytes with its last link. `links` counts those met so far."""
+def _bytes_freed(path: Path, links: Counter[int]) -> int:
+    """Count the bytes that deleting `path` frees. A hard-linked file counts at its last link, tracked in `links`."""
     freed = 0
     for entry in path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]:
         status = entry.lstat()
@@ -130,21 +133,21 @@ def _freed(path: Path, links: Counter[int]) -> int:
 
 
 def _delete(garbage: list[Garbage]) -> None:
-    """What needs no rewriting goes first, which makes room on a full disk."""
+    """Delete the garbage. Shards that need rewriting come last, so that a full disk has room for them."""
     stores: dict[Path, FeatureStore] = {}
     for item in sorted(garbage, key=lambda item: bool(item.live)):
         stop.check()
         if item.live:
             folder = item.path.parent
-            _move_out(stores.get(folder) or stores.setdefault(folder, FeatureStore(folder)), item.live)
+            _copy_to_new_shard(stores.get(folder) or stores.setdefault(folder, FeatureStore(folder)), item.live)
         if os.path.lexists(item.path):
-            with files.draft(item.path.parent) as doomed:  # Renamed first, so that no half of it is ever seen.
-                item.path.rename(doomed)
+            with files.draft(item.path.parent) as trash:  # Rename first, so that no reader sees half a folder.
+                item.path.rename(trash)
         if item.kind == "run" and not any(item.path.parent.iterdir()):
             item.path.parent.rmdir()
 
 
-def _move_out(store: FeatureStore, images: list[str]) -> None:
+def _copy_to_new_shard(store: FeatureStore, images: list[str]) -> None:
     with ShardWriter(store.folder) as writer:
         for image in images:
             try:

@@ -13,19 +13,21 @@ from jtp_dist.workspace.report import Report, TagReport
 
 
 def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()) -> Report:
-    """Without `to`, go back to the last release in which these tags' heads were others."""
+    """Publish release `to`'s heads as a new release. The default is the last release with different heads."""
     workspace = Workspace.of(manifest)
     StoredRelease.require(workspace)
     with workspace.locked():
         current = StoredRelease.require(workspace)
-        state, names = current.state, choose_names(tags, list(current.state.listed))
+        state = current.state
+        names = choose_names(tags, list(current.state.listed))
         target = last_different(current, names) if to is None else StoredRelease.open(workspace, to)
         if target is None:
             known = ", ".join(map(str, workspace.releases()[-10:]))
-            cause = "no earlier release has other heads" if to is None else f"there is no whole release {to}"
+            cause = "no earlier release has different heads" if to is None else f"there is no intact release {to}"
             raise InputError(f"cannot roll back: {cause}. The newest releases in {workspace.root} are {known}.")
         old = _heads_to_restore(current, target, names, strict=bool(tags))
-        sequence, decisions = workspace.next_sequence(state.last_sequence), dict(state.tags)
+        sequence = workspace.next_sequence(state.last_sequence)
+        decisions = dict(state.tags)
         reports = {name: TagReport(status="unchanged") for name in state.heads}
         for name in old:
             now = decisions.get(name, Decision(sequence=0))
@@ -45,7 +47,7 @@ def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()
 
 
 def last_different(current: StoredRelease, names: Sequence[str]) -> StoredRelease | None:
-    """Quiet nights, and nights that only added tags, are passed over."""
+    """Find the latest earlier release in which one of these tags had a head that differs from its current head."""
     now = current.state.heads
     for number in reversed([number for number in current.workspace.releases() if number < current.number]):
         release = StoredRelease.open(current.workspace, number)
@@ -61,12 +63,12 @@ def _heads_to_restore(
     if target.state.base.key != current.state.base.key:
         raise InputError(
             f'release {target.number} is for another base, "{target.state.base.title}". '
-            "Set that base in the manifest and run it: its heads are taken up again, unless they were pruned."
+            "Set that base in the manifest and run it: its heads are reused, unless they were pruned."
         )
     heads = {}
     for name in names:
         if head := target.checkpoint(name):
             heads[name] = head
         elif strict or name in target.state.heads:
-            raise InputError(f'release {target.number} has no whole head for "{name}". Choose another with --to.')
+            raise InputError(f'release {target.number} has no intact head for "{name}". Choose another with --to.')
     return heads

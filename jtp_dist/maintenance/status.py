@@ -1,4 +1,4 @@
-"""What a workspace is doing, read from its files and locks. Nothing is written."""
+"""Read a workspace's state from its files and locks, without writing anything."""
 
 from datetime import UTC, datetime
 
@@ -12,8 +12,8 @@ from jtp_dist.workspace.releases import StoredRelease
 class PlanStatus(FrozenModel):
     plan: str
     time: str
-    release: int | None  # That it was gathered into.
-    extract: list[str]  # By part: done, running, failed or waiting.
+    release: int | None  # The release that the plan was gathered into.
+    extract: list[str]  # Each part's state: done, running, failed or waiting.
     train: list[str]
     errors: list[str]
 
@@ -26,14 +26,15 @@ class Status(FrozenModel):
     tags: dict[str, str]  # Each tag's status in the current release.
     failed: dict[str, str]
     releases: list[int]
-    plans: list[PlanStatus]  # Those that are unfinished, and the last, oldest first.
+    plans: list[PlanStatus]  # The unfinished plans and the last plan, oldest first.
 
 
 def status(workspace: Workspace) -> Status:
     release = StoredRelease.current(workspace)
-    report, folders = release.report() if release else None, PlanFolder.all(workspace.root)
+    report = release.report() if release else None
+    folders = PlanFolder.all(workspace.root)
     plans = [
-        _of_plan(folder, plan, planning)
+        _plan_status(folder, plan, planning)
         for folder in folders
         if (plan := Plan.read_if_intact(folder.plan)) and (planning := PlanningRecord.read_if_intact(folder.planning))
         if folder == folders[-1] or not folder.is_finished(plan)
@@ -51,7 +52,7 @@ def status(workspace: Workspace) -> Status:
     )
 
 
-def _of_plan(folder: PlanFolder, plan: Plan, planning: PlanningRecord) -> PlanStatus:
+def _plan_status(folder: PlanFolder, plan: Plan, planning: PlanningRecord) -> PlanStatus:
     states = {stage: [str(folder.state(plan, stage, part)) for part in range(plan.parts)] for stage in STAGES}
     errors = []
     for stage, part in ((s, part) for s in STAGES for part, state in enumerate(states[s]) if state == "failed"):

@@ -1,4 +1,4 @@
-"""The device, the compute type and the threads of this process."""
+"""Choose this process's device, compute dtype and number of threads, and allocate memory on the device."""
 
 import os
 
@@ -12,28 +12,28 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CACHE_LINE = 64
 
 
-def choose_device(asked: str, local_rank: int = 0) -> torch.device:
-    """`auto` and `cuda` deal a node's ranks out over its GPUs. With more ranks than GPUs, they share."""
-    if asked == "auto":
-        asked = "cuda" if torch.cuda.is_available() else "cpu"
+def choose_device(requested: str, local_rank: int = 0) -> torch.device:
+    """Resolve --device. `auto` and `cuda` give a node's ranks its GPUs in turn, so extra ranks share a GPU."""
+    if requested == "auto":
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(asked)
+        device = torch.device(requested)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f'--device: unknown device "{asked}". Give auto, cpu, cuda or cuda:N.')
+        raise InputError(f'--device: unknown device "{requested}". Give auto, cpu, cuda or cuda:N.')
     if device.type == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
-        raise InputError(f"--device {asked}: torch sees {count} CUDA devices here. Give --device auto or cpu.")
+        raise InputError(f"--device {requested}: torch sees {count} CUDA devices here. Give --device auto or cpu.")
     device = torch.device("cuda", local_rank % count if device.index is None else device.index)
     torch.cuda.set_device(device)
     return device
 
 
 def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
-    """bf16 where the hardware multiplies it natively. Emulated, it is several times slower than float32."""
+    """Resolve `precision`. `auto` is bf16 only where the hardware has it, since emulation is slower than float32."""
     if precision != "auto":
         return DTYPES[precision]
     if device.type == "cuda":
@@ -44,20 +44,20 @@ def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
 
 
 def share_threads(cores: int, local_ranks: int) -> None:
-    """torchrun gives each of several ranks one thread, whatever the machine has. Any other setting is the user's."""
-    asked = os.environ.get("OMP_NUM_THREADS")
-    if asked is None or (asked == "1" and local_ranks > 1):
+    """Give this rank `cores` threads in place of torchrun's default of one, unless the user has set a number."""
+    requested = os.environ.get("OMP_NUM_THREADS")
+    if requested is None or (requested == "1" and local_ranks > 1):
         torch.set_num_threads(min(cores, torch.get_num_threads()) if local_ranks == 1 else cores)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
+    """Copy an array to the device, without waiting for the work that is queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def large_zeros(rows: int, columns: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """On a CPU the memory is NumPy's, which asks the kernel for huge pages: they are several times cheaper to touch."""
+    """Allocate zeros. On a CPU, NumPy allocates them, because its huge pages are much cheaper to touch first."""
     if device.type != "cpu":
         return torch.zeros(rows, columns, device=device, dtype=dtype)
     size = rows * columns * dtype.itemsize
@@ -68,5 +68,5 @@ def large_zeros(rows: int, columns: int, device: torch.device, dtype: torch.dtyp
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    signs = ("allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    phrases = ("allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

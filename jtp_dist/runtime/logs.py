@@ -1,4 +1,4 @@
-"""Where messages go: to stderr from one process, to each process's own file, and into the report."""
+"""Route log messages to stderr, to each process's log file, and into the report."""
 
 import logging
 import sys
@@ -15,24 +15,26 @@ _MOST_COLLECTED = 100
 
 
 class _Handler(logging.Handler):
-    """Passes each warning on once, however many tags or stages meet its cause."""
+    """Passes messages to a function. A warning is passed once, however many tags or stages repeat it."""
 
-    def __init__(self, level: int, take: Callable[[str], object], prefix: str = "warning: ") -> None:
+    def __init__(self, level: int, write: Callable[[str], object], prefix: str = "warning: ") -> None:
         super().__init__(level)
-        self._take, self._prefix, self._seen = take, prefix, set[str]()
+        self._write = write
+        self._prefix = prefix
+        self._seen = set[str]()
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
-            self._take(message)
+            self._write(message)
         elif message not in self._seen:
             self._seen.add(message)
-            self._take(self._prefix + message)
+            self._write(self._prefix + message)
 
 
 class _File(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported by the work that it stops, and the message has gone to stderr too."""
+        """Ignore a failed write. The work itself reports a full disk, and the message has also gone to stderr."""
 
 
 @contextmanager
@@ -47,16 +49,18 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # A closed terminal or pipe must not cost the night's work.
+    """Print a line on stderr, without breaking the progress bars."""
+    with suppress(OSError):  # A closed terminal or pipe must not end the run.
         tqdm.write(message, file=sys.stderr)
 
 
 @contextmanager
-def shown(take: Callable[[str], object] = say) -> Iterator[None]:
+def shown(write: Callable[[str], object] = say) -> Iterator[None]:
+    """Pass the block's messages, from the level INFO up, to `write`."""
     level = ROOT.level
     ROOT.setLevel(logging.DEBUG)
     try:
-        with _attached(_Handler(logging.INFO, take)):
+        with _attached(_Handler(logging.INFO, write)):
             yield
     finally:
         ROOT.setLevel(level)
@@ -64,6 +68,7 @@ def shown(take: Callable[[str], object] = say) -> Iterator[None]:
 
 @contextmanager
 def to_file(path: Path) -> Iterator[None]:
+    """Append the block's messages to a rotating log file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = _File(path, maxBytes=_FILE_BYTES, backupCount=1, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -73,12 +78,12 @@ def to_file(path: Path) -> Iterator[None]:
 
 @contextmanager
 def collected() -> Iterator[list[str]]:
-    """The first warnings that are logged meanwhile."""
+    """Collect the block's first distinct warnings in a list, for the report."""
     warnings: list[str] = []
 
-    def take(message: str) -> None:
+    def write(message: str) -> None:
         if len(warnings) < _MOST_COLLECTED:
             warnings.append(message)
 
-    with _attached(_Handler(logging.WARNING, take, prefix="")):
+    with _attached(_Handler(logging.WARNING, write, prefix="")):
         yield warnings

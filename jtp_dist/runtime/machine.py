@@ -1,4 +1,4 @@
-"""What this process may use of its machine: cores and memory, within the job's cgroup."""
+"""The cores and the memory that this process may use, within the job's cgroup."""
 
 import math
 import os
@@ -12,15 +12,15 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
-    """A control file's words, in our cgroup and those above it. In cgroup v2 the controller is the empty name."""
+    """Yield a control file's fields for this cgroup and each ancestor that sets a limit. In v2, `controller` is ""."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
             own = Path(group.lstrip("/"))
             for folder in (own, *own.parents):
                 path = CGROUPS / controller / folder / name
-                if os.access(path, os.R_OK) and (words := path.read_text().split())[0] != "max":
-                    yield words
+                if os.access(path, os.R_OK) and (fields := path.read_text().split())[0] != "max":
+                    yield fields
 
 
 def cores() -> int:
@@ -30,7 +30,7 @@ def cores() -> int:
 
 
 def memory() -> int:
-    """Bytes. The total and not what is free, so that the same job forms the same packs on every run."""
+    """Return the memory limit in bytes. Free memory is ignored, so that a job forms the same packs on every run."""
     limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     granted = [int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]  # A cluster may count memory without cgroups.
-    return min(psutil.virtual_memory().total, *(int(words[0]) for words in limits), *filter(None, granted), 2**62)
+    return min(psutil.virtual_memory().total, *(int(fields[0]) for fields in limits), *filter(None, granted), 2**62)

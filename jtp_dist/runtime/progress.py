@@ -1,4 +1,4 @@
-"""How far the work is. Each process counts its own, and one of them shows the sums."""
+"""Progress counters. Each process counts its own work, and one process shows the sums."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from jtp_dist.runtime import logs
 
-Counts = dict[str, tuple[int, int]]  # Done and expected, by what is counted.
+Counts = dict[str, tuple[int, int]]  # Maps a counter's title to the items done and the items expected.
 
 _LINE_SECONDS = 15
 _REFRESH_SECONDS = 0.3
@@ -19,6 +19,7 @@ _counts: Counts = {}
 
 
 def expect(what: str, more: int) -> None:
+    """Add `more` items to the total of the counter titled `what`."""
     done, total = _counts.get(what, (0, 0))
     _counts[what] = done, total + more
 
@@ -61,7 +62,7 @@ def shown() -> Iterator[None]:
 
 
 class Display:
-    """Bars on a terminal. Elsewhere a plain line now and then, and one at the end."""
+    """Shows progress as bars on a terminal, and elsewhere as an occasional line and a final one."""
 
     def __init__(self) -> None:
         self._bars: dict[str, tqdm] = {}
@@ -70,7 +71,7 @@ class Display:
         self._last_line = time.monotonic()
 
     def show(self, by_rank: Iterable[Counts], last: bool = False) -> None:
-        """`last` ends a stage."""
+        """Show each counter's sum over the ranks. `last` prints the final counts and closes the bars."""
         sums: Counts = {}
         for rank in by_rank:
             for what, (done, total) in rank.items():
@@ -92,5 +93,6 @@ class Display:
 
     def _line(self, what: str, done: int, total: int, last: bool) -> None:
         if last or time.monotonic() - self._last_line >= _LINE_SECONDS:
-            self._shown[what], self._last_line = (done, total), time.monotonic()
+            self._shown[what] = (done, total)
+            self._last_line = time.monotonic()
             logs.say(f"{what}: {done} of {total} in {self._last_line - self._began[what]:.0f} s")

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, reads that are retried, and locks that die with their process."""
+"""Atomic writes, reads that are retried, and locks that end with their process."""
 
 import errno
 import fcntl
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 DRAFT_PREFIX = ".draft-"
 RETRY_SECONDS = (0.1, 0.4, 1.6, 6.4)
-_LOCK_TRY_SECONDS = 1  # Also for those who do not wait, since `is_locked` takes a lock for an instant.
+_LOCK_TRY_SECONDS = 1  # The shortest wait for a lock, since `is_locked` takes the lock for an instant.
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ECONNRESET, errno.EBUSY}
 
 
@@ -47,7 +47,7 @@ def retried(read: Callable[[], T], what: object) -> T:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Sorted, without drafts and other hidden files. A folder that is absent has none."""
+    """List a folder's names in order, without drafts and other hidden files. A missing folder counts as empty."""
     try:
         return sorted(name for name in retried(lambda: os.listdir(folder), folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
@@ -59,7 +59,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_range(path: Path, start: int, size: int) -> memoryview:
-    """Writable, so that torch can use it without a copy. It is shorter where the file ends early."""
+    """Read `size` bytes from `start`, or fewer if the file ends. The buffer is writable, so torch need not copy it."""
 
     def read() -> memoryview:
         with path.open("rb") as file:
@@ -71,7 +71,7 @@ def read_range(path: Path, start: int, size: int) -> memoryview:
 
 
 def if_intact(read: Callable[[Path], T], path: Path) -> T | None:
-    """For a file that can be made again: None when it is absent, and with a warning when it is damaged."""
+    """Read a file that can be rebuilt. Return None if the file is missing, or, with a warning, if it is damaged."""
     try:
         return read(path)
     except FileNotFoundError:
@@ -102,13 +102,13 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def draft(folder: Path) -> Iterator[Path]:
-    """An unused name in `folder`. Whatever still has that name at the end is removed."""
+    """Yield a temporary path in `folder`, and afterwards remove whatever `publish` has not moved away from it."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
     try:
         yield path
     except OSError as error:
-        if error.errno and not error.filename:  # A failed write names no file, and so no disk.
+        if error.errno and not error.filename:  # A failed write has no filename, and the user must learn which disk.
             error.filename = str(folder)
         raise
     finally:
@@ -116,7 +116,7 @@ def draft(folder: Path) -> Iterator[Path]:
 
 
 def publish(finished: Path, path: Path) -> None:
-    """Give a finished draft, a file, a link or a folder, its name by one rename."""
+    """Flush a finished draft (a file, a link or a folder) to the disk, and rename it to `path` atomically."""
     if not finished.is_symlink():
         for entry in (*finished.rglob("*"), finished):
             if entry.is_dir() or entry.stat().st_nlink == 1:  # A hard link's content is on the disk already.
@@ -133,10 +133,14 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 @contextmanager
 def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
-    """Hold a lock on `what`, waiting up to `wait` seconds for it. The kernel drops it when the process ends."""
+    """Hold the lock file `path`, waiting up to `wait` seconds. `what` names the locked thing in messages.
+
+    The kernel releases the lock when the process ends.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.UnixFileLock(path, thread_local=False, fallback_to_soft=False)  # A soft lock outlives a kill.
-    deadline, announced = time.monotonic() + wait, False
+    deadline = time.monotonic() + wait
+    announced = False
     while True:
         try:
             lock.acquire(timeout=_LOCK_TRY_SECONDS)
@@ -159,7 +163,7 @@ def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
 
 
 def is_locked(path: Path) -> bool:
-    """It writes nothing, and any number of processes may ask at once."""
+    """Tell whether a process holds the lock. Nothing is written, and any number of processes may ask at once."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

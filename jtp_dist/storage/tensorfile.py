@@ -1,7 +1,7 @@
-"""Safetensors files without torch.
+"""Read and write safetensors files without torch.
 
-The safetensors library orders metadata differently in each process and has no bf16 for NumPy. Releases share files
-that are equal byte for byte, and plan and gather import no torch, so the small files go through here.
+The safetensors library orders metadata differently in each process, and releases share files only if they are equal
+byte for byte. plan and gather also must not import torch. So all small tensor files go through this module.
 """
 
 import io
@@ -21,7 +21,7 @@ _MAX_HEADER = 100_000_000  # The format's own limit.
 
 @dataclass(frozen=True)
 class Extent:
-    """Where a tensor lies, in bytes from the start of the file."""
+    """A tensor's dtype, shape and byte range, counted from the start of the file."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Extent:
 
 
 def to_bf16(values: np.ndarray) -> np.ndarray:
-    """The bits of the nearest bf16, ties to even, as uint16."""
+    """Round to float32 and then to the nearest bf16, ties to even, and return the bits as uint16."""
     return np.ascontiguousarray(values, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
 
 
@@ -39,11 +39,13 @@ def from_bf16(bits: np.ndarray) -> np.ndarray:
 
 
 def dumps(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str], bf16: Collection[str] = ()) -> bytes:
-    """A file of `arrays`, with those named in `bf16` rounded. An array of uint16 is bf16 already."""
+    """Serialize `arrays`, rounding those named in `bf16`. An array of uint16 is taken to hold bf16 bits already."""
     stored = {name: to_bf16(array) if name in bf16 else array for name, array in arrays.items()}
     header: dict[str, object] = {"__metadata__": dict(metadata)}
-    chunks, offset = [], 0
-    for name, array in sorted(stored.items(), key=lambda item: (-item[1].itemsize, item[0])):  # Keeps them aligned.
+    chunks = []
+    offset = 0
+    # The widest dtypes come first, which keeps every tensor aligned.
+    for name, array in sorted(stored.items(), key=lambda item: (-item[1].itemsize, item[0])):
         span = [offset, offset + array.nbytes]
         header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
         chunks.append(array.tobytes())
@@ -54,7 +56,7 @@ def dumps(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str], bf16: C
 
 
 def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Extent], dict[str, str]]:
-    """The tensors' places and the metadata. Raises ValueError, with the reason, for any other kind of file."""
+    """Return the tensors' extents and the metadata. Raises ValueError, with the reason, for an invalid file."""
     start = 8 + int.from_bytes(file.read(8), "little")
     if start > min(size, _MAX_HEADER):
         raise ValueError("it is not a safetensors file")
@@ -79,13 +81,13 @@ def _view(content: bytes | memoryview, extent: Extent) -> np.ndarray:
 
 
 def views(content: bytes | memoryview) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays as they are stored, without a copy and with bf16 as uint16, and the metadata."""
+    """Return views of the stored arrays, with bf16 as uint16, and the metadata."""
     header = io.BytesIO(content[: 8 + int.from_bytes(content[:8], "little")])
     extents, metadata = read_header(header, len(content))
     return {name: _view(content, extent) for name, extent in extents.items()}, metadata
 
 
 def loads(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays, with bf16 widened to float32, and the metadata."""
+    """Return copies of the arrays, with bf16 widened to float32, and the metadata."""
     arrays, metadata = views(content)
     return {name: from_bf16(a) if a.dtype == np.uint16 else a.copy() for name, a in arrays.items()}, metadata

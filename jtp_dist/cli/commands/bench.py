@@ -13,18 +13,18 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"any of {', '.join(suite.NAMES)} (default: {', '.join(suite.USUAL)})",
     )
-    parser.add_argument("--base", action="append", default=[], choices=suite.BASES, help="its sizes (default: both)")
+    parser.add_argument(
+        "--base", action="append", default=[], choices=suite.BASES, help="use this base's shapes (default: both bases)"
+    )
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument(
         "--job",
         type=Path,
         default=suite.CLIPART,
         metavar="MANIFEST",
-        help="for quality and ranks (default: %(default)s, after launch/clipart.sh)",
+        help="the job that quality and ranks run (default: %(default)s, after launch/clipart.sh)",
     )
-    parser.add_argument(
-        "--quick", action="store_true", help="tiny sizes, to see that it runs; the timings mean nothing"
-    )
+    parser.add_argument("--quick", action="store_true", help="use tiny sizes, only to check that the benchmarks run")
     flags.add_json(parser)
 
 

@@ -28,33 +28,33 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=flags.at_least(0),
         metavar="N",
-        help=f"the most patches per image, from {SEQLENS[0]} to {SEQLENS[-1]}",
+        help=f"the maximum number of patches per image, from {SEQLENS[0]} to {SEQLENS[-1]}",
     )
 
 
 def main(args: argparse.Namespace, world: World) -> int:
     manifest = flags.manifest(args)
-    found = world.own(lambda: evaluate(manifest, args.seqlen, args.tags, args.device))
+    evaluation = world.own(lambda: evaluate(manifest, args.seqlen, args.tags, args.device))
     if args.json:
-        output.document(found.model_dump())
+        output.document(evaluation.model_dump())
     else:
-        _show(found)
+        _show(evaluation)
     return 0
 
 
-def _show(found: Evaluation) -> None:
+def _show(evaluation: Evaluation) -> None:
     rows = [
-        (tag, seqlen, *(getattr(figures, name) for name in _COLUMNS.values()))
-        for tag, by_seqlen in found.tags.items()
-        for seqlen, figures in by_seqlen.items()
+        (tag, seqlen, *(getattr(metrics, name) for name in _COLUMNS.values()))
+        for tag, by_seqlen in evaluation.tags.items()
+        for seqlen, metrics in by_seqlen.items()
     ]
     print(terminal.table(("tag", "seqlen", *_COLUMNS), rows))
-    measured = [tag for tag in found.tags.values() if all(figures.loss is not None for figures in tag.values())]
+    measured = [tag for tag in evaluation.tags.values() if all(metrics.loss is not None for metrics in tag.values())]
     if len(measured) > 1:
         means = [
             (seqlen, *(fmean(getattr(tag[seqlen], _COLUMNS[title]) for tag in measured) for title in _AVERAGED))
-            for seqlen in found.seqlens
+            for seqlen in evaluation.seqlens
         ]
         print(f"\nMean of {len(measured)} tags:\n{terminal.table(('seqlen', *_AVERAGED), means)}")
-    summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in found.gone])
-    print(f"\nRelease {found.release} was trained and calibrated at {found.max_seqlen} patches.")
+    summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in evaluation.gone])
+    print(f"\nRelease {evaluation.release} was trained and calibrated at {evaluation.max_seqlen} patches.")

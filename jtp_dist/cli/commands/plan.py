@@ -8,7 +8,7 @@ from jtp_dist.stages.plan import plan
 def arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_manifest(parser, *flags.PLANNING)
     parser.add_argument(
-        "--parts", type=flags.at_least(1), default=1, metavar="N", help="share the work out (default: 1)"
+        "--parts", type=flags.at_least(1), default=1, metavar="N", help="divide the work into N parts (default: 1)"
     )
 
 

@@ -19,13 +19,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    published, unreadable = ServedHeads.open(flags.manifest(args), args.tags), list[BadImage]()
+    published = ServedHeads.open(flags.manifest(args), args.tags)
+    unreadable = list[BadImage]()
 
-    def name(image: BadImage) -> None:
+    def report_unreadable(image: BadImage) -> None:
         unreadable.append(image)
         logs.say(terminal.printable(f"unreadable: {image.path}: {image.reason}"))
 
-    found = predictions(published, find_images(args.paths, published.tags), args.device, name)
+    found = predictions(published, find_images(args.paths, published.tags), args.device, report_unreadable)
     shown = (prediction for prediction in found if prediction.positive or not args.positive)
     if args.json:
         document = {"release": published.release.number, "predictions": [asdict(prediction) for prediction in shown]}

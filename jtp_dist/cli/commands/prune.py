@@ -15,7 +15,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.at_least(0),
         default=KEEP,
         metavar="N",
-        help=f"releases to keep, the current one always among them (default: {KEEP})",
+        help=f"how many releases to keep, including the current one (default: {KEEP})",
     )
     parser.add_argument("--yes", action="store_true", help="delete what is listed")
 
@@ -28,13 +28,19 @@ def main(args: argparse.Namespace, world: World) -> int:
         output.document({"deleted": args.yes, "bytes": total, "items": items})
         return 0
     rows = [
-        (item.kind, output.size(item.bytes), f"{item.path}{f' ({len(item.live)} images move out)' * bool(item.live)}")
+        (
+            item.kind,
+            output.size(item.bytes),
+            f"{item.path}{f' ({len(item.live)} images move to a new shard)' * bool(item.live)}",
+        )
         for item in garbage
         if item.kind != "thumbnail"
     ]
     if rows:
         print(terminal.table(("kind", "frees", "path"), rows))
-    counts = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(w.kind for w in garbage).items())
+    counts = ", ".join(
+        f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(item.kind for item in garbage).items()
+    )
     if not garbage:
         print("Nothing to prune.")
     elif args.yes:

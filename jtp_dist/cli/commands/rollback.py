@@ -9,7 +9,10 @@ from jtp_dist.workspace.paths import Workspace
 def arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_manifest(parser, "tags")
     parser.add_argument(
-        "--to", type=flags.at_least(1), metavar="RELEASE", help="its number (default: the last one with other heads)"
+        "--to",
+        type=flags.at_least(1),
+        metavar="RELEASE",
+        help="the release's number (default: the last release with different heads)",
     )
 
 

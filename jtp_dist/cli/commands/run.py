@@ -7,13 +7,7 @@ from jtp_dist.runtime.world import World
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
-    parser.add_argument(
-        "--wait",
-        type=flags.at_least(0),
-        default=0,
-        metavar="SECONDS",
-        help="wait this long for another run to leave the workspace (default: leave at once, with status 3)",
-    )
+    flags.add_wait(parser)
 
 
 def main(args: argparse.Namespace, world: World) -> int:

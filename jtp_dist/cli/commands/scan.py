@@ -18,32 +18,26 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-refit",
         action="store_true",
-        help="let a head judge its own training images: faster, but it has learnt their wrong labels",
+        help="score training images with the head itself: faster, but the head has learnt their wrong labels",
     )
-    parser.add_argument(
-        "--wait",
-        type=flags.at_least(0),
-        default=0,
-        metavar="SECONDS",
-        help="wait this long for another run to leave the workspace (default: leave at once, with status 3)",
-    )
+    flags.add_wait(parser)
 
 
 def main(args: argparse.Namespace, world: World) -> int:
     options = ScanOptions(tags=args.tags, top=args.top, refit=not args.no_refit, device=args.device, wait=args.wait)
-    found = scan(world.own(lambda: flags.manifest(args)), options, world)
+    result = scan(world.own(lambda: flags.manifest(args)), options, world)
     if world.rank == 0 and args.json:
-        output.document(found.model_dump())
+        output.document(result.model_dump())
     elif world.rank == 0:
-        _show(found)
+        _show(result)
     return 0
 
 
-def _show(found: Scan) -> None:
-    rows = [(tag, counted.missing, counted.suspect) for tag, counted in found.tags.items()]
+def _show(result: Scan) -> None:
+    rows = [(tag, counts.missing, counts.suspect) for tag, counts in result.tags.items()]
     print(terminal.table(("tag", "likely missing", "suspect"), rows))
-    summary.section("Unreadable images", [f"{image.path}: {image.reason}" for image in found.unreadable])
-    print(f"\nRelease {found.release}: {found.scored} images scored, {found.extracted} of them newly extracted.")
-    if any(max(counts) > found.top for _, *counts in rows):
-        print(f"The files list each tag's {found.top} most confident. Raise --top for more.")
-    print(f"Likely missing tags: {found.missing}\nSuspect labels: {found.suspect}")
+    summary.section("Unreadable images", [f"{image.path}: {image.reason}" for image in result.unreadable])
+    print(f"\nRelease {result.release}: {result.scored} images scored, {result.extracted} of them newly extracted.")
+    if any(max(counts) > result.top for _, *counts in rows):
+        print(f"The files list each tag's {result.top} most confident findings. Raise --top for more.")
+    print(f"Likely missing tags: {result.missing}\nSuspect labels: {result.suspect}")

@@ -10,36 +10,42 @@ from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)
 
-# Flags that are a tag's settings of the same name: the short form, the type and the help.
+# Flags that set the tag's setting of the same name, each with its short form, type and help.
 _SETTINGS = {
-    "seed": ("-s", int, "default: 3407"),
+    "seed": ("-s", int, "the random seed (default: 3407)"),
     "init_from_tag": ("-i", str, "start from this built-in tag"),
-    "batch": ("-b", int, "default: 16"),
+    "batch": ("-b", int, "images in a batch (default: 16)"),
     "accumulate": ("-a", int, "batches in an optimizer step (default: 1)"),
-    "max_epochs": ("-e", int, "0, the default, runs until Ctrl-C, which finishes the epoch and saves"),
-    "checkpoint_interval": ("-c", int, "in epochs; 0, the default, keeps the last only"),
+    "max_epochs": ("-e", int, "epochs to train (default: 0, until Ctrl-C, which finishes the epoch and saves)"),
+    "checkpoint_interval": ("-c", int, "keep a checkpoint every N epochs (default: 0, only the last)"),
     "validation_samples": ("-v", int, "validation images of each class (default: 20)"),
-    "validation_thresholds": ("-T", int, "evenly spaced (default: 99)"),
-    "lr": (None, float, "default: 1e-4"),
-    "beta1": (None, float, "default: 0.9"),
-    "beta2": (None, float, "default: 0.999"),
-    "beta1_c": (None, float, "default: 200"),
-    "weight_decay": (None, float, "default: 0.01"),
-    "warmup_steps": (None, int, "default: 20"),
+    "validation_thresholds": ("-T", int, "evenly spaced thresholds to try (default: 99)"),
+    "lr": (None, float, "the learning rate (default: 1e-4)"),
+    "beta1": (None, float, "the optimizer's momentum (default: 0.9)"),
+    "beta2": (None, float, "the decay of the squared gradients' average (default: 0.999)"),
+    "beta1_c": (None, float, "higher values make the weights' average forget sooner (default: 200)"),
+    "weight_decay": (None, float, "the weight decay (default: 0.01)"),
+    "warmup_steps": (None, int, "steps of learning-rate warm-up (default: 20)"),
 }
 _NOT_NEEDED = {"no_shm": "decoders are threads", "no_mtime": "the cache is keyed by content"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("tag", metavar="TAG", help="its images are in DIR/TAG/positive and DIR/TAG/negative")
-    add("-D", "--dir", type=Path, default=Path("train"), help="default: train. The workspace is DIR.workspace")
-    add("-M", "--model", default="models/jtp-3-hydra.safetensors", help="default: %(default)s")
+    add("tag", metavar="TAG", help="the tag, whose images are in DIR/TAG/positive and DIR/TAG/negative")
+    add(
+        "-D",
+        "--dir",
+        type=Path,
+        default=Path("train"),
+        help="the images' folder (default: train). The workspace is DIR.workspace",
+    )
+    add("-M", "--model", default="models/jtp-3-hydra.safetensors", help="the base (default: %(default)s)")
     add("-d", "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     add("-r", "--resume", metavar="FILE", help="a checkpoint or an extension: a path, or a name in DIR/TAG/checkpoints")
     for name, (short, kind, text) in _SETTINGS.items():
         add(*filter(None, (short, _flag(name))), type=kind, metavar="TAG" if kind is str else "N", help=text)
-    add("--force", action="store_true", help="train despite the sanity limits")
+    add("--force", action="store_true", help="train despite the sanity limits, such as too few images")
     add(
         "-B",
         "--cache-batch",
@@ -54,11 +60,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=-1,
         metavar="N",
-        help="decoders (-1, the default: all cores; 0: none)",
+        help="decoding threads (-1, the default: all cores; 0: none)",
     )
-    add("--cache-tag", default="jtp3", metavar="NAME", help="keeps caches apart (default: jtp3)")
+    add("--cache-tag", default="jtp3", metavar="NAME", help="a name that keeps caches apart (default: jtp3)")
     add("--rebuild-cache", action="store_true", help="extract every image again")
-    add("--no-train", action="store_true", help="extract only")
+    add("--no-train", action="store_true", help="stop after extracting")
     for name, reason in _NOT_NEEDED.items():
         add(_flag(name), action="store_true", help=f"accepted, and not needed: {reason}")
     add("--workspace", type=Path, metavar="DIR", help="use this workspace")
@@ -78,14 +84,15 @@ def main(args: argparse.Namespace, world: World) -> int:
     manifest = single.manifest_of(args.tag, args.dir, args.model, args.workspace, cache, settings, args.resume)
     options = PlanOptions(tags=[manifest.tags[0].name], force=args.force, rebuild_cache=args.rebuild_cache)
     show = log.info if args.json else lambda line: print(line, flush=True)
-    work, report = single.run(manifest, options, world, args.device, args.no_train, show)
+    opened, report = single.run(manifest, options, world, args.device, args.no_train, show)
     if report is None:
-        summary.show_extraction(work, args.json)
+        summary.show_extraction(opened, args.json)
         return 0
-    status, tag = summary.show_release(report, work.workspace, args.json), report.tags[manifest.tags[0].name]
+    status = summary.show_release(report, opened.workspace, args.json)
+    tag = report.tags[manifest.tags[0].name]
     if tag.extension:
         show(f"Extension: {Workspace.of(manifest).current / tag.extension}")
-    if last := single.last_checkpoint(work):
+    if last := single.last_checkpoint(opened):
         show(f"Checkpoint for --resume: {last}")
     return status
 

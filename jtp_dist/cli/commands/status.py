@@ -13,15 +13,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    found = status(Workspace.of(flags.manifest(args)))
+    current = status(Workspace.of(flags.manifest(args)))
     if args.json:
-        output.document(found.model_dump())
+        output.document(current.model_dump())
         return 0
-    lines = [f"Workspace {found.workspace}: {'running' if found.running else 'idle'}"]
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.tags.values()).items())
-    lines.append(f"Current release: {found.release}, of {found.time}: {counts}" if found.release else "No release yet")
-    lines += [f"  {name} failed: {reason}" for name, reason in found.failed.items()]
-    for plan in found.plans:
+    lines = [f"Workspace {current.workspace}: {'running' if current.running else 'idle'}"]
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(current.tags.values()).items())
+    lines.append(
+        f"Current release: {current.release}, of {current.time}: {counts}" if current.release else "No release yet"
+    )
+    lines += [f"  {name} failed: {reason}" for name, reason in current.failed.items()]
+    for plan in current.plans:
         lines.append(f"Plan {plan.plan}, of {plan.time}")
         lines += [f"  extract  {_by_state(plan.extract)}", f"  train    {_by_state(plan.train)}"]
         lines.append(f"  gather   {f'done: release {plan.release}' if plan.release else 'waiting'}")
@@ -32,7 +34,7 @@ def main(args: argparse.Namespace, world: World) -> int:
 
 def _by_state(states: list[str]) -> str:
     def parts(state: str) -> str:
-        numbers = ",".join(str(part) for part, own in enumerate(states) if own == state)
+        numbers = ",".join(str(part) for part, part_state in enumerate(states) if part_state == state)
         return f" (part {numbers})" if state in ("failed", "running") else ""
 
     return ", ".join(f"{count} {state}{parts(state)}" for state, count in Counter(states).items())

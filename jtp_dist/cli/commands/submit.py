@@ -14,10 +14,10 @@ from jtp_dist.stages.plan import PlanOptions, plan
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MANIFEST [flags] [-- SBATCH_ARGS]"
-    parser.epilog = "The words after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
+    parser.epilog = "The arguments after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
     flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
     parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks in each array (default: 1)")
-    parser.add_argument("--plan", metavar="ID", help="plan nothing, and queue this plan's unfinished parts again")
+    parser.add_argument("--plan", metavar="ID", help="queue this plan's unfinished parts again, without planning")
     parser.add_argument("--dry-run", action="store_true", help="plan and print the scripts, and queue nothing")
     parser.add_argument("--at-once", type=flags.at_least(1), metavar="N", help="run at most N tasks at a time")
     parser.add_argument(
@@ -36,7 +36,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    manifest, options, request = flags.manifest(args), flags.options(args), _request(args)
+    manifest = flags.manifest(args)
+    options = flags.options(args)
+    request = _request(args)
     if args.plan and (args.parts or options != PlanOptions(tags=[])):
         raise InputError(
             "--plan: a plan is frozen, so --parts, --tags, --force, --rebuild-cache and --allow-shrink cannot "
@@ -76,7 +78,7 @@ def _request(args: argparse.Namespace) -> slurm.Request:
         manifest=absolute(args.manifest, Path.cwd()),
         flags=[*workspace, *(f"--set={assignment}" for assignment in args.set)],
         device=args.device,
-        sbatch=args.passed_on,
+        sbatch=args.sbatch_args,
         gather_sbatch=args.gather_sbatch,
         at_once=args.at_once,
         max_restarts=args.max_restarts,

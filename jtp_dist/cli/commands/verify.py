@@ -12,28 +12,30 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, world: World) -> int:
     manifest = flags.manifest(args)
-    found = world.own(lambda: verify(manifest, args.tags, args.device))
+    verification = world.own(lambda: verify(manifest, args.tags, args.device))
     if args.json:
-        output.document(found.model_dump())
+        output.document(verification.model_dump())
     else:
-        _show(found)
-    return int(not found.ok)
+        _show(verification)
+    return int(not verification.ok)
 
 
-def _show(found: Verification) -> None:
-    files = found.files.items()
+def _show(verification: Verification) -> None:
+    files = verification.files.items()
     rows = [(name, file.images, file.largest_difference, "FAILED" if file.faults else "ok") for name, file in files]
     print(terminal.table(("file", "images", "largest difference", "result"), rows))
     summary.section("Faults", [f"{name}: {fault}" for name, file in files for fault in file.faults])
-    summary.section("Logits beyond the tolerance", [_line(difference) for difference in found.beyond])
-    summary.section("Decisions that flip within the tolerance", [_line(difference) for difference in found.flipped])
-    summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in found.gone])
-    summary.section("Images that agree only in another device's precision (bf16 or float32)", found.other_type)
+    summary.section("Logits beyond the tolerance", [_line(difference) for difference in verification.beyond])
+    summary.section(
+        "Decisions that flip within the tolerance", [_line(difference) for difference in verification.flipped]
+    )
+    summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in verification.gone])
+    summary.section("Images that agree only in another device's precision (bf16 or float32)", verification.other_type)
     failed = sum(bool(file.faults) for _, file in files)
     verdict = f"{failed} of {len(files)} files FAILED" if failed else f"all {len(files)} files agree with scores.csv"
-    print(f"\nRelease {found.release}: {verdict}, on {found.images} images.")
-    if found.largest_difference is not None:
-        print(f"The largest difference in a logit is {found.largest_difference:.6f}.")
+    print(f"\nRelease {verification.release}: {verdict}, on {verification.images} images.")
+    if verification.largest_difference is not None:
+        print(f"The largest difference in a logit is {verification.largest_difference:.6f}.")
 
 
 def _line(difference: Difference) -> str:

@@ -1,4 +1,4 @@
-"""Where heads and labels disagree: each tag's most confident cases, in memory that no library's size changes."""
+"""Collect the cases where a head and a label disagree. Memory stays bounded, however large the library is."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,16 +11,18 @@ from jtp_dist.inference.scan.label_matrix import LabelState
 FINDING = np.dtype(
     [("tag", "i4"), ("image", "i4"), ("positive", "?"), ("refitted", "?"), ("logit", "f4"), ("threshold", "f4")]
 )
-_TRIM_EVERY = 200_000  # Findings.
+_TRIM_EVERY = 200_000  # The kept findings are trimmed to each tag's top after so many new ones.
 
 
 class TopFindings:
-    """Each tag's `top` most confident findings, and how many it has in all. The order of arrival does not matter."""
+    """Keeps each tag's `top` most confident findings, and counts all of them. The order of arrival does not matter."""
 
     def __init__(self, tags: int, top: int) -> None:
-        self.counts, self._top = np.zeros(tags, np.int64), top
-        self._kept, self._waiting = [np.zeros(0, FINDING)], 0
-        self._bar = np.full(tags, -np.inf)  # Below it, a finding can no longer lead.
+        self.counts = np.zeros(tags, np.int64)
+        self._top = top
+        self._kept = [np.zeros(0, FINDING)]
+        self._untrimmed = 0
+        self._cutoff = np.full(tags, -np.inf)  # A less confident finding can no longer reach its tag's top.
 
     def add(self, findings: np.ndarray) -> None:
         self.counts += np.bincount(findings["tag"], minlength=len(self.counts))
@@ -31,27 +33,28 @@ class TopFindings:
         self._keep(other.ranked())
 
     def ranked(self) -> np.ndarray:
-        """Most confident first."""
+        """Trim to each tag's top findings, and return them with the most confident first."""
         found = np.concatenate(self._kept)
         found = found[np.lexsort((found["image"], -_confidence(found), found["tag"]))]
-        place = np.arange(len(found)) - np.searchsorted(found["tag"], found["tag"])
-        last = found[place == self._top - 1]
-        self._bar[last["tag"]] = _confidence(last)
-        found = found[place < self._top]
-        self._kept, self._waiting = [found], 0
+        position = np.arange(len(found)) - np.searchsorted(found["tag"], found["tag"])
+        last = found[position == self._top - 1]
+        self._cutoff[last["tag"]] = _confidence(last)
+        found = found[position < self._top]
+        self._kept = [found]
+        self._untrimmed = 0
         return found[np.argsort(-_confidence(found), kind="stable")]
 
     def _keep(self, findings: np.ndarray) -> None:
-        self._kept.append(findings[_confidence(findings) >= self._bar[findings["tag"]]])
-        self._waiting += len(self._kept[-1])
-        if self._waiting >= _TRIM_EVERY:
+        self._kept.append(findings[_confidence(findings) >= self._cutoff[findings["tag"]]])
+        self._untrimmed += len(self._kept[-1])
+        if self._untrimmed >= _TRIM_EVERY:
             self.ranked()
 
 
 @dataclass
 class Findings:
-    missing: TopFindings  # No source gives the tag, and the head does.
-    suspect: TopFindings  # A source says one thing, and the head the other.
+    missing: TopFindings  # The head predicts the tag, and no source gives it.
+    suspect: TopFindings  # The head contradicts a source's label.
     scored: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)  # Reasons, by image hash.
     extracted: set[str] = field(default_factory=set)
@@ -69,8 +72,10 @@ class Findings:
         thresholds: np.ndarray | float,
         refitted: bool,
     ) -> None:
-        """`state` and `logits` have one shape, and the others broadcast to it."""
-        seen = metrics.probabilities(logits) >= thresholds
+        """Record where predictions and labels disagree. The other arguments broadcast to the shape of `state` and
+        `logits`.
+        """
+        predicted = metrics.probabilities(logits) >= thresholds
         fields = {
             "tag": tags,
             "image": images,
@@ -79,12 +84,15 @@ class Findings:
             "logit": logits,
             "threshold": thresholds,
         }
-        contradicted = state == np.where(seen, LabelState.NEGATIVE, LabelState.POSITIVE)
-        for leaders, chosen in ((self.missing, seen & (state == LabelState.UNTAGGED)), (self.suspect, contradicted)):
+        contradicted = state == np.where(predicted, LabelState.NEGATIVE, LabelState.POSITIVE)
+        for top_findings, chosen in (
+            (self.missing, predicted & (state == LabelState.UNTAGGED)),
+            (self.suspect, contradicted),
+        ):
             findings = np.empty(np.count_nonzero(chosen), FINDING)
             for name, values in fields.items():
                 findings[name] = np.broadcast_to(values, chosen.shape)[chosen]
-            leaders.add(findings)
+            top_findings.add(findings)
 
     def merge(self, others: Iterable["Findings"]) -> None:
         for other in others:
@@ -96,5 +104,5 @@ class Findings:
 
 
 def _confidence(findings: np.ndarray) -> np.ndarray:
-    """The log-odds that the label is wrong."""
+    """Return the log-odds that each finding's label is wrong."""
     return np.where(findings["positive"], -findings["logit"], findings["logit"])

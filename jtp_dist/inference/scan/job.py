@@ -1,4 +1,4 @@
-"""Score every source image under every head, and list where heads and labels disagree. It runs on any world."""
+"""The steps of a scan, on any number of ranks: read the labels, extract what is missing, score, and write the lists."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -35,8 +35,8 @@ _HEADER = ("tag", "path", "label", "probability", "threshold", "judged_by")
 _ROWS_AT_ONCE = 10_000
 
 
-class Counted(FrozenModel):
-    """All of a tag's findings, also those beyond the top."""
+class FindingCounts(FrozenModel):
+    """The numbers of a tag's findings, including those beyond the top."""
 
     missing: int
     suspect: int
@@ -50,7 +50,7 @@ class Scan(FrozenModel):
     extracted: int
     unreadable: list[BadImage]
     top: int
-    tags: dict[str, Counted]
+    tags: dict[str, FindingCounts]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +59,13 @@ class ScanOptions:
     top: int = TOP  # Rows for each tag, in each file.
     refit: bool = True
     device: str = "auto"
-    wait: float = 0  # Seconds, for another run to leave the workspace.
+    wait: float = 0  # Seconds to wait for another run to release the workspace.
 
 
 def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
     progress.reset()
-    world.first(lambda: _tags(ServedHeads.open(manifest, options.tags), options))  # Before anything is created.
+    # Check the request before anything is created.
+    world.first(lambda: _tags_to_scan(ServedHeads.open(manifest, options.tags), options))
     from jtp_dist.inference.scan.scanner import Scanner
     from jtp_dist.stages.worker import take_device
 
@@ -74,16 +75,16 @@ def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
         enter_workspace(manifest, world, held, options.wait)
         release = world.first(lambda: StoredRelease.require(Workspace.of(manifest)))
         published = world.own(lambda: ServedHeads.open(manifest, options.tags, release))
-        matrix, shares = world.first(lambda: _prepare(published, _tags(published, options), world.size))
+        matrix, shares = world.first(lambda: _prepare(published, _tags_to_scan(published, options), world.size))
         scanner = world.own(lambda: Scanner(published, matrix, _store(published), local, options.refit))
-        for lacking in world.each(lambda: scanner.fill(shares[world.rank])):
-            scanner.skip(lacking)
+        for unavailable in world.each(lambda: scanner.fill(shares[world.rank])):
+            scanner.skip(unavailable)
         found = world.each(lambda: scanner.scan(world.rank, world.size, options.top))
         return world.first(lambda: _write(published, matrix, found, options))
 
 
-def _tags(published: ServedHeads, options: ScanOptions) -> list[Tag]:
-    """Labels are read by a tag's settings, so it must still be in the manifest."""
+def _tags_to_scan(published: ServedHeads, options: ScanOptions) -> list[Tag]:
+    """Return the tags' settings, which define their labels. A tag that has left the manifest cannot be scanned."""
     listed = {tag.name: tag for tag in published.manifest.tags}
     if dropped := [name for name in published.tags if name not in listed]:
         problem = f"the manifest no longer lists these tags of release {published.release.number}: {', '.join(dropped)}"
@@ -94,18 +95,17 @@ def _tags(published: ServedHeads, options: ScanOptions) -> list[Tag]:
 
 
 def _store(published: ServedHeads) -> FeatureStore:
-    base, tag = published.release.state.base, published.manifest.cache.tag
+    base = published.release.state.base
+    tag = published.manifest.cache.tag
     key = feature_key(base.trunk, base.trunk_heads, base.preprocessing(published.max_seqlen), tag)
     return FeatureStore(published.release.workspace.cache / key)
 
 
 def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[LabelMatrix, list[list[str]]]:
-    """The survey, and the images that each rank extracts."""
-    library, workspace, sizes = (
-        read_library(published.manifest, tags),
-        published.release.workspace,
-        published.base.sizes,
-    )
+    """Read the sources, and return the label matrix and the images that each rank must extract."""
+    library = read_library(published.manifest, tags)
+    workspace = published.release.workspace
+    sizes = published.base.sizes
     for warning in library.warnings:
         log.warning("%s", warning)
     matrix = LabelMatrix.of(library, tags)
@@ -114,7 +114,7 @@ def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[L
     patches = patch_counts([library.catalog.shapes[number] for number in missing], published.max_seqlen)
     needed = cache_bytes(patches, sizes)
     log.info(
-        "scanning %d images for %d tags; %d are to extract, and add %.0f MiB to the cache",
+        "scanning %d images for %d tags; %d need extracting, which adds %.0f MiB to the cache",
         *(len(matrix.images), len(tags), len(missing), needed / 2**20),
     )
     check_disk(workspace, needed)
@@ -126,7 +126,8 @@ def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[L
 
 
 def _write(published: ServedHeads, matrix: LabelMatrix, by_rank: Sequence[Findings], options: ScanOptions) -> Scan:
-    found, release = Findings.empty(len(matrix.tags), options.top), published.release
+    found = Findings.empty(len(matrix.tags), options.top)
+    release = published.release
     found.merge(by_rank)
     unreadable = sorted(
         (path, found.unreadable[image])
@@ -138,16 +139,16 @@ def _write(published: ServedHeads, matrix: LabelMatrix, by_rank: Sequence[Findin
     # A scan of a few tags does not replace one of all.
     name = release.path.name + (f"-{digest(matrix.tags)[:8]}" if options.tags else "")
     folder = release.workspace.root / "scans" / name
-    sheets = {
-        "missing.csv": _sheet(matrix, found.missing.ranked()),
-        "suspect.csv": _sheet(matrix, found.suspect.ranked()),
+    contents = {
+        "missing.csv": _csv_chunks(matrix, found.missing.ranked()),
+        "suspect.csv": _csv_chunks(matrix, found.suspect.ranked()),
         "unreadable.csv": iter([spreadsheet.dumps([("path", "reason"), *unreadable], for_people=True)]),
     }
-    for sheet, content in sheets.items():
+    for filename, content in contents.items():
         with files.draft(folder) as draft:
             with draft.open("wb") as file:
                 file.writelines(content)
-            files.publish(draft, folder / sheet)
+            files.publish(draft, folder / filename)
     counts = zip(matrix.tags, found.missing.counts.tolist(), found.suspect.counts.tolist(), strict=True)
     return Scan(
         release=release.number,
@@ -157,11 +158,11 @@ def _write(published: ServedHeads, matrix: LabelMatrix, by_rank: Sequence[Findin
         extracted=len(found.extracted),
         unreadable=[BadImage(path=path, reason=reason) for path, reason in unreadable],
         top=options.top,
-        tags={tag: Counted(missing=missing, suspect=suspect) for tag, missing, suspect in counts},
+        tags={tag: FindingCounts(missing=missing, suspect=suspect) for tag, missing, suspect in counts},
     )
 
 
-def _sheet(matrix: LabelMatrix, findings: np.ndarray) -> Iterator[bytes]:
+def _csv_chunks(matrix: LabelMatrix, findings: np.ndarray) -> Iterator[bytes]:
     yield spreadsheet.dumps([_HEADER], for_people=True)
     for at in range(0, len(findings), _ROWS_AT_ONCE):
         stop.check()
