@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 _DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "I32": "<i4", "I64": "<i8", "U8": "u1"}
@@ -31,10 +30,14 @@ class Extent:
 
 def to_bf16(values: np.ndarray) -> np.ndarray:
     """Round to float32 and then to the nearest bf16, ties to even, and return the bits as uint16."""
+    import ml_dtypes  # Imported late, since --help and status convert nothing.
+
     return np.ascontiguousarray(values, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
 
 
 def from_bf16(bits: np.ndarray) -> np.ndarray:
+    import ml_dtypes
+
     return bits.view(ml_dtypes.bfloat16).astype(np.float32)
 
 

@@ -45,9 +45,14 @@ def test_two_nodes_go_on_together_after_one_loses_a_rank(night):
 def test_ranks_meet_whatever_restarts_their_nodes_have_counted(night):
     """The store still holds the first attempt's addresses, and only rank 1's node has counted a restart."""
     assert [result.status for result in night.run_ranks(2, fault=Fault("image", 3, rank=1))] == [3, -signal.SIGKILL]
+    (store,) = night.stores
+    handshake = ("/rank/", "/attempt")  # The only keys that a later attempt writes again.
+    stale = {key: store.get(key) for key in store.list_keys() if not any(name in key for name in handshake)}
     counts = {rank: {"TORCHELASTIC_RESTART_COUNT": str(rank)} for rank in range(2)}
-    ranks = night.start_ranks(2, own_environment=counts, store=night.stores[0])
+    ranks = night.start_ranks(2, own_environment=counts, store=store)
     assert [rank.wait().status for rank in ranks] == [0, 0]
+    # If the attempts shared a key, only a race would decide whether a rank reads the dead rank's address.
+    assert stale and {key: store.get(key) for key in stale} == stale
     assert night.releases() == ["000001", "000002"]
     assert {tag["part"] for tag in night.job.report()["tags"].values()} == {0, 1}
     night.assert_undisturbed(exactly=False)
