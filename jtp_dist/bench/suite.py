@@ -1,4 +1,4 @@
-"""The benchmarks by name, and their results as a table. Importing this does not import torch."""
+"""Run benchmarks by name, and format their results as a table. Importing this module does not import torch."""
 
 import pkgutil
 import tempfile
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import InputError
+from jtp_dist.runtime import terminal
 
-# Each function takes the Options and yields Results.
+# Each function takes BenchOptions and yields Results.
 BENCHMARKS = {
     "step": "jtp_dist.bench.steps:step",
     "pack": "jtp_dist.bench.steps:pack",
@@ -35,7 +36,7 @@ def run(
     quick: bool = False,
     manifest: Path = CLIPART,
 ) -> list[Result]:
-    """Without names the usual ones, and without bases both."""
+    """Run the named benchmarks on the named bases. The defaults are the USUAL benchmarks and both bases."""
     for kind, asked, known in (("benchmark", names, NAMES), ("base", bases, BASES)):
         if unknown := [name for name in asked if name not in known]:
             raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
@@ -47,29 +48,28 @@ def run(
 
 
 def table(results: Sequence[Result]) -> str:
-    rows = [("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")]
+    header = ("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")
+    rows = []
     for result in results:
         ratio = "" if result.ratio is None else f"{result.ratio:.2f}x"
         share = "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}"
         rates = _rate(result.rate), _rate(result.baseline_rate)
         rows.append((result.name, result.base or "", ratio, *rates, result.unit, share))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     notes = [
         f"{' '.join(filter(None, (result.name, result.base)))}: "
-        + ", ".join(f"{key.replace('_', ' ')} {_figure(value)}" for key, value in result.extra.items())
+        + ", ".join(f"{key.replace('_', ' ')} {_number(value)}" for key, value in result.extra.items())
         for result in results
         if result.extra
     ]
     machines = dict.fromkeys(f"{result.device}, {result.type}, {result.threads} threads" for result in results)
-    return "\n\n".join("\n".join(part) for part in (lines, notes, machines) if part)
+    return "\n\n".join(filter(None, (terminal.table(header, rows), "\n".join(notes), "\n".join(machines))))
 
 
 def _rate(rate: Rate | None) -> str:
-    return f"{_figure(rate.median)} ({_figure(rate.low)}-{_figure(rate.high)})" if rate else ""
+    return f"{_number(rate.median)} ({_number(rate.low)}-{_number(rate.high)})" if rate else ""
 
 
-def _figure(value: object) -> str:
+def _number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return " ".join(map(_figure, value)) if isinstance(value, list) else str(value)
+    return " ".join(map(_number, value)) if isinstance(value, list) else str(value)

@@ -1,9 +1,10 @@
-"""A plan and a release, in words and as JSON."""
+"""Print a plan, a part's result or a release, as text or as JSON."""
 
 from collections import Counter
 from typing import Any
 
 from jtp_dist.cli import output
+from jtp_dist.runtime import terminal
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
@@ -15,7 +16,8 @@ _MOST_LISTED = 20
 
 
 def plan_document(opened: OpenedPlan) -> dict[str, Any]:
-    plan, shown = opened.plan, {"action", "why", "part", "train", "validation", "test", "warnings"}
+    plan = opened.plan
+    shown = {"action", "why", "part", "train", "validation", "test", "warnings"}
     return {
         "plan": opened.folder.id,
         "parts": plan.parts,
@@ -37,9 +39,10 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
     if as_json:
         output.document(document)
         return
-    tags, images = opened.plan.tags, document["images"]
+    tags = opened.plan.tags
+    images = document["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part, t.why or "") for n, t in tags.items()]
-    print(output.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
+    print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
@@ -50,7 +53,7 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
 
 
 def show_part(opened: OpenedPlan, stage: Stage, part: int, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Print what one part of a stage did, and return the exit status."""
     record = opened.folder.record(stage, part)
     if as_json:
         facts = {"plan": opened.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
@@ -70,7 +73,7 @@ def show_extraction(opened: OpenedPlan, as_json: bool) -> None:
 
 
 def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
-    """Returns the exit status."""
+    """Print a release's report, and return the exit status."""
     if as_json:
         output.document(report.model_dump())
         return int(bool(report.failed))
@@ -82,7 +85,7 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
         )
         for name, tag in report.tags.items()
     ]
-    print(output.table(header, rows))
+    print(terminal.table(header, rows))
     tags = report.tags.items()
     section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
     section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
@@ -102,8 +105,11 @@ def statuses(report: Report) -> str:
 
 def _show_images(images: Images) -> None:
     section("Rejected images", [f"{image.path}: {image.reason}" for image in images.rejected])
-    section("Lacking images", [f"{image.path}: {image.reason}" for image in images.lacking])
-    section("Blank after flattening", images.blank)
+    section(
+        "Images that changed or disappeared after the plan",
+        [f"{image.path}: {image.reason}" for image in images.lacking],
+    )
+    section("Images that are blank once transparency is removed", images.blank)
     print(
         f"\nImages: {images.total} in all, {images.cached} cached, {images.extracted} extracted, "
         f"{len(images.rejected)} rejected.{_skipped(images.skipped)}"
@@ -119,6 +125,7 @@ def _skipped(skipped: dict[str, int]) -> str:
 
 
 def section(title: str, lines: list[str]) -> None:
+    """Print a titled list, shortened if it is long. An empty list prints nothing."""
     if lines:
         more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] * (len(lines) > _MOST_LISTED)
-        print(f"\n{title}:", *(f"  {output.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")
+        print(f"\n{title}:", *(f"  {terminal.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")

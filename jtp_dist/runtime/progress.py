@@ -1,20 +1,25 @@
-"""How far the work is. Each process counts its own, and one of them shows the sums."""
+"""Progress counters. Each process counts its own work, and one process shows the sums."""
 
 import sys
+import threading
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from jtp_dist.runtime import logs
 
-Counts = dict[str, tuple[int, int]]  # Done and expected, by what is counted.
+Counts = dict[str, tuple[int, int]]  # Maps a counter's title to the items done and the items expected.
 
 _LINE_SECONDS = 15
+_REFRESH_SECONDS = 0.3
 _counts: Counts = {}
 
 
 def expect(what: str, more: int) -> None:
+    """Add `more` items to the total of the counter titled `what`."""
     done, total = _counts.get(what, (0, 0))
     _counts[what] = done, total + more
 
@@ -33,8 +38,31 @@ def reset() -> None:
     _counts.clear()
 
 
+@contextmanager
+def shown() -> Iterator[None]:
+    """Show this process's progress during the block. The command line shows all ranks' through `World.joined`."""
+    reset()
+    displays = defaultdict[str, Display](Display)
+    finished = threading.Event()
+
+    def refresh() -> None:
+        ending = False
+        while not ending:
+            ending = finished.wait(_REFRESH_SECONDS)
+            for what, (done, total) in counts().items():
+                displays[what].show([{what: (done, total)}], last=ending or done >= total)
+
+    thread = threading.Thread(target=refresh, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
 class Display:
-    """Bars on a terminal. Elsewhere a plain line now and then, and one at the end."""
+    """Shows progress as bars on a terminal, and elsewhere as an occasional line and a final one."""
 
     def __init__(self) -> None:
         self._bars: dict[str, tqdm] = {}
@@ -43,7 +71,7 @@ class Display:
         self._last_line = time.monotonic()
 
     def show(self, by_rank: Iterable[Counts], last: bool = False) -> None:
-        """`last` ends a stage."""
+        """Show each counter's sum over the ranks. `last` prints the final counts and closes the bars."""
         sums: Counts = {}
         for rank in by_rank:
             for what, (done, total) in rank.items():
@@ -65,5 +93,6 @@ class Display:
 
     def _line(self, what: str, done: int, total: int, last: bool) -> None:
         if last or time.monotonic() - self._last_line >= _LINE_SECONDS:
-            self._shown[what], self._last_line = (done, total), time.monotonic()
+            self._shown[what] = (done, total)
+            self._last_line = time.monotonic()
             logs.say(f"{what}: {done} of {total} in {self._last_line - self._began[what]:.0f} s")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from jtp_dist.manifest.load import load_manifest
-from jtp_dist.release import page as report_page
+from jtp_dist.release.html import page as report_page
 from jtp_dist.runtime import logs
 from jtp_dist.storage import spreadsheet
 from jtp_dist.workspace.paths import Workspace

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from jtp_dist.cli import flags, output
 from jtp_dist.inference.predict import find_images, predictions
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.runtime import logs
+from jtp_dist.runtime import logs, terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.storage import spreadsheet
 from jtp_dist.workspace.report import BadImage
@@ -19,13 +19,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    published, unreadable = ServedHeads.open(flags.manifest(args), args.tags), list[BadImage]()
+    published = ServedHeads.open(flags.manifest(args), args.tags)
+    unreadable = list[BadImage]()
 
-    def name(image: BadImage) -> None:
+    def report_unreadable(image: BadImage) -> None:
         unreadable.append(image)
-        logs.say(output.printable(f"unreadable: {image.path}: {image.reason}"))
+        logs.say(terminal.printable(f"unreadable: {image.path}: {image.reason}"))
 
-    found = predictions(published, find_images(args.paths, published.tags), args.device, name)
+    found = predictions(published, find_images(args.paths, published.tags), args.device, report_unreadable)
     shown = (prediction for prediction in found if prediction.positive or not args.positive)
     if args.json:
         document = {"release": published.release.number, "predictions": [asdict(prediction) for prediction in shown]}

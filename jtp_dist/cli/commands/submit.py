@@ -6,6 +6,7 @@ from jtp_dist.cli import flags, output, summary
 from jtp_dist.errors import InputError
 from jtp_dist.launchers import slurm
 from jtp_dist.manifest.values import absolute
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.plan import PlanOptions, plan
@@ -13,10 +14,10 @@ from jtp_dist.stages.plan import PlanOptions, plan
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MANIFEST [flags] [-- SBATCH_ARGS]"
-    parser.epilog = "The words after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
+    parser.epilog = "The arguments after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
     flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
     parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks in each array (default: 1)")
-    parser.add_argument("--plan", metavar="ID", help="plan nothing, and queue this plan's unfinished parts again")
+    parser.add_argument("--plan", metavar="ID", help="queue this plan's unfinished parts again, without planning")
     parser.add_argument("--dry-run", action="store_true", help="plan and print the scripts, and queue nothing")
     parser.add_argument("--at-once", type=flags.at_least(1), metavar="N", help="run at most N tasks at a time")
     parser.add_argument(
@@ -35,7 +36,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    manifest, options, request = flags.manifest(args), flags.options(args), _request(args)
+    manifest = flags.manifest(args)
+    options = flags.options(args)
+    request = _request(args)
     if args.plan and (args.parts or options != PlanOptions(tags=[])):
         raise InputError(
             "--plan: a plan is frozen, so --parts, --tags, --force, --rebuild-cache and --allow-shrink cannot "
@@ -60,10 +63,10 @@ def main(args: argparse.Namespace, world: World) -> int:
         print("Nothing to queue: every image is cached.")
     elif args.dry_run:
         for job, command in zip(jobs, commands, strict=True):
-            print(f"\n# {output.printable(shlex.join(command))}\n{job.script}", end="")
+            print(f"\n# {terminal.printable(shlex.join(command))}\n{job.script}", end="")
     else:
         rows = [(job.stage, id, slurm.ranges(job.parts) or None) for job, id in zip(jobs, ids, strict=True)]
-        print(f"\n{output.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(opened)}")
+        print(f"\n{terminal.table(('stage', 'job', 'parts'), rows)}\n\nOutput: {slurm.output_folder(opened)}")
         if not request.waits:
             print(f"To cancel: {shlex.join(slurm.cancel_command(queued))}")
     return queued[-1].status if queued else 0
@@ -75,7 +78,7 @@ def _request(args: argparse.Namespace) -> slurm.Request:
         manifest=absolute(args.manifest, Path.cwd()),
         flags=[*workspace, *(f"--set={assignment}" for assignment in args.set)],
         device=args.device,
-        sbatch=args.passed_on,
+        sbatch=args.sbatch_args,
         gather_sbatch=args.gather_sbatch,
         at_once=args.at_once,
         max_restarts=args.max_restarts,
