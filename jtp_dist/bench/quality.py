@@ -25,11 +25,11 @@ from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages import plan
-from jtp_dist.stages.library import read_library
 from jtp_dist.stages.opened_plan import PartProgress
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, LabelledImages
 from jtp_dist.workspace.keys import slug
+from jtp_dist.workspace.library import read_library
 
 SEEDS = (1, 2, 3)
 _HELD_OUT = {"test_fraction": 0.25, "test_negatives_per_positive": 10, "max_positives": None}

@@ -13,9 +13,9 @@ from PIL import Image
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result, peak_host_memory
 from jtp_dist.errors import JtpDistError
+from jtp_dist.features.costs import extraction_costs, patch_counts
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.stages import plan as planning
-from jtp_dist.stages.balance import extraction_costs, patch_counts
 from jtp_dist.workspace.plans import decode_numbers
 
 _SHAPES = ((60, 60), (100, 100), (133, 133), (280, 197), (438, 438), (744, 1052))

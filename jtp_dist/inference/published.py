@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.release import figures
-from jtp_dist.stages.library import choose_names
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, checkpoint_name

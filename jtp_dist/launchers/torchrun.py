@@ -8,16 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import logs, progress, stop
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
-from jtp_dist.stages.library import choose_tags, open_workspace
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.plan import PlanOptions, plan
 from jtp_dist.stages.train import train
 from jtp_dist.storage import files
+from jtp_dist.workspace.library import open_workspace
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import decode_numbers
 from jtp_dist.workspace.report import Report

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.release.publish import ReleaseDraft, publish
-from jtp_dist.stages.library import choose_names
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import Decision, StoredRelease

@@ -1,14 +1,21 @@
 """The checks by which a plan refuses a tag, or a whole run."""
 
+import logging
+import shutil
 from collections.abc import Sequence
 
 from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.workspace.checkpoints import Counts
+from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import SourceCount
 
-LEAST_TRAINING, LEAST_VALIDATION, LEAST_STEP = 100, 40, 16
+log = logging.getLogger(__name__)
+
+LEAST_TRAINING = 100
+LEAST_VALIDATION = 40
+LEAST_STEP = 16
 RATIOS = 0.25, 1.5  # Positives to negatives.
 
 
@@ -61,3 +68,12 @@ def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount
                 f"the source {source.root} has {source.images} images, and had {old.images} at the last release. "
                 "Check its disk, or give --allow-shrink if that is meant."
             )
+
+
+def check_disk(workspace: Workspace, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(workspace.cache).free):
+        log.warning(
+            "the cache will not fit: it needs %.1f MiB more, and the disk of %s has %.1f MiB free. "
+            "Free some space, set cache.path, or lower cache.max_seqlen.",
+            *(needed / 2**20, workspace.cache, free / 2**20),
+        )

@@ -23,7 +23,6 @@ from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.stages.library import root_of
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.paths import Workspace
@@ -101,7 +100,7 @@ class OpenedPlan:
         """Each source's planned folder, or the manifest's if that is gone."""
         today = dict(enumerate(self.manifest.sources))
         return [
-            root_of(today[number], self.workspace)
+            today[number].root(self.workspace.demo)
             if number in today and today[number].kind == source.kind and not _has_files(source.root)
             else source.root
             for number, source in enumerate(self.plan.sources)

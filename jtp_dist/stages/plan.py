@@ -1,7 +1,6 @@
 """The first stage: freeze the images, the splits, and which part does what. It imports no torch."""
 
 import logging
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +9,20 @@ import numpy as np
 
 from jtp_dist.data.hashes import hash_file
 from jtp_dist.data.split import Splitter, TagSplits
+from jtp_dist.features.costs import balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag
 from jtp_dist.manifest.values import suggestion
-from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks
-from jtp_dist.stages.balance import balance, extraction_costs, patch_counts
-from jtp_dist.stages.library import Library, choose_tags, open_workspace, read_library
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import files
 from jtp_dist.workspace.keys import feature_key, tag_inputs
+from jtp_dist.workspace.library import Library, open_workspace, read_library
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import (
     Counts,
@@ -40,7 +39,6 @@ from jtp_dist.workspace.releases import StoredRelease
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_OVERHEAD = 4096  # Tar headers, the sample's note, and its line in the index.
 _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
 
 
@@ -95,7 +93,7 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             rejected=len(used) - cached - len(missing),
             disk_bytes=cache_bytes(patches[used[missing]], base.sizes),
         )
-        check_disk(workspace, frozen.disk_bytes)
+        checks.check_disk(workspace, frozen.disk_bytes)
         planning = PlanningRecord(
             sequence=workspace.next_sequence(release.state.last_sequence if release else 0),
             time=time.time(),
@@ -195,19 +193,6 @@ def _select(
         published={catalog.hashes[image]: catalog.places[image] for image in others},
     )
     return selection, used
-
-
-def cache_bytes(patches: np.ndarray, sizes: Sizes) -> int:
-    return int(patches.sum()) * (2 * sizes.width + 4 * sizes.attention_heads) + len(patches) * _SAMPLE_OVERHEAD
-
-
-def check_disk(workspace: Workspace, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(workspace.cache).free):
-        log.warning(
-            "the cache will not fit: it needs %.1f MiB more, and the disk of %s has %.1f MiB free. "
-            "Free some space, set cache.path, or lower cache.max_seqlen.",
-            *(needed / 2**20, workspace.cache, free / 2**20),
-        )
 
 
 def _freeze(workspace: Workspace, frozen: Plan, selection: bytes, planning: PlanningRecord) -> PlanFolder:

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jtp_dist.data.split import TagSplits
+from jtp_dist.features.costs import balance
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Recipe, Tag
-from jtp_dist.stages.balance import balance
 from jtp_dist.stages.checks import refusal
 from jtp_dist.workspace.checkpoints import Counts
 from tests.support import DEFAULTS, FIXTURES, cli

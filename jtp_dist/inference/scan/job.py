@@ -10,6 +10,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
+from jtp_dist.features.costs import balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings
@@ -18,12 +19,11 @@ from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.balance import balance, extraction_costs, patch_counts
-from jtp_dist.stages.library import read_library
-from jtp_dist.stages.plan import cache_bytes, check_disk
+from jtp_dist.stages.checks import check_disk
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.storage.documents import FrozenModel, digest
 from jtp_dist.workspace.keys import feature_key
+from jtp_dist.workspace.library import read_library
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import BadImage

@@ -9,7 +9,7 @@ import numpy as np
 from jtp_dist.data.split import label, labels_used
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.runtime import stop
-from jtp_dist.stages.library import Library
+from jtp_dist.workspace.library import Library
 
 
 class LabelState(IntEnum):

@@ -1,10 +1,13 @@
-"""Share work out among parts."""
+"""What images cost to extract and to store, and how costs are shared out among parts."""
 
 import heapq
 
 import numpy as np
 
 from jtp_dist.data.images.grid import grid
+from jtp_dist.model.architecture import Sizes
+
+_SAMPLE_OVERHEAD = 4096  # Tar headers, the sample's JSON member, and its line in the index.
 
 
 def balance(costs: np.ndarray, parts: int) -> np.ndarray:
@@ -23,3 +26,7 @@ def patch_counts(shapes: list[tuple[int, int]], max_seqlen: int) -> np.ndarray:
 def extraction_costs(patches: np.ndarray, width: int) -> np.ndarray:
     """In patches. For each patch a block's products cost about 24 · width², and its attention 4 · width · patches."""
     return patches * (1 + patches / (6 * width))
+
+
+def cache_bytes(patches: np.ndarray, sizes: Sizes) -> int:
+    return int(patches.sum()) * (2 * sizes.width + 4 * sizes.attention_heads) + len(patches) * _SAMPLE_OVERHEAD

@@ -1,4 +1,4 @@
-"""Read a manifest's sources into one catalog."""
+"""Read a manifest's sources into one catalog, with the image hashes that its workspace remembers."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,12 +8,9 @@ from pathlib import Path
 from jtp_dist.data.catalog import Catalog, build_catalog
 from jtp_dist.data.hashes import Hashes
 from jtp_dist.data.relations import Relations
-from jtp_dist.data.sources import read_source
-from jtp_dist.data.sources.base import Source
 from jtp_dist.data.split import labels_used
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest, Tag
-from jtp_dist.manifest.values import suggestion
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import SourceCount
 
@@ -34,7 +31,7 @@ class Library:
 def read_library(manifest: Manifest, tags: Sequence[Tag]) -> Library:
     workspace, names = Workspace.of(manifest), [tag.name for tag in manifest.tags]
     relations, hashes = Relations.load(manifest.aliases, manifest.implications), Hashes(workspace.hashes)
-    listings = [read_source(source, names, workspace.demo) for source in manifest.sources]
+    listings = [source.read(source.root(workspace.demo), names) for source in manifest.sources]
     known = [hashes.of(listing, source.kind) for listing, source in zip(listings, manifest.sources, strict=True)]
     hashes.clear_rehash_markers()
     wanted = {label for tag in tags for labels in labels_used(tag, relations) for label in labels}
@@ -50,13 +47,8 @@ def read_library(manifest: Manifest, tags: Sequence[Tag]) -> Library:
     )
 
 
-def root_of(source: Source, workspace: Workspace) -> Path:
-    """The folder that a source's image paths are relative to."""
-    return source.root(workspace.demo)
-
-
 def open_workspace(manifest: Manifest) -> Workspace:
-    """Create it, unless that would write among the user's pictures."""
+    """Create the manifest's workspace, unless that would write among the user's pictures."""
     workspace = Workspace.of(manifest)
     for source in manifest.sources:
         protected = source.protected_folder()
@@ -68,20 +60,3 @@ def open_workspace(manifest: Manifest) -> Workspace:
                 )
     workspace.create()
     return workspace
-
-
-def choose_names(asked: Sequence[str], known: Sequence[str]) -> list[str]:
-    """The tags of `--tags`, or all. A value is one tag, or several with commas between."""
-    chosen = set()
-    for value in asked:
-        names = [value] if value in known else ["_".join(name.split()) for name in value.split(",") if name.strip()]
-        for name in names or [value]:
-            if name not in known:
-                raise InputError(f'--tags: there is no tag "{name}"{suggestion(name, known)}')
-            chosen.add(name)
-    return [name for name in known if name in chosen or not asked]
-
-
-def choose_tags(manifest: Manifest, asked: Sequence[str]) -> list[Tag]:
-    names = set(choose_names(asked, [tag.name for tag in manifest.tags]))
-    return [tag for tag in manifest.tags if tag.name in names]
