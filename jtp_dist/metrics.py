@@ -1,9 +1,12 @@
-"""Metrics from logits and 0/1 labels."""
+"""Metrics from logits and 0/1 labels. A confusion table is [thresholds, 4]: tp, fp, tn and fn."""
 
 import numpy as np
-from scipy.special import betaincinv, expit
+from scipy.special import betaincinv, expit, logit, ndtr
 
 Interval = tuple[float, float]
+
+CLIENT_MIN_PRECISION = 0.1
+_KERNEL_REACH = 6  # Bandwidths, beyond which the Gaussian kernel is zero to nine digits.
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
@@ -15,20 +18,47 @@ def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
 
 
+def class_weights(labels: np.ndarray, positives: float, negatives: float) -> np.ndarray:
+    """A weight for each image, under which the two classes count as so many `positives` and `negatives`."""
+    found = int(labels.sum())
+    return np.where(labels, positives / max(found, 1), negatives / max(len(labels) - found, 1))
+
+
 def thresholds(count: int) -> np.ndarray:
     return np.arange(1, count + 1) / (count + 1)
 
 
 def confusion(logits: np.ndarray, labels: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """tp, fp, tn and fn when a probability of at least each threshold counts as positive: [thresholds, 4]."""
+    """The confusion table, when a probability of at least each threshold counts as positive."""
     p = probabilities(logits)
     positives, negatives = np.sort(p[labels == 1]), np.sort(p[labels == 0])
     fn, tn = np.searchsorted(positives, at), np.searchsorted(negatives, at)
     return np.stack([len(positives) - fn, len(negatives) - tn, tn, fn], 1)
 
 
-def best_threshold(logits: np.ndarray, labels: np.ndarray, count: int) -> tuple[float, float]:
-    """The threshold with the best CTI, and that CTI. Of equals, the middle of the longest run."""
+def soft_confusion(logits: np.ndarray, labels: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """As `confusion`, but an image near a threshold counts partly on each side, so no one image decides the best one.
+
+    Each logit is spread by a Gaussian kernel, whose bandwidth shrinks with more images as in Silverman's rule.
+    """
+    classes = [logits[labels == label].astype(np.float64) for label in (1, 0)]
+    bandwidth = max(min(map(np.std, classes)) * min(map(len, classes)) ** -0.2 / 2, 1e-6)
+    edges = logit(at)
+    near = (own[own > edges.min() - _KERNEL_REACH * bandwidth] for own in classes)
+    tp, fp = (ndtr((own[:, None] - edges) / bandwidth).sum(0) for own in near)
+    return np.stack([tp, fp, len(classes[1]) - fp, len(classes[0]) - tp], 1)
+
+
+def best_f1_row(table: np.ndarray, min_precision: float = CLIENT_MIN_PRECISION) -> int | None:
+    """The first row with the best F1, among those that reach the precision. By default this is the clients' rule."""
+    tp, fp, _, fn = table.T
+    allowed = (tp > 0) & (tp / np.maximum(tp + fp, 1) >= min_precision)
+    f1 = 2 * tp / np.maximum(2 * tp + fp + fn, 1)
+    return int(np.argmax(np.where(allowed, f1, -1))) if allowed.any() else None
+
+
+def best_cti(logits: np.ndarray, labels: np.ndarray, count: int) -> tuple[float, float]:
+    """The threshold with the best CTI, and that CTI. Of equal thresholds, the middle of the longest run."""
     at = thresholds(count)
     tp, fp, _, fn = confusion(logits, labels, at).T
     cti = tp / np.maximum(tp + fp + fn, 1)
@@ -37,13 +67,16 @@ def best_threshold(logits: np.ndarray, labels: np.ndarray, count: int) -> tuple[
     return float(at[run[(len(run) - 1) // 2]]), float(cti.max())
 
 
-def average_precision(logits: np.ndarray, labels: np.ndarray) -> float:
-    """The mean, over positives, of the precision among all images that score at least as high."""
-    positives = np.sort(logits[labels == 1])
-    if not len(positives):
-        return 0.0
-    above = len(logits) - np.searchsorted(np.sort(logits), positives)
-    return float(np.mean((len(positives) - np.searchsorted(positives, positives)) / above))
+def precisions_at_positives(logits: np.ndarray, labels: np.ndarray, negative_weight: float = 1) -> np.ndarray:
+    """For each positive, the precision among all images that score at least as high."""
+    positives = logits[labels == 1]
+    tp, fp = (len(own) - np.searchsorted(np.sort(own), positives) for own in (positives, logits[labels == 0]))
+    return tp / (tp + negative_weight * fp)
+
+
+def average_precision(logits: np.ndarray, labels: np.ndarray, negative_weight: float = 1) -> float:
+    """Each negative counts as `negative_weight` positives do."""
+    return float(precisions_at_positives(logits, labels, negative_weight).mean()) if labels.any() else 0.0
 
 
 def area_under_curve(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -65,9 +98,10 @@ def beats_chance(logits: np.ndarray, labels: np.ndarray) -> bool:
 def interval(hits: float, trials: float) -> Interval:
     """The Clopper-Pearson 95% interval of a rate. With no hit or no miss, all 5% lie on the one open side."""
     misses = trials - hits
-    tail = 0.025 if hits > 0 and misses > 0 else 0.05
-    low = betaincinv(hits, misses + 1, tail) if hits > 0 else 0.0
-    high = betaincinv(hits + 1, misses, 1 - tail) if misses > 0 else 1.0
+    any_hit, any_miss = hits > 1e-3, misses > 1e-3  # Soft counts are never quite zero.
+    tail = 0.025 if any_hit and any_miss else 0.05
+    low = betaincinv(hits, misses + 1, tail) if any_hit else 0.0
+    high = betaincinv(hits + 1, misses, 1 - tail) if any_miss else 1.0
     return float(low), float(high)
 
 

@@ -19,7 +19,7 @@ if [[ ! -d /usr/share/openclipart/png ]]; then
     "${as_root[@]}" apt-get update -qq
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends openclipart-png
 fi
-base=models/vit-standin.safetensors
-[[ -f $base ]] || .venv/bin/jtp-dist make-base google/vit-base-patch16-224 "$base"
+base=models/siglip-standin.safetensors
+[[ -f $base ]] || .venv/bin/jtp-dist make-base google/siglip-base-patch16-224 "$base"
 exec .venv/bin/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "${JTP_DIST_RANKS:-2}" \
     -m jtp_dist manifests/clipart.yaml "$@"

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from jtp_dist.manifest.settings import Recipe
-from jtp_dist.model.base import EPS, Base
+from jtp_dist.model.architecture import EPS
+from jtp_dist.model.base import Base
 from jtp_dist.model.bases import jtp3
 
 

@@ -1,168 +1,205 @@
-"""How good the heads are: our default, the single-tag recipe, and a logistic regression, on images held out from all.
+"""How good the heads are in a library: our default, the single-tag recipe, and a logistic regression.
 
-It splits a job's own images again for each seed, so nothing is extracted beyond what that job needs.
+Each job runs as a user's would. Its extension files are then judged on unseen pictures, at natural prevalence and at
+the threshold that a client takes from the file.
 """
 
-import statistics
+import itertools
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist import metrics
+from jtp_dist.bench import clipart
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.data.split import Splitter
-from jtp_dist.errors import InputError, JtpDistError
+from jtp_dist.data.sources.base import Source
+from jtp_dist.data.sources.captions import CaptionsSource
+from jtp_dist.errors import JtpDistError
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
-from jtp_dist.manifest.recipes import recipes_of
-from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
+from jtp_dist.model.extension import THRESHOLDS, Extension
+from jtp_dist.model.standin import USUAL_SOURCE, make_base
+from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime.world import LocalRank, World
-from jtp_dist.stages import plan
-from jtp_dist.stages.opened_plan import PartProgress
-from jtp_dist.training.task import TagTask
-from jtp_dist.workspace.checkpoints import RESULT, Checkpoint, LabelledImages
-from jtp_dist.workspace.keys import slug
-from jtp_dist.workspace.library import read_library
+from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
+from jtp_dist.stages.plan import PlanOptions
+from jtp_dist.training.solve import LogisticSolve, platt_scaling
+from jtp_dist.workspace.checkpoints import LabelledImages
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.report import Report
 
 SEEDS = (1, 2, 3)
-_HELD_OUT = {"test_fraction": 0.25, "test_negatives_per_positive": 10, "max_positives": None}
-_PENALTIES = tuple(10.0 ** (power / 2) for power in range(-8, 3))
-_FOLDS = 5
+METHODS: dict[str, dict[str, Any]] = {
+    "default": {"candidates": None},
+    "recipe": {"candidates": (), "library_negatives": 0},
+}
+_HELD_OUT = {"test_fraction": 0.3, "test_negatives_per_positive": 100}  # Of a job that has no unseen library.
+_PENALTIES = (0.03, 0.1, 0.3)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    precisions: dict[str, float]  # Each tag's average precision on its test images.
-    seconds: float
-    share_to_best: float = 1.0  # Of the epochs, those up to the chosen one.
+    """One head on pictures that it has not seen."""
+
+    unseen: LabelledImages
+    threshold: float
+    reported_precision: float
 
     @property
-    def mean(self) -> float:
-        return statistics.mean(self.precisions.values())
+    def tagged(self) -> set[str]:
+        return set(self.unseen.where(metrics.probabilities(self.unseen.logits) >= self.threshold).images)
+
+    def scores(self) -> dict[str, float]:
+        tp, fp, _, fn = metrics.confusion(self.unseen.logits, self.unseen.labels, np.array([self.threshold]))[
+            0
+        ].tolist()
+        return {
+            "precision": tp / max(tp + fp, 1),
+            "recall": tp / max(tp + fn, 1),
+            "F1": 2 * tp / max(2 * tp + fp + fn, 1),
+            "mAP": metrics.average_precision(self.unseen.logits, self.unseen.labels),
+            "reported_precision": self.reported_precision,
+        }
 
 
 class Trial:
-    """A job's images in the cache, and ways to train on them."""
+    """Ways to train a manifest's tags. All share its cache, so each picture is extracted once."""
 
-    def __init__(self, manifest: Manifest, device: str, folder: Path) -> None:
-        opened, _ = run_job(manifest, plan.PlanOptions(), World(), device=device, no_train=True)
-        self.trainer = opened.trainer(opened.cache(LocalRank(device), PartProgress()))
-        self._manifest, self._folder, self._runs = manifest, folder, 0
-        library, used = read_library(manifest, manifest.tags), set(opened.selection.images)
-        inside = np.array([image in used and image in self.trainer.store for image in library.catalog.hashes])
-        self._catalog = replace(
-            library.catalog,
-            labelled=[labelled & inside for labelled in library.catalog.labelled],
-            having={label: [i for i in images if inside[i]] for label, images in library.catalog.having.items()},
-            negatives={label: [i for i in images if inside[i]] for label, images in library.catalog.negatives.items()},
-        )
-        self._splitter = Splitter(self._catalog, library.relations)
+    def __init__(self, options: BenchOptions, manifest: Manifest, unseen: Source | None) -> None:
+        self._options = options
+        shared = manifest.cache.model_copy(update={"path": Workspace.of(manifest).cache})
+        self._manifest = manifest.model_copy(update={"cache": shared})
+        self._unseen: OpenedPlan | None = None
+        if unseen:
+            # With every negative in the sample, a tag's splits hold the whole library.
+            self._unseen, _ = self._run({"library_negatives": 10**9}, no_train=True, sources=(unseen,))
 
-    def tasks(self, seed: int, **settings: Any) -> list[TagTask]:
-        self._runs += 1
-        return [self._task(tag.model_copy(update=_HELD_OUT | settings | {"seed": seed})) for tag in self._manifest.tags]
+    def train(self, method: str, seed: int) -> tuple[OpenedPlan, dict[str, Outcome], float]:
+        """Run a job. Returns its plan, each tag's outcome, and the seconds of its train stage."""
+        opened, report = self._run(METHODS[method] | {"seed": seed} | ({} if self._unseen else _HELD_OUT))
+        assert report
+        if report.failed:
+            raise JtpDistError(f"bench quality: {report.failed[0]} failed: {report.tags[report.failed[0]].reason}")
+        trainer = opened.trainer(opened.cache(LocalRank(self._options.device), PartProgress()))
+        unseen = {tag: self._unseen_of(opened, tag, trainer.store) for tag in report.tags}
+        features = trainer.features([image for own in unseen.values() for image in own.images])
+        outcomes = {}
+        for tag, reported in report.tags.items():
+            file = Extension.load(opened.workspace.current / str(reported.extension), 2, trainer.base)
+            head = torch.from_numpy(file.head)[None].to(trainer.device)
+            logits = features.logits(trainer.pool().float32, head, unseen[tag].images)[:, 0].cpu().numpy()
+            threshold = choose_threshold(file.validation) or NEVER
+            outcomes[tag] = Outcome(replace(unseen[tag], logits=logits), threshold, reported.precision or 0)
+        return opened, outcomes, report.parts[0].train_seconds
 
-    def _task(self, tag: Tag) -> TagTask:
-        train, validation, test = (
-            LabelledImages(
-                [self._catalog.hashes[image] for image in (*yes, *no)],
-                np.repeat(np.array([1, 0], np.uint8), [len(yes), len(no)]),
-                np.zeros(0, np.float32),
-            )
-            for yes, no in self._splitter.split(tag).splits
-        )
-        if any(len(set(split.labels)) < 2 for split in (train, validation, test)):
-            raise InputError(f'bench quality: "{tag.name}" has too few images to hold a quarter of them out.')
-        folder = self._folder / f"quality-{self._runs}" / slug(tag.name)
-        splits = {"train": train, "validation": validation, "test": test}
-        return TagTask(
-            tag=tag, key="", base="", recipes=recipes_of(tag), start_files={}, folder=folder, complete=True, **splits
-        )
+    def regress(self, opened: OpenedPlan) -> tuple[dict[str, Outcome], float]:
+        """On the mean features of a job's training and validation images together."""
+        began = time.perf_counter()
+        store = opened.store()
 
-    def train(self, tasks: list[TagTask]) -> Outcome:
-        began, trainer = time.perf_counter(), self.trainer
-        for pack in trainer.packs(tasks):
-            if failures := trainer.train(pack, lambda _: True):
-                raise JtpDistError(f"bench quality: {failures}")
-        seconds, results = time.perf_counter() - began, [Checkpoint.read(task.folder / RESULT) for task in tasks]
-        tests = {result.record.tag: result.split("test") for result in results}
-        return Outcome(
-            {name: metrics.average_precision(split.logits, split.labels) for name, split in tests.items()},
-            seconds,
-            sum(r.record.epoch for r in results) / max(1, sum(r.candidate.history[-1].epoch for r in results)),
-        )
+        @cache
+        def mean(image: str) -> Tensor:
+            return torch.from_numpy(store.read(image).features).view(torch.bfloat16).float().mean(0)
 
-    def regress(self, tasks: list[TagTask]) -> Outcome:
-        began, precisions = time.perf_counter(), {}
-        for task in tasks:
-            train, test = (self._means(split.images) for split in (task.train, task.test))
-            logits = _tuned_regression(train, torch.from_numpy(task.train.labels).double(), test)
-            precisions[task.tag.name] = metrics.average_precision(logits.numpy(), task.test.labels)
-        return Outcome(precisions, time.perf_counter() - began)
+        outcomes = {}
+        for tag in opened.plan.tags:
+            train, validation, _ = opened.splits_of(tag)
+            seen = (train + validation).where([image in store for image in train.images + validation.images])
+            outcomes[tag] = _regression(seen, self._unseen_of(opened, tag, store), mean)
+        return outcomes, time.perf_counter() - began
 
-    def _means(self, images: list[str]) -> Tensor:
-        samples = (torch.from_numpy(self.trainer.store.read(image).features).view(torch.bfloat16) for image in images)
-        return torch.stack([features.float().mean(0) for features in samples]).double()
+    def _unseen_of(self, opened: OpenedPlan, tag: str, store: FeatureStore) -> LabelledImages:
+        train, validation, test = (self._unseen or opened).splits_of(tag)
+        unseen = train + validation + test if self._unseen else test
+        return unseen.where([image in store for image in unseen.images])
+
+    def _run(
+        self, settings: dict[str, Any], no_train: bool = False, **changes: Any
+    ) -> tuple[OpenedPlan, Report | None]:
+        tags = tuple(tag.model_copy(update=settings | {"gate": False}) for tag in self._manifest.tags)
+        workspace = Path(tempfile.mkdtemp(dir=self._options.folder))
+        manifest = self._manifest.model_copy(update={"tags": tags, "workspace": workspace} | changes)
+        # The sanity limits would refuse the smallest tags.
+        return run_job(manifest, PlanOptions(force=True), World(), device=self._options.device, no_train=no_train)
 
 
 def quality(options: BenchOptions) -> Iterator[Result]:
-    manifest = load_manifest(options.manifest)
-    trial, seeds = Trial(manifest, options.device, options.folder), SEEDS[:1] if options.quick else SEEDS
-    outcomes: dict[str, list[Outcome]] = {"default": [], "recipe": [], "regression": []}
-    reached = []
-    for seed in seeds:
-        outcomes["recipe"].append(recipe := trial.train(trial.tasks(seed, candidates=(), patience=0)))
-        outcomes["default"].append(default := trial.train(trial.tasks(seed, candidates=None)))
-        outcomes["regression"].append(trial.regress(trial.tasks(seed)))
-        shorter = (trial.train(trial.tasks(seed, candidates=None, max_epochs=epochs)) for epochs in (1, 2, 4))
-        first = next((outcome for outcome in shorter if outcome.mean >= recipe.mean), default)
-        reached.append(first.seconds if first.mean >= recipe.mean else None)
-    names = [tag.name for tag in manifest.tags]
-    extra: dict[str, Any] = {}
-    # The defaults were chosen on every second tag of the clipart job, from the first on.
-    for half, tags in (("reported", names[1::2]), ("chosen_on", names[::2])):
-        extra[f"{half}_tags"] = tags
-        for method, runs in outcomes.items():
-            by_seed = [statistics.mean(run.precisions[name] for name in tags or names) for run in runs]
-            extra |= {f"{half}_{method}_mAP": statistics.mean(by_seed), f"{half}_{method}_by_seed": by_seed}
-    for name in names:
-        extra[f"AP_of_{name}"] = [statistics.mean(run.precisions[name] for run in runs) for runs in outcomes.values()]
-    extra |= {f"{method}_seconds": statistics.mean(run.seconds for run in runs) for method, runs in outcomes.items()}
-    extra["recipe_seconds_to_its_best"] = statistics.mean(run.seconds * run.share_to_best for run in outcomes["recipe"])
-    extra["default_seconds_to_reach_that"] = reached
-    ratio = extra["reported_default_mAP"] / extra["reported_recipe_mAP"]
-    sizes = {"tags": len(names), "seeds": len(seeds), "max_seqlen": manifest.cache.max_seqlen}
-    yield options.result("quality", base=Path(manifest.model).stem, ratio=ratio, sizes=sizes, extra=extra)
+    for name, manifest, unseen, tuned_on in _jobs(options):
+        trial = Trial(options, manifest, unseen)
+        runs: dict[str, list[tuple[dict[str, Outcome], float]]] = {"default": [], "recipe": [], "regression": []}
+        for seed in SEEDS[:2] if options.quick else SEEDS:
+            opened, outcomes, seconds = trial.train("default", seed)
+            runs["default"].append((outcomes, seconds))
+            runs["recipe"].append(trial.train("recipe", seed)[1:])
+            if not (unseen and runs["regression"]):  # On a whole library, no seed changes it.
+                runs["regression"].append(trial.regress(opened))
+        reported = [tag.name for tag in manifest.tags if tag.name not in tuned_on]
+        extra = {}
+        for method, by_seed in runs.items():
+            extra[f"{method}_seconds"] = fmean(seconds for _, seconds in by_seed)
+            for prefix, tags in ((method, reported), (f"tuned_on_{method}", tuned_on)):
+                summary = _summary([[outcomes[tag] for outcomes, _ in by_seed] for tag in tags])
+                extra |= {f"{prefix}_{key}": value for key, value in summary.items()}
+        sizes = {"tags": len(reported), "seeds": len(runs["default"]), "max_seqlen": manifest.cache.max_seqlen}
+        ratio = extra["default_mAP"] / extra["recipe_mAP"]
+        yield options.result(name, base=Path(manifest.model).stem, ratio=ratio, sizes=sizes, extra=extra)
 
 
-def _tuned_regression(x: Tensor, labels: Tensor, test: Tensor) -> Tensor:
-    """Logits of `test`, with an intercept, and the penalty that has the lowest loss in cross-validation."""
-    centre, spread = x.mean(0), x.var(0).sum().sqrt()
-    directions = torch.linalg.svd(x - centre, full_matrices=False).Vh.T
-    x, test = (F.pad((rows - centre) @ directions / spread, (1, 0), value=1) for rows in (x, test))
-    fold = torch.arange(len(x)) % _FOLDS
+def _jobs(options: BenchOptions) -> Iterator[tuple[str, Manifest, Source | None, Sequence[str]]]:
+    """Each job's name, its manifest, its unseen library, and the tags that our defaults were chosen on."""
+    if options.manifest:
+        yield "quality", load_manifest(options.manifest), None, ()
+        return
+    clipart.build(options.libraries)
+    model = options.model or options.libraries / "siglip-standin.safetensors"
+    if not options.model and not model.exists():
+        make_base(USUAL_SOURCE, model)
+    for library in clipart.LIBRARIES:
+        seen, unseen = (
+            CaptionsSource(path=options.libraries / library.name / third, style="commas")
+            for third in ("seen", "unseen")
+        )
+        manifest = Manifest(
+            model=str(model),
+            workspace=options.libraries,
+            sources=(seen,),
+            cache=CacheSettings(max_seqlen=library.max_seqlen),
+            tags=tuple(Tag(name=name) for name in (*library.tags, *library.other_tags)),
+        )
+        yield f"quality {library.name}", manifest, unseen, library.other_tags
 
-    def held_out_loss(penalty: float) -> float:
-        fits = ((x[fold == k] @ _newton(x[fold != k], labels[fold != k], penalty), k) for k in range(_FOLDS))
-        return sum(float(F.binary_cross_entropy_with_logits(logits, labels[fold == k])) for logits, k in fits)
 
-    return test @ _newton(x, labels, min(_PENALTIES, key=held_out_loss))
+def _summary(by_tag: Sequence[Sequence[Outcome]]) -> dict[str, float]:
+    """Means over tags and seeds. `flipped` is the share of tagged pictures on which two seeds disagree."""
+    scores = [outcome.scores() for outcomes in by_tag for outcome in outcomes]
+    summary = {key: fmean(score[key] for score in scores) for key in (scores[0] if scores else ())}
+    pairs = [pair for outcomes in by_tag for pair in itertools.combinations(outcomes, 2)]
+    if tagged := [(a.tagged, b.tagged) for a, b in pairs if set(a.unseen.images) == set(b.unseen.images)]:
+        summary["flipped"] = fmean(len(a ^ b) / max(len(a | b), 1) for a, b in tagged)
+    return summary
 
 
-def _newton(x: Tensor, labels: Tensor, penalty: float) -> Tensor:
-    weights, penalties = x.new_zeros(x.shape[1]), x.new_full(x.shape[1:], penalty)
-    penalties[0] = 1e-6  # The intercept.
-    for _ in range(30):
-        p = (x @ weights).sigmoid()
-        step = torch.linalg.solve(x.T * p * (1 - p) @ x + penalties.diag(), x.T @ (p - labels) + penalties * weights)
-        weights -= step
-        if step.norm() < 1e-4:
-            break
-    return weights
+def _regression(seen: LabelledImages, unseen: LabelledImages, mean: Callable[[str], Tensor]) -> Outcome:
+    """Left-out scores choose the penalty and the threshold."""
+    x, unseen_x = (torch.stack([mean(image) for image in own.images]) for own in (seen, unseen))
+    fits = []
+    for penalty in _PENALTIES:
+        solve = LogisticSolve(x, torch.from_numpy(seen.labels).float(), penalty)
+        scores = (solve.scores(x) + solve.change_without(x, torch.arange(len(x))[:, None])).numpy()
+        slope, bias = platt_scaling(scores, seen.labels)
+        fits.append((slope * scores + bias, slope * solve.scores(unseen_x).numpy() + bias))
+    left_out, logits = min(fits, key=lambda fit: metrics.losses(fit[0], seen.labels).mean())
+    threshold = choose_threshold(metrics.soft_confusion(left_out, seen.labels, metrics.thresholds(THRESHOLDS))) or NEVER
+    precision = Outcome(replace(seen, logits=left_out), threshold, 0).scores()["precision"]
+    return Outcome(replace(unseen, logits=logits), threshold, precision)

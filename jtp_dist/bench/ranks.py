@@ -12,6 +12,8 @@ from typing import Any
 from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import JtpDistError
 
+CLIPART = Path("manifests/clipart.yaml")
+
 
 def ranks(options: BenchOptions) -> Iterator[Result]:
     workspaces = {count: options.folder / f"ranks-{count}" for count in (1, 2)}
@@ -40,7 +42,7 @@ def ranks(options: BenchOptions) -> Iterator[Result]:
 def _run(options: BenchOptions, workspace: Path, count: int) -> tuple[float, dict[str, Any]]:
     """On `count` ranks, or with 0 in a plain process. Each rank is held to a core of its own, decoding included."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"] if count else []
-    flags = [str(options.manifest), "--workspace", str(workspace), "--device", options.device, "--json"]
+    flags = [str(options.manifest or CLIPART), "--workspace", str(workspace), "--device", options.device, "--json"]
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[: count or None])
     try:

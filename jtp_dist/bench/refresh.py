@@ -39,7 +39,14 @@ def _measure(options: BenchOptions, base_name: str) -> Iterator[Result]:
     dtype, count = timing.fastest_type(device, options.quick), 100 if options.quick else 200
     exact = dtype == choose_dtype(device) == torch.float32
     names = demo.TAGS[: 2 if options.quick else 4]
-    settings = {"max_epochs": 3, "validation_samples": 10, "init_from_tag": _START, "gate": False, "candidates": []}
+    settings = {
+        "max_epochs": 3,
+        "validation_samples": 10,
+        "init_from_tag": _START,
+        "gate": False,
+        "candidates": [],
+        "library_negatives": 0,
+    }
     times: dict[str, list[tuple[float, float]]] = {"refresh": [], "refresh-changed": []}
     facts = {}
     for number in range(1 if options.quick else _ROUNDS):

@@ -51,7 +51,9 @@ class BenchOptions:
     bases: tuple[str, ...]
     quick: bool  # Whether to use tiny sizes, whose timings mean nothing.
     folder: Path  # Scratch space, shared by the benchmarks of one run and removed after it.
-    manifest: Path  # The real job that some benchmarks run.
+    manifest: Path | None  # The job that `quality` and `ranks` run in place of their own.
+    libraries: Path  # Where `quality` keeps its libraries and their cache from one run to the next.
+    model: Path | None  # The base that `quality` uses in place of the stand-in.
 
     def result(self, name: str, **fields: Any) -> Result:
         """Build a Result that describes this machine. `fields` gives the other fields, and may override any."""

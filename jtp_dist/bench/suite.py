@@ -25,7 +25,7 @@ BENCHMARKS = {
 }
 NAMES = tuple(BENCHMARKS)
 USUAL = ("step", "pack", "candidates", "extract", "refresh")  # The others take longer, or need a real job.
-CLIPART = Path("manifests/clipart.yaml")
+LIBRARIES = Path("workspace/quality")
 BASES = ("jtp3", "hydra35")
 
 
@@ -34,7 +34,9 @@ def run(
     device: str = "auto",
     bases: Sequence[str] = BASES,
     quick: bool = False,
-    manifest: Path = CLIPART,
+    manifest: Path | None = None,
+    libraries: Path = LIBRARIES,
+    model: Path | None = None,
 ) -> list[Result]:
     """Run the named benchmarks on the named bases. The defaults are the USUAL benchmarks and both bases."""
     for kind, asked, known in (("benchmark", names, NAMES), ("base", bases, BASES)):
@@ -42,7 +44,13 @@ def run(
             raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
     with tempfile.TemporaryDirectory(prefix="jtp-dist-bench-") as folder:
         options = BenchOptions(
-            device=device, bases=tuple(bases or BASES), quick=quick, folder=Path(folder), manifest=manifest
+            device=device,
+            bases=tuple(bases or BASES),
+            quick=quick,
+            folder=Path(folder),
+            manifest=manifest,
+            libraries=libraries.absolute(),
+            model=model and model.absolute(),
         )
         return [result for name in names or USUAL for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]
 

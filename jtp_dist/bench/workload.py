@@ -12,8 +12,8 @@ from jtp_dist.bench.result import BenchOptions
 from jtp_dist.features.shards import Sample, ShardWriter
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe, Tag
-from jtp_dist.model.architecture import Sizes
-from jtp_dist.model.base import EPS, Base
+from jtp_dist.model.architecture import EPS, Sizes
+from jtp_dist.model.base import Base
 from jtp_dist.model.bases import hydra35, jtp3
 from jtp_dist.model.synthetic import DEMO, random_base
 from jtp_dist.model.weights import Weights
@@ -69,7 +69,7 @@ def task(
     def split(images: Sequence[str]) -> LabelledImages:
         return LabelledImages(list(images), np.arange(len(images), dtype=np.uint8) % 2, np.zeros(0, np.float32))
 
-    tag = Tag(name=name, **settings)
+    tag = Tag(name=name, **{"library_negatives": 0} | settings)
     written = tag.model_dump(include=set(Recipe.model_fields))
     (folder / name).mkdir(parents=True, exist_ok=True)
     return TagTask(

@@ -33,7 +33,7 @@ COMMANDS = {
     "evaluate": "Show the current heads' validation metrics at other resolutions",
     "scan": "Score every source image, and list likely missing tags and suspect labels",
     "bench": "Run the benchmarks, each beside its baseline",
-    "make-base": "Build a base from a public ViT, to stand in for a published base",
+    "make-base": "Build a base from a public SigLIP or ViT, to stand in for a published base",
     "single": "Train one tag from folders, with the single-tag trainer's flags",
 }
 _ON_EVERY_RANK = ("run", "scan")  # Under torchrun, rank 0 runs any other command alone.

@@ -1,6 +1,7 @@
 """Print a plan, a part's result or a release, as text or as JSON."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from jtp_dist.cli import output
@@ -10,9 +11,11 @@ from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import Stage, decode_numbers
-from jtp_dist.workspace.report import Images, Report
+from jtp_dist.workspace.report import Images, Report, TagReport
 
 _MOST_LISTED = 20
+_MOST_NAMED = 5
+_NAME_WIDTH = 30  # Longer tags wrap, so that the table fits 100 columns.
 
 
 def plan_document(opened: OpenedPlan) -> dict[str, Any]:
@@ -41,8 +44,9 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
         return
     tags = opened.plan.tags
     images = document["images"]
-    rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part, t.why or "") for n, t in tags.items()]
-    print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part", "why"), rows))
+    rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part) for n, t in tags.items()]
+    print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part"), rows, _NAME_WIDTH))
+    section("Why", _by_reason({name: tag.why for name, tag in tags.items()}))
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
@@ -77,16 +81,15 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     if as_json:
         output.document(report.model_dump())
         return int(bool(report.failed))
-    header = ("tag", "status", "train +/-", "epoch", "CTI", "change", "precision", "recall", "AP", "threshold", "why")
-    rows = [
-        (
-            *(name, tag.status, _pair(tag.train), tag.epoch, tag.cti, f"{tag.change.cti:+.3f}" if tag.change else ""),
-            *(tag.precision, tag.recall, tag.average_precision, tag.threshold, tag.why or ""),
-        )
-        for name, tag in report.tags.items()
-    ]
-    print(terminal.table(header, rows))
+    header = ("tag", "status", "precision", "95% interval", "recall", "AP", "change", "threshold")
+    print(terminal.table(header, [_metrics_row(name, tag) for name, tag in report.tags.items()], _NAME_WIDTH))
     tags = report.tags.items()
+    if means := report.means:
+        unsure = " A ? marks too few images to tell." * any(tag.conclusive is False for _, tag in tags)
+        print(f"\nIn the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}.{unsure}")
+    section("Why", _by_reason({name: tag.why for name, tag in tags}))
+    differing = [(name, tag) for name, tag in tags if tag.client_threshold not in (tag.threshold, None)]
+    section("Clients take another threshold", [f"{name}: {tag.client_threshold:.2f}" for name, tag in differing])
     section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
     section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
     section("No longer published", report.removed)
@@ -96,6 +99,24 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     print(f"Release {report.release}: {statuses(report)}.")
     print(f"Extensions: {workspace.current / 'extensions'}\nReport: {workspace.current / 'report.html'}")
     return int(bool(report.failed))
+
+
+def _metrics_row(name: str, tag: TagReport) -> tuple[object, ...]:
+    if tag.precision_interval is None:
+        return name, tag.status, None, None, None, None, None, None
+    precision = f"{tag.precision:.2f}{'' if tag.conclusive else '?'}"
+    change = f"{tag.change.cti:+.2f}" if tag.change else ""
+    rest = f"{tag.recall:.2f}", f"{tag.average_precision:.2f}", change, f"{tag.threshold:.4g}"
+    return name, tag.status, precision, "{:.2f}-{:.2f}".format(*tag.precision_interval), *rest
+
+
+def _by_reason(reasons: Mapping[str, str | None]) -> list[str]:
+    """A line for each reason, with the tags that have it."""
+    names = defaultdict[str, list[str]](list)
+    for name, reason in reasons.items():
+        if reason:
+            names[reason].append(name)
+    return [f"{', '.join(own) if len(own) <= _MOST_NAMED else f'{len(own)} tags'}: {why}" for why, own in names.items()]
 
 
 def statuses(report: Report) -> str:

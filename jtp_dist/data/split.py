@@ -9,6 +9,7 @@ import numpy as np
 from jtp_dist.data.catalog import Catalog
 from jtp_dist.data.labels import folder_label, nearest, normalise
 from jtp_dist.data.relations import Relations
+from jtp_dist.manifest.recipes import can_skip_validation
 from jtp_dist.manifest.settings import Tag
 
 SPLITS = ("train", "validation", "test")
@@ -17,12 +18,15 @@ TRAIN, VALIDATION, TEST = range(3)
 
 @dataclass(frozen=True)
 class TagSplits:
-    splits: list[tuple[np.ndarray, np.ndarray]]  # Positives and negatives of each of SIDES, as sorted image numbers.
+    splits: list[tuple[np.ndarray, np.ndarray]]  # Positives and negatives of each of SPLITS, as sorted image numbers.
+    # The negatives that were chosen for being hard, and so are no fair sample of the library. Metrics leave them out.
+    unfair: np.ndarray
     digest: str
+    library: tuple[int, int]  # All the positives and negatives that the sources have.
     prevalence: float | None  # The tag's share of the labelled library. Folders alone do not tell it.
     capped: bool  # Whether max_positives left some out.
     warnings: list[str]
-    suggestions: list[str]
+    suggestions: list[str]  # Labels that may have been meant, if the tag has no positives.
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,9 @@ class TagLabels:
 
     positive: np.ndarray
     given: np.ndarray  # Negatives that a folder names. All are used.
-    drawable: np.ndarray
+    drawable: np.ndarray  # Other images that may be drawn as negatives.
     hard: np.ndarray
+    library: np.ndarray  # All images of the sources that negatives are drawn from, positives too.
     warnings: list[str]
 
 
@@ -58,16 +63,19 @@ def label(tag: Tag, catalog: Catalog, relations: Relations) -> TagLabels:
             f"{both.sum()} images are both positive and negative, and are left out: "
             + ", ".join(catalog.places[image][1] for image in np.flatnonzero(both)[:5])
         )
-    drawable, free = np.zeros_like(positive), kept & ~positive & ~given
+    free = kept & ~positive & ~given
+    library = np.zeros_like(positive)
     for labelled, vocabulary in zip(catalog.labelled, catalog.vocabularies, strict=True):
         if not vocabulary.isdisjoint(names):
-            drawable |= labelled & free
-    if positive.any() and not (drawable | given).any():
-        drawable = np.logical_or.reduce(catalog.labelled) & free
-        if drawable.any():
+            library |= labelled
+    if positive.any() and not (library & free | given).any():
+        library = np.logical_or.reduce(catalog.labelled)
+        if (library & free).any():
             warnings.append("its negatives come from sources that never use the tag, so some may show it")
     warnings += [f'no image has the label "{name}"' for name in sorted(ignored | hard) if name not in catalog.having]
-    return TagLabels(positive & ~both, given & ~both, drawable, catalog.mask(catalog.having, hard), warnings)
+    return TagLabels(
+        positive & ~both, given & ~both, library & free, catalog.mask(catalog.having, hard), library, warnings
+    )
 
 
 def _mix(values: np.ndarray, salt: int) -> np.ndarray:
@@ -79,7 +87,10 @@ def _mix(values: np.ndarray, salt: int) -> np.ndarray:
 
 
 class Splitter:
-    """Neither hash covers the tag, so tags draw the same negatives where they can, and fewer images are extracted."""
+    """Each image has two hashes in [0, 1): its place decides its split, and its draw the order in which it is drawn.
+
+    Neither covers the tag, so tags draw the same negatives where they can, and fewer images are extracted.
+    """
 
     def __init__(self, catalog: Catalog, relations: Relations) -> None:
         self._catalog, self._relations = catalog, relations
@@ -91,61 +102,89 @@ class Splitter:
         labels = label(tag, self._catalog, self._relations)
         negative = labels.given | labels.drawable
         split = self._assign_splits(tag, labels.positive, negative)
-        positives = list(self._in_order(labels.positive, split))
-        positives = _cap(tag, positives)
-        drawn = list(self._in_order(labels.drawable, split))
-        splits = []
+        positives = _cap(tag, list(self._in_order(labels.positive, split)))
+        drawable = list(self._in_order(labels.drawable, split))
+        sample_end = self._sample_end(labels.library, tag.library_negatives)
+        splits, unfair = [], []
         for number, given in enumerate(self._in_order(labels.given, split)):
             ratio = (number == TEST and tag.test_negatives_per_positive) or tag.negatives_per_positive
-            count = max(round(ratio * len(positives[number])), tag.validation_samples * (number == VALIDATION))
-            pool = drawn[number]
-            if tag.hard_negatives:
-                pool = pool[np.argsort(~labels.hard[pool], kind="stable")]
-            chosen = np.concatenate([given, pool[: max(0, count - len(given))]])
-            splits.append((np.sort(positives[number]), np.sort(chosen)))
+            wanted = max(round(ratio * len(positives[number])), tag.validation_samples * (number == VALIDATION))
+            pool = drawable[number]
+            count = max(wanted - len(given), int(np.searchsorted(self._draw.take(pool), sample_end)))
+            fair, hard = _draw_negatives(pool, count, labels.hard, most_hard=count // 2 if sample_end else count)
+            splits.append((np.sort(positives[number]), np.sort(np.concatenate([given, fair, hard]))))
+            # Beside a sample of the library, a folder's negatives are pictures that somebody chose.
+            unfair += [hard, given] if len(fair) else []
         digest = hashlib.sha256()
         for images in (images for pair in splits for images in pair):
             digest.update(len(images).to_bytes(8, "little") + self._bits[images].tobytes())
         found = int(np.count_nonzero(labels.positive))
+        without = int(np.count_nonzero(negative))
         return TagSplits(
             splits=splits,
+            unfair=np.sort(np.concatenate([self._by_draw[:0], *unfair])),
             digest=digest.hexdigest()[:16],
-            prevalence=found / (found + int(np.count_nonzero(negative))) if labels.drawable.any() else None,
+            library=(found, without),
+            prevalence=found / (found + without) if labels.drawable.any() else None,
             capped=sum(map(len, positives)) < found,
             warnings=labels.warnings,
             suggestions=[] if found else nearest(normalise(tag.name), set[str]().union(*self._catalog.vocabularies)),
         )
+
+    def _sample_end(self, library: np.ndarray, size: int) -> float:
+        """The draw below which lies the library sample: the first `size` images of `library`."""
+        if size == 0:
+            return 0.0
+        draws = self._draw.compress(library)
+        return float(np.partition(draws, size)[size]) if len(draws) > size else 1.0
 
     def _use_seed(self, seed: int) -> None:
         if seed != self._seed:
             self._seed = seed
             self._place = _mix(self._bits[self._catalog.groups, 0], 2 * seed + 1)  # One number for a whole group.
             self._by_place = np.argsort(self._place, kind="stable")
-            self._by_draw = np.argsort(_mix(self._bits[:, 1], 2 * seed + 2), kind="stable")
+            self._draw = _mix(self._bits[:, 1], 2 * seed + 2)
+            self._by_draw = np.argsort(self._draw, kind="stable")
 
     def _assign_splits(self, tag: Tag, *classes: np.ndarray) -> np.ndarray:
-        """Low places validate and high ones test. More images can only lower the place up to which a class tops up."""
+        """Low places validate and high ones test. More images can only lower the place up to which a class tops up.
+
+        A class with too few images to spare `validation_samples` all trains, and left-out scores judge the head.
+        """
         place, groups = self._place, self._catalog.groups
         split = np.zeros(len(place), np.int8)
         split[self._by_place[: np.searchsorted(place, tag.validation_fraction, sorter=self._by_place)]] = VALIDATION
         tested = np.searchsorted(place, 1 - tag.test_fraction, sorter=self._by_place)
         split[self._by_place[tested:]] = TEST
         topped_up = np.zeros(len(place), bool)
+        too_few = np.zeros(len(place), bool)
         for members in classes:
             lowest = self._by_place[np.flatnonzero(members.take(self._by_place[:tested]))[: tag.validation_samples]]
-            topped_up[groups[lowest]] = True
+            if can_skip_validation(tag) and np.count_nonzero(members) < 2 * tag.validation_samples:
+                too_few[groups[members]] = True
+            else:
+                topped_up[groups[lowest]] = True
         split[topped_up.take(groups)] = VALIDATION
+        split[too_few.take(groups)] = TRAIN
         return split
 
     def _in_order(self, mask: np.ndarray, split: np.ndarray) -> Iterator[np.ndarray]:
-        """The masked images of each side, in the order in which they are drawn."""
+        """The masked images of each split, in the order in which they are drawn."""
         images = self._by_draw.compress(mask.take(self._by_draw)) if mask.any() else self._by_draw[:0]
         splits = split.take(images)
         return (images.compress(splits == number) for number in range(len(SPLITS)))
 
 
+def _draw_negatives(pool: np.ndarray, count: int, is_hard: np.ndarray, most_hard: int) -> tuple[np.ndarray, np.ndarray]:
+    """`count` negatives of `pool`, which is in the draw order: a fair sample from its start, and further hard ones."""
+    hard = np.flatnonzero(is_hard.take(pool))[:most_hard]
+    # The hard negatives that lie within the fair sample belong to it, and leave room for others.
+    within = np.count_nonzero(hard - np.arange(len(hard)) < count - len(hard))
+    return pool[: count - len(hard) + within], pool[hard[within:]]
+
+
 def _cap(tag: Tag, positives: list[np.ndarray]) -> list[np.ndarray]:
-    """max_positives covers all sides. Validation and test keep their share of it, and training takes the rest."""
+    """max_positives covers all splits. Validation and test keep their share of it, and training takes the rest."""
     most = tag.max_positives
     if most is None or sum(map(len, positives)) <= most:
         return positives

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.release import figures
+from jtp_dist.model.extension import THRESHOLDS
+from jtp_dist.release import head_metrics
+from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime import progress
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
@@ -46,8 +49,8 @@ def evaluate(manifest: Manifest, seqlens: Sequence[int], tags: Sequence[str] = (
     thresholds = []
     for checkpoint in map(published.checkpoint, published.tags):
         heads.append(checkpoint.head)
-        splits.append(checkpoint.split("validation"))
-        thresholds.append(published.threshold(checkpoint))
+        splits.append(checkpoint.fair("validation"))
+        thresholds.append(published.calibration(checkpoint).threshold)
     logits, gone = _score(published, heads, splits, seqlens, device)
     return Evaluation(
         release=published.release.number,
@@ -92,13 +95,13 @@ def _score(
 def _measure(
     published: ServedHeads, tag: str, split: LabelledImages, logits: dict[str, float], threshold: float
 ) -> SeqlenMetrics:
-    images = [image for image in split.images if image in logits]
-    labels = split.labels[[image in logits for image in split.images]]
-    scored = LabelledImages(images, labels, np.array([logits[image] for image in images]))
-    state = published.release.state
+    present = split.where([image in logits for image in split.images])
+    scored = replace(present, logits=np.array([logits[image] for image in present.images]))
     counts = scored.counts
     if not counts.positive or not counts.negative:
         return SeqlenMetrics(validation=counts)
-    best, cti = metrics.best_threshold(scored.logits, labels, state.listed[tag].validation_thresholds)
-    measured = figures.measure(scored, threshold, state.tags[tag].prevalence)
-    return SeqlenMetrics(validation=counts, best_threshold=round(best, 6), best_cti=round(cti, 6), **dict(measured))
+    sample = head_metrics.in_library(scored, published.checkpoint(tag), published.release.state.tags[tag].prevalence)
+    best = choose_threshold(sample.table_at(metrics.thresholds(THRESHOLDS))) or NEVER
+    best_cti = head_metrics.measure(sample, best).cti
+    measured = head_metrics.measure(sample, threshold)
+    return SeqlenMetrics(validation=counts, best_threshold=round(best, 6), best_cti=best_cti, **dict(measured))

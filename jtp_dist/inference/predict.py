@@ -74,7 +74,7 @@ def predictions(
     from jtp_dist.inference.scorer import Scorer
 
     checkpoints = [published.checkpoint(tag) for tag in published.tags]
-    thresholds = [published.threshold(checkpoint) for checkpoint in checkpoints]
+    thresholds = [published.calibration(checkpoint).threshold for checkpoint in checkpoints]
     scorer = Scorer(published, [checkpoint.head for checkpoint in checkpoints], device)
     unread: list[BadImage] = []
 

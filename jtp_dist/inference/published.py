@@ -8,7 +8,7 @@ from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
-from jtp_dist.release import figures
+from jtp_dist.release.calibration import Calibration, calibrate
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, checkpoint_name
@@ -49,8 +49,8 @@ class ServedHeads:
             )
         return checkpoint
 
-    def threshold(self, checkpoint: Checkpoint) -> float:
-        return figures.threshold_of(checkpoint, self.release.state.listed[checkpoint.record.tag].validation_thresholds)
+    def calibration(self, checkpoint: Checkpoint) -> Calibration:
+        return calibrate(checkpoint, self.release.state.listed[checkpoint.record.tag])
 
     def all_gone(self, gone: Sequence[BadImage]) -> InputError:
         """Build the error for a release none of whose validation images can be read."""

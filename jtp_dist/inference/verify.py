@@ -14,15 +14,14 @@ from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.model.extension import THRESHOLDS, Extension
+from jtp_dist.model.extension import Extension
 from jtp_dist.runtime import progress
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.storage.documents import FrozenModel
-from jtp_dist.workspace.releases import extension_name
+from jtp_dist.workspace.releases import extension_folder, extension_name
 from jtp_dist.workspace.report import BadImage
 
 TOLERANCE = 0.05  # A logit may differ by this share of 1 + |logit|.
-_ROUNDING = 1e-6  # scores.csv rounds logits by up to this much.
 
 
 class Difference(FrozenModel):
@@ -72,9 +71,10 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
     published = ServedHeads.open(manifest, tags)
     scores, thresholds = _read_csv_files(published)
     served = [
-        _load(published, tag, version, scores[tag])
+        _load(published, tag, version)
         for version in sorted(published.base.architecture.extension_outputs, reverse=True)
         for tag in published.tags
+        if version in published.release.state.extension_versions(tag)
     ]
     loaded = [file for file in served if file.head is not None]
     computed, gone, other_type = _compute(published, loaded, scores, device)
@@ -123,7 +123,7 @@ def _read_csv_files(published: ServedHeads) -> tuple[dict[str, list[_Score]], di
     return scores, thresholds
 
 
-def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Score]) -> _ExtensionFile:
+def _load(published: ServedHeads, tag: str, version: int) -> _ExtensionFile:
     """Load an extension file by the clients' rules, and list where its metadata disagrees with the release."""
     name = extension_name(tag, version)
     try:
@@ -141,11 +141,8 @@ def _load(published: ServedHeads, tag: str, version: int, scores: Sequence[_Scor
     ):
         if found != wanted:
             faults.append(f"it gives {found!r} as its {key}, and the release {wanted!r}")
-    labels = np.array([score.label for score in scores])
-    logits = np.array([score.logit for score in scores])
-    tables = [metrics.confusion(logits + by, labels, metrics.thresholds(THRESHOLDS)) for by in (-_ROUNDING, _ROUNDING)]
-    if not ((np.minimum(*tables) <= loaded.validation) & (loaded.validation <= np.maximum(*tables))).all():
-        faults.append("its validation table, from which a client takes its threshold, disagrees with scores.csv")
+    if not np.array_equal(loaded.validation, published.calibration(published.checkpoint(tag)).table):
+        faults.append("its validation table, from which a client takes its threshold, disagrees with its checkpoint")
     return _ExtensionFile(name, tag, loaded.head, faults)
 
 
@@ -153,8 +150,9 @@ def _stray_files(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
     """Yield the files that do not belong to the release, but that a client would load from its folders."""
     release = published.release
     for version in published.base.architecture.extension_outputs:
-        ours = {release.path / extension_name(tag, version) for tag in release.state.heads}
-        for path in sorted(set(min(ours).parent.glob("[!.]*.safetensors")) - ours):
+        tags = [tag for tag in release.state.heads if version in release.state.extension_versions(tag)]
+        ours = {release.path / extension_name(tag, version) for tag in tags}
+        for path in sorted(set((release.path / extension_folder(version)).glob("[!.]*.safetensors")) - ours):
             fault = "it does not belong to this release, and a client would load it too"
             yield str(path.relative_to(release.path)), FileCheck(tag="", faults=[fault])
 

@@ -32,7 +32,13 @@ from jtp_dist.workspace.report import Report
 
 FROM_THE_CHECKPOINT = ("seed", "init_from_tag", *head_files.OPTIMIZER_KEYS)
 _ENDLESS_EPOCHS = 10**9
-_SINGLE_TAG_DEFAULTS = {"validation_fraction": 0, "patience": 0, "candidates": (), "gate": False}
+_SINGLE_TAG_DEFAULTS = {
+    "validation_fraction": 0,
+    "patience": 0,
+    "candidates": (),
+    "library_negatives": 0,
+    "gate": False,
+}
 
 
 def manifest_of(
@@ -68,7 +74,11 @@ def manifest_of(
     manifest = Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag,))
     release = StoredRelease.current(Workspace.of(manifest))
     listed = release.state.listed if release else {}
-    others = [Tag(name=other, **export.model_dump()) for other, export in listed.items() if other != tag.name]
+    others = [
+        Tag(name=other, **export.model_dump(exclude={"built_in"}))
+        for other, export in listed.items()
+        if other != tag.name
+    ]
     return manifest.model_copy(update={"tags": (tag, *others)})
 
 

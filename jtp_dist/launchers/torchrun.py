@@ -108,4 +108,7 @@ def _log_plan(opened: OpenedPlan) -> str:
         *(opened.folder.id, sum(len(decode_numbers(images)) for images in opened.plan.extract), opened.plan.total),
         *(actions.count(action) for action in ("train", "keep", "refuse")),
     )
+    for name, planned in opened.plan.tags.items():
+        if planned.action == "refuse":
+            log.info("%s is refused: %s", name, planned.why)
     return opened.folder.id

@@ -51,6 +51,8 @@ class Recipe(Settings):
     solve: bool = False
     optimizer: Literal["schedulefree", "adamw"] = "schedulefree"
     lr: float = Field(default=1e-4, gt=0)
+    relative_lr: bool = False
+    query_lr: float | None = Field(default=None, gt=0)
     beta1: Fraction = 0.9
     beta2: Fraction = 0.999
     beta1_c: float = Field(default=200, ge=0)
@@ -60,7 +62,8 @@ class Recipe(Settings):
     decay_fraction: float = Field(default=0.2, ge=0, le=1)
     grad_clip: float | None = Field(default=None, ge=0)
     ema_decay: Fraction | None = None
-    max_epochs: int = Field(default=20, ge=1)
+    max_epochs: int = Field(default=20, ge=0)
+    max_steps: int | None = Field(default=None, ge=1)
     patience: int = Field(default=5, ge=0)
 
     @model_validator(mode="after")
@@ -68,7 +71,17 @@ class Recipe(Settings):
         given = [key for key in STARTS if getattr(self, key) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+        if self.max_epochs == 0 and not self.solve:
+            raise ValueError("max_epochs is 0, so nothing would be trained; raise it, or set solve")
         return self
+
+    @property
+    def starts_even(self) -> bool:
+        return self.query == "even" and all(getattr(self, key) is None for key in STARTS)
+
+    @property
+    def start_sees_labels(self) -> bool:
+        return self.query == "seeking" or self.init_from_rank is not None
 
 
 STARTS = ("init_from_tag", "init_from_file", "init_from_rank")
@@ -83,6 +96,10 @@ class TagSettings(Recipe):
     ignore: tuple[str, ...] = ()
     hard_negatives: tuple[str, ...] = ()
     negatives_per_positive: float = Field(default=2, gt=0)
+    library_negatives: int = Field(default=5000, ge=0)
+    prevalence: float | None = Field(default=None, ge=1e-6, lt=1)
+    threshold: float | None = Field(default=None, gt=0, lt=1)
+    min_precision: float | None = Field(default=None, gt=0, le=1)
     max_positives: int | None = Field(default=None, ge=1)
     validation_samples: int = Field(default=20, ge=1)
     validation_fraction: Fraction = 0.1
@@ -113,6 +130,12 @@ class TagSettings(Recipe):
     def _some_left_to_train(self) -> "TagSettings":
         if self.validation_fraction + self.test_fraction >= 1:
             raise ValueError("validation_fraction and test_fraction leave nothing to train on; lower them")
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_a_threshold(self) -> "TagSettings":
+        if self.threshold is not None and self.min_precision is not None:
+            raise ValueError("threshold and min_precision exclude each other; keep one")
         return self
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from jtp_dist.model.pool import Pool
 
+EPS = 1e-5  # Of every LayerNorm and RMS norm.
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -77,6 +78,8 @@ class Architecture(ABC):
     built_in_outputs: ClassVar[OutputTensor]
     extension_outputs: ClassVar[dict[int, OutputTensor]]  # By the version of the extension format.
     last_feed_forward: ClassVar[FeedForward]
+    # How much `served` magnifies a small change to a query that is near zero.
+    zero_query_gain: ClassVar[float] = 1.0
     preprocessing: ClassVar[dict[str, str]]  # The published file's metadata on preprocessing, for synthetic bases.
 
     @abstractmethod

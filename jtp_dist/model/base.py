@@ -12,7 +12,6 @@ from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.tensorfile import Extent
 
 KEYS_AND_VALUES = "attn_pool.kv.weight"
-EPS = 1e-5
 PATCH_NUMBERS = 768
 
 _WRAPPERS = ("module.", "backbone.", "_orig_mod.", "model.")
@@ -59,6 +58,7 @@ class Base:
     architecture: Architecture
     title: str
     labels: tuple[str, ...]  # The built-in tags.
+    implications: dict[str, tuple[str, ...]]
     background: str
     resize: str
     trunk_heads: int
@@ -117,6 +117,11 @@ class Base:
             architecture=architecture,
             title=metadata["modelspec.title"],
             labels=labels,
+            implications={
+                line.split()[0]: tuple(line.split()[2:])
+                for line in metadata.get("classifier.labels", "").split("\n")
+                if line.strip()
+            },
             background=_choice(metadata, "classifier.background", "black", tuple(BACKGROUNDS)),
             resize=_choice(metadata, "classifier.resize", "lanczos", tuple(RESIZES)),
             trunk_heads=trunk_heads,

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist.kernels.pool_attention import Batch
-from jtp_dist.model.architecture import FeedForward
-from jtp_dist.model.base import EPS
+from jtp_dist.model.architecture import EPS, FeedForward
 from jtp_dist.model.weights import FrozenLinear, Weights
 
 
@@ -64,11 +63,6 @@ class Pool:
     def pooled(self, queries: Tensor, batch: Batch) -> Tensor:
         """What the output weights see, for queries [tags, candidates, pooled]: [tags, images, candidates, pooled]."""
         return self.pooled_with(queries, partial(self._attend, batch=batch)).unflatten(0, (len(queries), -1))
-
-    def pooled_single_patch(self, patches: Tensor) -> Tensor:
-        """Pooled vectors [images, pooled] of images that are one patch each, [images, width]. No query affects them."""
-        values = torch.einsum("iw,hwd->ihd", patches.to(self.dtype), self._values).flatten(1).float()
-        return self.pooled_with(values, lambda _: values)
 
     def pooled_with(self, queries: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         """Pooled vectors under any implementation of attention, which takes queries to float32 [..., pooled]."""

@@ -1,12 +1,13 @@
-"""A stand-in base in the JTP-3 format: a public ViT's trunk under a seeded random pool.
+"""A stand-in base in the JTP-3 format: a public SigLIP's or ViT's trunk under a seeded random pool.
 
-The format has no class token, and fixes the tanh GELU, the LayerNorm's eps and pixels scaled to ±1. So the features
-are near the ViT's own, not equal to them.
+The format has no class token, and fixes the tanh GELU, the LayerNorm's eps and pixels scaled to ±1. SigLIP was trained
+that way, apart from the eps. A ViT's features come out near its own, and not equal to them.
 """
 
 import json
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,16 +23,66 @@ from jtp_dist.model.bases import jtp3
 from jtp_dist.model.synthetic import random_pool
 from jtp_dist.storage import files, tensorfile
 
+USUAL_SOURCE = "google/siglip-base-patch16-224"
 _POOL = {"attention_heads": 16, "head_size": 64, "hidden": 3072, "tags": 8}
 _POSITIONS = 16  # A side of the format's position embedding.
-_PROJECTION = "embeddings.patch_embeddings.projection"
-_BLOCK = {
-    "norm1": ["layernorm_before"],
-    "attn.qkv": ["attention.attention.query", "attention.attention.key", "attention.attention.value"],
-    "attn.proj": ["attention.output.dense"],
-    "norm2": ["layernorm_after"],
-    "mlp.fc1": ["intermediate.dense"],
-    "mlp.fc2": ["output.dense"],
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Names:
+    """What one family of models calls the trunk's modules, after any `prefix`."""
+
+    prefix: str
+    projection: str
+    positions: str
+    class_tokens: int
+    norm: str
+    blocks: str
+    block: dict[str, list[str]]
+    defaults: dict[str, int]  # For what its config.json may leave out.
+
+
+_FAMILIES = {
+    "vit": _Names(
+        prefix="vit.",
+        projection="embeddings.patch_embeddings.projection",
+        positions="embeddings.position_embeddings",
+        class_tokens=1,
+        norm="layernorm",
+        blocks="encoder.layer",
+        block={
+            "norm1": ["layernorm_before"],
+            "attn.qkv": ["attention.attention.query", "attention.attention.key", "attention.attention.value"],
+            "attn.proj": ["attention.output.dense"],
+            "norm2": ["layernorm_after"],
+            "mlp.fc1": ["intermediate.dense"],
+            "mlp.fc2": ["output.dense"],
+        },
+        defaults={},
+    ),
+    "siglip_vision_model": _Names(
+        prefix="vision_model.",
+        projection="embeddings.patch_embedding",
+        positions="embeddings.position_embedding.weight",
+        class_tokens=0,
+        norm="post_layernorm",
+        blocks="encoder.layers",
+        block={
+            "norm1": ["layer_norm1"],
+            "attn.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+            "attn.proj": ["self_attn.out_proj"],
+            "norm2": ["layer_norm2"],
+            "mlp.fc1": ["mlp.fc1"],
+            "mlp.fc2": ["mlp.fc2"],
+        },
+        defaults={
+            "patch_size": 16,
+            "hidden_size": 768,
+            "num_attention_heads": 12,
+            "num_hidden_layers": 12,
+            "intermediate_size": 3072,
+        },
+    ),
 }
 
 
@@ -43,12 +94,12 @@ def make_base(source: str, out: Path, seed: int = 0) -> None:
         raise InputError(f"the seed is {seed}. Give one from 0 to {2**32 - 1}.")
     try:
         # The configuration first, so that a wrong model is refused before its weights are downloaded.
-        sizes, trunk_heads = _read_config(_fetch(source, "config.json"))
-        weights = _read_trunk(_fetch(source, "model.safetensors"), sizes)
+        names, sizes, trunk_heads = _read_config(_fetch(source, "config.json"))
+        weights = _read_trunk(_fetch(source, "model.safetensors"), names, sizes)
     except ValueError as error:
         raise InputError(
             f"cannot make a base from {source}: {error}. "
-            f"Give the repo or folder of a ViT with {PATCH}-pixel patches, such as google/vit-base-patch16-224."
+            f"Give the repo or folder of a SigLIP or a ViT with {PATCH}-pixel patches, such as {USUAL_SOURCE}."
         ) from None
     weights |= random_pool(jtp3.ARCHITECTURE, sizes.width, seed=seed, **_POOL)
     metadata = {
@@ -83,15 +134,20 @@ def _fetch(source: str, name: str) -> bytes:
         raise ValueError(f"its {name} cannot be read ({error.strerror})") from None
 
 
-def _read_config(content: bytes) -> tuple[Sizes, int]:
-    """The base's sizes, and the trunk's number of attention heads."""
+def _read_config(content: bytes) -> tuple[_Names, Sizes, int]:
+    """The model's family, the base's sizes, and the trunk's number of attention heads."""
     try:
         config = dict(json.loads(content))
+        if config.get("model_type") == "siglip":
+            config = {"model_type": "siglip_vision_model"} | dict(config.get("vision_config", {}))
     except (ValueError, TypeError):
         raise ValueError("its config.json is not a JSON object") from None
-    for key, wanted in (("model_type", "vit"), ("patch_size", PATCH)):
-        if config.get(key) != wanted:
-            raise ValueError(f"its {key} is {config.get(key)}, not {wanted}")
+    names = _FAMILIES.get(str(config.get("model_type")))
+    if names is None:
+        raise ValueError(f"its model_type is {config.get('model_type')}, not siglip or vit")
+    config = names.defaults | config
+    if config.get("patch_size") != PATCH:
+        raise ValueError(f"its patch_size is {config.get('patch_size')}, not {PATCH}")
     if not str(config.get("hidden_act", "gelu")).startswith("gelu"):
         raise ValueError(f"its hidden_act is {config['hidden_act']}, not gelu")
 
@@ -103,13 +159,13 @@ def _read_config(content: bytes) -> tuple[Sizes, int]:
     width, heads = size("hidden_size"), size("num_attention_heads")
     if width % heads:
         raise ValueError(f"its {heads} attention heads do not divide its width, {width}")
-    return Sizes(width=width, blocks=size("num_hidden_layers"), mlp=size("intermediate_size"), **_POOL), heads
+    return names, Sizes(width=width, blocks=size("num_hidden_layers"), mlp=size("intermediate_size"), **_POOL), heads
 
 
-def _read_trunk(content: bytes, sizes: Sizes) -> dict[str, np.ndarray]:
+def _read_trunk(content: bytes, names: _Names, sizes: Sizes) -> dict[str, np.ndarray]:
     """The ViT's weights in float32, under their names in a base."""
     try:
-        vit = {name.removeprefix("vit."): array for name, array in tensorfile.loads(content)[0].items()}
+        vit = {name.removeprefix(names.prefix): array for name, array in tensorfile.loads(content)[0].items()}
     except ValueError as error:
         raise ValueError(f"its model.safetensors cannot be read ({error})") from None
 
@@ -118,19 +174,19 @@ def _read_trunk(content: bytes, sizes: Sizes) -> dict[str, np.ndarray]:
             raise ValueError(f"its weights lack {name}")
         return vit[name].astype(np.float32, copy=False)
 
-    projection = take(f"{_PROJECTION}.weight")
+    projection = take(f"{names.projection}.weight")
     if projection.shape != (sizes.width, 3, PATCH, PATCH):
         raise ValueError(f"its patch projection is {projection.shape}, not {(sizes.width, 3, PATCH, PATCH)}")
     trunk = {
         "embeds.proj.weight": projection.transpose(0, 2, 3, 1).reshape(sizes.width, -1),
-        "embeds.proj.bias": take(f"{_PROJECTION}.bias"),
-        "embeds.pos_embed": _resize_positions(take("embeddings.position_embeddings")),
+        "embeds.proj.bias": take(f"{names.projection}.bias"),
+        "embeds.pos_embed": _resize_positions(take(names.positions), names.class_tokens),
     }
     for kind in ("weight", "bias"):
-        trunk[f"norm.{kind}"] = take(f"layernorm.{kind}")
+        trunk[f"norm.{kind}"] = take(f"{names.norm}.{kind}")
         for block in range(sizes.blocks):
-            for ours, theirs in _BLOCK.items():
-                pieces = [take(f"encoder.layer.{block}.{name}.{kind}") for name in theirs]
+            for ours, theirs in names.block.items():
+                pieces = [take(f"{names.blocks}.{block}.{name}.{kind}") for name in theirs]
                 trunk[f"blocks.{block}.{ours}.{kind}"] = np.concatenate(pieces)
     for name, shape in trunk_shapes(sizes).items():
         if trunk[name].shape != shape:
@@ -138,10 +194,13 @@ def _read_trunk(content: bytes, sizes: Sizes) -> dict[str, np.ndarray]:
     return trunk
 
 
-def _resize_positions(positions: np.ndarray) -> np.ndarray:
-    """[1, 1 + side², width], with the class token first, to [1, 16, 16, width]."""
-    side = math.isqrt(max(1, positions.shape[1] - 1)) if positions.ndim == 3 else 0
-    if positions.shape[:-1] != (1, 1 + side * side):
-        raise ValueError(f"its position embedding, {positions.shape}, is not a class token and a square of patches")
-    square = torch.from_numpy(positions[:, 1:]).unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    return F.interpolate(square, _POSITIONS, mode="bicubic", antialias=True).permute(0, 2, 3, 1).numpy()
+def _resize_positions(positions: np.ndarray, class_tokens: int) -> np.ndarray:
+    """[..., class tokens + side², width] to [1, 16, 16, width]."""
+    side = math.isqrt(max(1, positions.shape[-2] - class_tokens)) if positions.ndim > 1 else 0
+    if positions.shape[:-1] not in ((class_tokens + side * side,), (1, class_tokens + side * side)):
+        wanted = "a class token and " * class_tokens + "a square of patches"
+        raise ValueError(f"its position embedding, {positions.shape}, is not {wanted}")
+    square = torch.from_numpy(positions[..., class_tokens:, :]).reshape(1, side, side, -1).permute(0, 3, 1, 2)
+    # A ViT's are always antialiased, as in the stand-ins that users have cached features of.
+    antialias = bool(class_tokens) or side > _POSITIONS
+    return F.interpolate(square, _POSITIONS, mode="bicubic", antialias=antialias).permute(0, 2, 3, 1).numpy()

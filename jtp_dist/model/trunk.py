@@ -11,7 +11,8 @@ from torch import Tensor
 
 from jtp_dist.data.images.grid import PATCH
 from jtp_dist.kernels.trunk_attention import choose_attention
-from jtp_dist.model.base import EPS, PATCH_NUMBERS, Base
+from jtp_dist.model.architecture import EPS
+from jtp_dist.model.base import PATCH_NUMBERS, Base
 from jtp_dist.model.weights import FrozenLinear, Weights
 from jtp_dist.runtime.compute import upload
 

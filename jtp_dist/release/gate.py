@@ -1,4 +1,4 @@
-"""The gate: a new head is held back only if it is clearly worse than the published one."""
+"""The gate: a new head is held back only if it is clearly worse than the published one, or the base's own."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,9 @@ import numpy as np
 import xxhash
 
 from jtp_dist import metrics
+from jtp_dist.release.calibration import Sample
 from jtp_dist.storage.documents import Document, digest
-from jtp_dist.workspace.checkpoints import Checkpoint
+from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint
 from jtp_dist.workspace.paths import Workspace
 
 _BASELINE_FILE = "rival.json"
@@ -46,17 +47,37 @@ def _match(new: Checkpoint, published: Checkpoint) -> str:
 
 def judge(new: Checkpoint, published: Checkpoint, baseline: BaselineScores) -> Verdict:
     """A paired, one-sided bootstrap on per-image loss, over the images that neither head was trained on."""
-    split, trained_on = new.split("validation"), set(published.split("train").images)
-    fair = np.array([image not in trained_on for image in split.images])
+    split = new.split("validation")
+    excluded = {*published.split("train").images, *new.record.unfair}
+    fair = np.array([image not in excluded for image in split.images], bool)
     labels = split.labels[fair]
     if (least := min(int(labels.sum()), int((1 - labels).sum()))) < _LEAST_OF_A_CLASS:
         return Verdict(warning=f"promoted without the gate: one class has only {least} images to compare the heads on")
     ours, theirs = (metrics.losses(logits[fair], labels) for logits in (split.logits, np.array(baseline.logits)))
+    weights = np.ones(len(labels))
+    if (library := new.record.library) and new.candidate.solved_loss is not None:  # It was calibrated for that library.
+        weights = metrics.class_weights(labels, library.positive, library.negative)
+        weights /= weights.mean()
     # Differences of rounding alone, as between two runs of one head, are no evidence.
-    excess = np.where(abs(ours - theirs) > 1e-4, ours - theirs, 0)
+    excess = weights * np.where(abs(ours - theirs) > 1e-4, ours - theirs, 0)
     if metrics.share_of_resamples_above_zero(excess, new.record.seed) < _CONFIDENCE:
         return Verdict()
     return Verdict(
-        f"the new head's loss is {ours.mean():.3f} and the published one's {theirs.mean():.3f}, "
-        f"on {len(labels)} validation images"
+        f"the new head's loss is {np.mean(weights * ours):.3f} and the published one's "
+        f"{np.mean(weights * theirs):.3f}, on {len(labels)} validation images"
     )
+
+
+def judge_against_built_in(new: Checkpoint) -> Verdict:
+    """The same test on how they rank, since the base's own head was calibrated for another library."""
+    if BUILT_IN_LOGITS not in new.arrays:
+        return Verdict()
+    scored = new.calibration
+    weight = Sample(scored, new.record.library or scored.counts, smooth=False).negative_weight
+    ours, theirs = (
+        metrics.precisions_at_positives(logits, scored.labels, weight)
+        for logits in (scored.logits, new.arrays[BUILT_IN_LOGITS])
+    )
+    if len(ours) < 2 or metrics.share_of_resamples_above_zero(theirs - ours, new.record.seed) < _CONFIDENCE:
+        return Verdict()
+    return Verdict(f"the new head's average precision is {ours.mean():.3f} and the built-in one's {theirs.mean():.3f}")

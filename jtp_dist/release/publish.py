@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
+
 from jtp_dist import metrics
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.extension import THRESHOLDS, Extension
-from jtp_dist.release import figures
+from jtp_dist.release import head_metrics
+from jtp_dist.release.calibration import Calibration, calibrate
 from jtp_dist.release.html import page
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files, spreadsheet
@@ -24,6 +27,7 @@ from jtp_dist.workspace.releases import (
     ReleaseState,
     StoredRelease,
     checkpoint_name,
+    extension_folder,
     extension_name,
 )
 from jtp_dist.workspace.report import Change, Report, TagReport
@@ -43,7 +47,10 @@ class ReleaseDraft:
 def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredRelease]) -> Report:
     """Call it under the workspace's lock. `earlier` are releases to share files with, the current one first."""
     number, before = max(workspace.releases(), default=0) + 1, next(iter(earlier), None)
-    tags = {name: _with_metrics(name, tag, draft, before) for name, tag in draft.report.tags.items()}
+    calibrations = {name: calibrate(head, draft.state.listed[name]) for name, head in draft.heads.items()}
+    tags = {
+        name: _with_metrics(name, tag, draft, calibrations.get(name), before) for name, tag in draft.report.tags.items()
+    }
     removed = [name for name in before.state.heads if name not in draft.heads] if before else []
     quiet = not removed and all(tag.status != "promoted" for tag in tags.values())
     changed_in = before.state.changed_in if before and quiet else number
@@ -52,9 +59,7 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
     report = draft.report.model_copy(
         update={"release": number, "time": now, "base": state.base.title, "tags": tags, "removed": removed}
     )
-    held_out = (
-        image for head in draft.heads.values() for s in ("validation", "test") for image in head.split(s).images
-    )
+    held_out = (image for head in draft.heads.values() for image in head.named_images)
     paths = {image: draft.paths.get(image, "") for image in sorted(set(held_out))}
     html = page.render(report, changed_in, draft.heads, paths, workspace if draft.thumbnails else None)
     documents = {
@@ -64,10 +69,11 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
         "report.html": html,
     }
     with files.draft(workspace.release(number).parent) as folder:
-        (folder / "extensions").mkdir(parents=True)
+        for version in ARCHITECTURES[state.base.architecture].extension_outputs:
+            (folder / extension_folder(version)).mkdir(parents=True)
         shared = [release.path for release in earlier]
-        _write(folder, _head_files(state, draft.heads), shared)
-        _write(folder, [*_csv_files(state, draft.heads, paths), *documents.items()], shared)
+        _write(folder, _head_files(state, draft.heads, calibrations), shared)
+        _write(folder, [*_csv_files(state, draft.heads, calibrations, paths), *documents.items()], shared)
         files.publish(folder, workspace.release(number))
     with files.draft(workspace.root) as link:
         link.symlink_to(workspace.release(number).relative_to(workspace.root))
@@ -77,57 +83,71 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
     return report
 
 
-def _with_metrics(name: str, tag: TagReport, draft: ReleaseDraft, before: StoredRelease | None) -> TagReport:
-    decision, head = draft.state.tags[name], draft.heads.get(name)
+def _with_metrics(
+    name: str, tag: TagReport, draft: ReleaseDraft, calibration: Calibration | None, before: StoredRelease | None
+) -> TagReport:
+    decision, export = draft.state.tags[name], draft.state.listed[name]
     warnings = [*decision.warnings, *tag.warnings]
-    if head is None:
-        return tag.model_copy(update={"warnings": warnings})
-    thresholds = draft.state.listed[name].validation_thresholds
-    now, change = figures.metrics_of(head, thresholds, decision.prevalence), None
+    if calibration is None:
+        return tag.model_copy(update={"warnings": warnings, "built_in": export.built_in})
+    head = draft.heads[name]
+    sample = head_metrics.measured_sample(head, decision.prevalence)
+    now = head_metrics.measure(sample, calibration.threshold)
+    change = None
     if tag.status == "promoted" and before and (replaced := before.checkpoint(name)):
-        new, old = now.model_dump(), figures.metrics_of(replaced, thresholds).model_dump()
-        change = Change(**{key: round(new[key] - old[key], 6) for key in Change.model_fields})
+        replaced_sample = head_metrics.measured_sample(replaced, decision.prevalence)
+        old = head_metrics.measure(replaced_sample, calibrate(replaced, export).threshold)
+        change = Change(**{key: round(getattr(now, key) - getattr(old, key), 6) for key in Change.model_fields})
     facts = {
         "steps": head.candidate.steps,
         "extension": extension_name(name),
-        "measured_on": figures.measured_split(head),
+        "client_threshold": calibration.client_threshold,
+        "built_in": export.built_in,
+        "measured_on": head_metrics.measured_on(head),
         "epoch": head.record.epoch,
         "start": head.candidate.start,
         "change": change,
-        "warnings": warnings + figures.warnings_of(head),
+        "warnings": warnings + head_metrics.warnings_of(head, calibration, sample, now, draft.paths),
     }
     splits = {split: head.split(split).counts for split in ("train", "validation", "test")}
     return tag.model_copy(update=dict(now) | splits | facts)
 
 
-def _head_files(state: ReleaseState, heads: dict[str, Checkpoint]) -> Iterator[tuple[str, bytes]]:
+def _head_files(
+    state: ReleaseState, heads: Mapping[str, Checkpoint], calibrations: Mapping[str, Calibration]
+) -> Iterator[tuple[str, bytes]]:
     base = state.base
     architecture = ARCHITECTURES[base.architecture]
     for name, head in heads.items():
-        split, export = head.split("validation"), state.listed[name]
-        table = metrics.confusion(split.logits, split.labels, metrics.thresholds(THRESHOLDS))
+        export, table = state.listed[name], calibrations[name].table
         file = Extension(tag=name, category=export.category, implies=export.implies, head=head.head, validation=table)
-        for version in architecture.extension_outputs:
+        for version in state.extension_versions(name):
             yield extension_name(name, version), file.dumps(version, architecture, base.title, base.attention_heads)
         yield checkpoint_name(name), head.dumps()
 
 
 def _csv_files(
-    state: ReleaseState, heads: dict[str, Checkpoint], paths: Mapping[str, str]
+    state: ReleaseState,
+    heads: Mapping[str, Checkpoint],
+    calibrations: Mapping[str, Calibration],
+    paths: Mapping[str, str],
 ) -> Iterator[tuple[str, bytes]]:
-    calibration: list[Sequence[object]] = [("tag", "threshold", "cti")]
+    thresholds: list[Sequence[object]] = [("tag", "threshold", "cti")]
     validation: list[Sequence[object]] = [("tag", "threshold", "tp", "fp", "tn", "fn")]
     scores: list[Sequence[object]] = [("tag", "path", "label", "logit")]
     for name, head in heads.items():
-        split, count = head.split("validation"), state.listed[name].validation_thresholds
-        threshold, cti = metrics.best_threshold(split.logits, split.labels, count)
-        calibration.append((name, f"{threshold - 0.0001:.4f}", f"{cti:.4f}"))
-        at = metrics.thresholds(count)
-        table = metrics.confusion(split.logits, split.labels, at).tolist()
-        validation += [(name, f"{level:.4f}", *row) for level, row in zip(at, table, strict=True)]
+        sample, threshold = calibrations[name].sample, calibrations[name].threshold
+        tp, fp, _, fn = sample.table_at(np.array([threshold]))[0]
+        thresholds.append((name, f"{max(threshold - 0.0001, 0):.4f}", f"{tp / (tp + fp + fn):.4f}"))
+        count = state.listed[name].validation_thresholds
+        table = calibrations[name].table if count == THRESHOLDS else sample.table(count)
+        validation += [
+            (name, f"{at:.4f}", *row) for at, row in zip(metrics.thresholds(count), table.tolist(), strict=True)
+        ]
+        split = head.split("validation")
         rows = zip(split.images, split.labels.tolist(), split.logits.tolist(), strict=True)
         scores += [(name, paths[image], int(label), round(logit, 6)) for image, label, logit in rows]
-    yield "calibration.csv", spreadsheet.dumps(calibration, for_people=False)
+    yield "calibration.csv", spreadsheet.dumps(thresholds, for_people=False)
     yield "validation.csv", spreadsheet.dumps(validation, for_people=False)
     yield "scores.csv", spreadsheet.dumps(scores, for_people=True)
 

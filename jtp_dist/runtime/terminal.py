@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Format a table. Columns of numbers are right-aligned, None is a dash, and a float has three decimals."""
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], first_width: int | None = None) -> str:
+    """Format a table. Columns of numbers are right-aligned, None is a dash, and a float has three decimals.
+
+    Text in the first column wraps at `first_width`.
+    """
     from tabulate import tabulate  # Imported late, since --help and status print no table.
 
     numeric = [any(isinstance(row[column], int | float) for row in rows) for column in range(len(header))]
@@ -13,6 +16,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
         tablefmt="plain",
         colalign=["right" if is_number else "left" for is_number in numeric],
         disable_numparse=True,  # Tags such as 007 and 1e5 are text.
+        maxcolwidths=[first_width] + [None] * (len(header) - 1) if first_width else None,
         preserve_whitespace=True,
     )
 

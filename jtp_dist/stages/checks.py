@@ -1,12 +1,17 @@
 """The checks by which a plan refuses a tag, or a whole run."""
 
+import graphlib
+import itertools
 import logging
 import shutil
 from collections.abc import Sequence
 
 from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.recipes import can_skip_validation
 from jtp_dist.manifest.settings import Tag
+from jtp_dist.model.base import Base
+from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import SourceCount
@@ -16,42 +21,77 @@ log = logging.getLogger(__name__)
 LEAST_TRAINING = 100
 LEAST_VALIDATION = 40
 LEAST_STEP = 16
+LEAST_TO_LEAVE_OUT = 3  # Images of a class, for left-out scores to judge it.
 RATIOS = 0.25, 1.5  # Positives to negatives.
 
 
 def impossible(tag: Tag, train: Counts, validation: Counts) -> str | None:
     """Why the tag cannot be trained even with --force, or None."""
     for name in ("positive", "negative"):
-        if not getattr(train, name):
-            found = getattr(validation, name)
-            return (
-                f"all {found} of its {name} images are needed for validation" if found else f"it has no {name} images"
-            )
-        if not getattr(validation, name):
+        trained, held_out = getattr(train, name), getattr(validation, name)
+        if not trained and not held_out:
+            return f"it has no {name} images"
+        if not trained:
+            return f"all {held_out} of its {name} images are needed for validation. Lower validation_samples"
+        if not held_out and not can_skip_validation(tag):
             return f"it has no {name} images to validate on"
-    images, step = train.positive + train.negative, tag.batch * tag.accumulate
-    return f"its {images} training images are too few for one step of {step}" if images < step else None
+        if not held_out and trained < LEAST_TO_LEAVE_OUT:
+            return f"it has only {trained} {name} images, and needs {LEAST_TO_LEAVE_OUT}"
+    images = train.positive + train.negative
+    step = tag.batch * tag.accumulate
+    if images < step:
+        return f"its {images} training images are too few for one step of {step}. Lower batch"
+    return None
 
 
 def refusal(tag: Tag, split: TagSplits, train: Counts, validation: Counts, force: bool) -> str | None:
+    """Why the tag is not trained, or None. The sanity limits are the single-tag trainer's, on an epoch's images."""
     if reason := impossible(tag, train, validation):
         nearest = " or ".join(f'"{label}"' for label in split.suggestions)
         return f"{reason}; did you mean {nearest}?" if nearest else reason
     if force or tag.force:
         return None
+    train, validation = epoch_counts(tag, train, least=1), epoch_counts(tag, validation, tag.validation_samples)
     low, high = RATIOS
     if "negatives_per_positive" in tag.model_fields_set:  # With some room for rounding.
         low, high = min(low, 0.9 / tag.negatives_per_positive), max(high, 1.1 / tag.negatives_per_positive)
     ratio, faults = train.positive / train.negative, []
     if (images := train.positive + train.negative) < LEAST_TRAINING:
-        faults.append(f"{images} training images are under {LEAST_TRAINING}")
+        faults.append(f"{images} training images in an epoch ({train.positive} positive) are under {LEAST_TRAINING}")
     if (images := validation.positive + validation.negative) < LEAST_VALIDATION:
         faults.append(f"{images} validation images are under {LEAST_VALIDATION}")
     if ratio > high or (ratio < low and not split.capped):
         faults.append(f"its ratio of positives to negatives, {ratio:.2f}, is outside {RATIOS[0]} to {RATIOS[1]}")
     if tag.batch * tag.accumulate < LEAST_STEP:
         faults.append(f"batch × accumulate is under {LEAST_STEP}")
-    return f"{', and '.join(faults)}. Fix that, or give --force" if faults else None
+    return f'{", and ".join(faults)}. To train it all the same, give --force or set "force: true"' if faults else None
+
+
+def check_implications(tags: Sequence[Tag], base: Base) -> None:
+    """A cycle of implications crashes the clients, also one that closes through the base's own tags."""
+    own = {tag.name: tag.implies for tag in tags}
+    graph: dict[str, set[str]] = {}
+    waiting = list(own)
+    while waiting:
+        if (name := waiting.pop()) not in graph:
+            graph[name] = {*own.get(name, ()), *base.implications.get(name, ())}
+            waiting += graph[name]
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        steps = [f"{a} implies {b}{' in the base' * (b not in own.get(a, ()))}" for a, b in itertools.pairwise(cycle)]
+        raise InputError(f"implies: {', and '.join(steps)}. Such a cycle crashes the clients, so remove one.") from None
+
+
+def built_in_warning(tag: Tag, base: Base) -> list[str]:
+    if tag.name not in base.labels:
+        return []
+    older = ", and the older client gets no file for it" * (1 in base.architecture.extension_outputs)
+    return [
+        f"the base has this tag: clients use our weights with the base's threshold, category and implications{older}. "
+        'To avoid that, give the tag another name and set "positive"'
+    ]
 
 
 def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount]) -> None:

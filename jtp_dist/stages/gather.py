@@ -46,8 +46,9 @@ class _Gathering:
         decisions = carried.state.tags if carried else {}
         self._decisions = {name: decisions[name] for name in self._state.listed if name in decisions}
         self._heads = {name: head for name in self._decisions if carried and (head := carried.checkpoint(name))}
-        for name in self._decisions.keys() - self._heads.keys():
-            self._decisions[name] = Decision(sequence=self._decisions[name].sequence)
+        for name, decision in self._decisions.items():
+            if decision.head and name not in self._heads:  # Its checkpoint is lost.
+                self._decisions[name] = Decision(sequence=decision.sequence)
 
     def _newest_state(self) -> ReleaseState:
         """The base and the list of tags are the newest planning's, in whichever order plans are gathered."""
@@ -95,7 +96,7 @@ class _Gathering:
         if isinstance(new, str):
             counts = {"train": planned.train, "validation": planned.validation, "test": planned.test}
             return TagReport(status="failed", reason=new, part=planned.part).model_copy(update=counts)
-        verdict = self._judge(new, self._heads[name]) if planned.tag.gate and name in self._heads else gate.Verdict()
+        verdict = self._judge(new, self._heads.get(name)) if planned.tag.gate else gate.Verdict()
         decided: dict[str, Any] = {
             "decided": planned.inputs if new.record.final else None,
             "held": bool(verdict.held_because),
@@ -125,7 +126,10 @@ class _Gathering:
             return "its checkpoint is lost or damaged. The next run trains it again"
         return f"train part {planned.part} did not finish: {record.error or 'it has not run'}"
 
-    def _judge(self, new: Checkpoint, published: Checkpoint) -> gate.Verdict:
+    def _judge(self, new: Checkpoint, published: Checkpoint | None) -> gate.Verdict:
+        against_built_in = gate.judge_against_built_in(new)
+        if published is None or against_built_in.held_because:
+            return against_built_in
         baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:  # Another head was published since the train stage.
             baseline = score_baseline(self._opened, new, published, *self._cache_and_trainer)

@@ -123,6 +123,10 @@ class OpenedPlan:
             splits.append(LabelledImages([self.selection.images[number] for number in positives + negatives], labels))
         return splits
 
+    def unfair_of(self, tag: str) -> frozenset[str]:
+        """The tag's negatives that were chosen for being hard."""
+        return frozenset(self.selection.images[number] for number in decode_numbers(self.selection.unfair.get(tag, "")))
+
     def images_of(self, tags: Sequence[str]) -> list[str]:
         return [image for tag in tags for split in self.splits_of(tag) for image in split.images]
 

@@ -1,6 +1,7 @@
 """The first stage: freeze the images, the splits, and which part does what. It imports no torch."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import files
+from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import Library, open_workspace, read_library
 from jtp_dist.workspace.paths import Workspace
@@ -39,6 +41,7 @@ from jtp_dist.workspace.releases import StoredRelease
 
 log = logging.getLogger(__name__)
 
+_SOLVE_COST = 0.5  # Of stepping on each image once.
 _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
 
 
@@ -54,6 +57,7 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
     began, tags = time.monotonic(), choose_tags(manifest, options.tags)
     workspace, max_seqlen = open_workspace(manifest), manifest.cache.max_seqlen
     base = open_base(manifest.model, workspace.root, refresh=True)
+    checks.check_implications(manifest.tags, base)
     base_id, library = identify(base, workspace.hashes), read_library(manifest, tags)
     features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
     splitter, patches = Splitter(library.catalog, library.relations), patch_counts(library.catalog.shapes, max_seqlen)
@@ -67,7 +71,9 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
         if release and not options.allow_shrink:
             checks.check_shrinking(library.sources, release.state.sources)
         drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
-        selection, used = _select(library, splits, release)
+        drafted = [_compared(planned, base_id, release) for planned in drafted]
+        refused = {planned.tag.name for planned in drafted if planned.action == "refuse"}
+        selection, used = _select(library, {name: splits[name] for name in splits if name not in refused}, release)
         replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
         store = FeatureStore(workspace.features(features), replaced)
         absent = set(store.missing(selection.images)) | (store.rejected.keys() if options.rebuild_cache else set())
@@ -81,11 +87,8 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             feature_key=features,
             sources=library.sources,
             selection=content_id(content),
-            listed={
-                tag.name: ExportSettings(**tag.model_dump(include=set(ExportSettings.model_fields)))
-                for tag in manifest.tags
-            },
-            tags=_assign([_compared(planned, base_id, release) for planned in drafted], parts),
+            listed={tag.name: _export_settings(tag, base) for tag in manifest.tags},
+            tags=_assign(drafted, parts),
             extract=[encode_numbers(missing[assigned == part]) for part in range(parts)],
             replaced_shards=replaced,
             total=len(used),
@@ -104,6 +107,10 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
         return OpenedPlan(manifest, _freeze(workspace, frozen, content, planning), frozen)
 
 
+def _export_settings(tag: Tag, base: Base) -> ExportSettings:
+    return ExportSettings(**tag.model_dump(include=set(ExportSettings.model_fields)), built_in=tag.name in base.labels)
+
+
 def _plan_tag(
     tag: Tag, split: TagSplits, patches: np.ndarray, base: Base, base_id: BaseId, features: str, force: bool
 ) -> PlannedTag:
@@ -112,21 +119,37 @@ def _plan_tag(
     train, validation, test = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.splits)
     why = no_start or checks.refusal(tag, split, train, validation, force)
     starts = [start_files.get(str(recipe.init_from_file)) for recipe in recipes]
-    trained, validated = (int(patches[yes].sum() + patches[no].sum()) for yes, no in split.splits[:2])
-    epochs = max(recipe.max_epochs for recipe in recipes)
+    positives, negatives = split.library
     return PlannedTag(
-        tag_settings=tag.model_dump() | {"candidates": None},
+        tag_settings=tag.model_dump() | {"candidates": None if tag.candidates is None else []},
         recipe_settings=[recipe.model_dump() for recipe in recipes],
         start_files=start_files,
         inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest),
         action="refuse" if why else "train",
         why=why,
-        cost=int(epochs * (trained + validated / 2) * (1 + _CANDIDATE_COST * (len(recipes) - 1))),
+        cost=_training_cost(tag, recipes, train, int(sum(patches[images].sum() for images in split.splits[0]))),
         train=train,
         validation=validation,
         test=test,
         prevalence=split.prevalence,
-        warnings=split.warnings,
+        library=Counts.at(tag.prevalence, positives)
+        if tag.prevalence
+        else Counts(positive=positives, negative=negatives),
+        warnings=split.warnings + checks.built_in_warning(tag, base),
+    )
+
+
+def _training_cost(tag: Tag, recipes: Sequence[Recipe], train: Counts, patches: int) -> int:
+    """The patches that training reads at most, given those of the training images. A solve reads them all once."""
+    epoch = epoch_counts(tag, train, least=0)
+    images = epoch.positive + epoch.negative
+    step = tag.batch * tag.accumulate
+    stepped = sorted(
+        min(r.max_epochs * images, max(r.max_steps * step, images) if r.max_steps else math.inf) for r in recipes
+    )
+    in_steps = stepped[-1] + _CANDIDATE_COST * sum(stepped[:-1])
+    return int(
+        patches * (in_steps / max(train.positive + train.negative, 1) + _SOLVE_COST * sum(r.solve for r in recipes))
     )
 
 
@@ -148,7 +171,7 @@ def _compared(planned: PlannedTag, base: BaseId, release: StoredRelease | None) 
     """Keep the tag if its inputs are those last decided, and else say why it is trained."""
     name = planned.tag.name
     decision = release.state.tags.get(name) if release else None
-    if release is None or decision is None or decision.head is None:
+    if release is None or decision is None or not (decision.head or decision.held):
         why = "it has no head yet"
     elif release.state.base.key != base.key:
         why = "the base changed"
@@ -156,7 +179,7 @@ def _compared(planned: PlannedTag, base: BaseId, release: StoredRelease | None) 
         why = "its last training was not complete"
     elif decision.decided != planned.inputs:
         why = ", and ".join(planned.inputs.changes_since(decision.decided))
-    elif release.checkpoint(name) is None:
+    elif decision.head and release.checkpoint(name) is None:
         why = "its published checkpoint is lost"
     elif decision.held and not planned.tag.gate:
         why = "its gate is off now"
@@ -190,6 +213,7 @@ def _select(
             name: [(encode_numbers(numbers[yes]), encode_numbers(numbers[no])) for yes, no in s.splits]
             for name, s in splits.items()
         },
+        unfair={name: encode_numbers(numbers[s.unfair]) for name, s in splits.items() if len(s.unfair)},
         published={catalog.hashes[image]: catalog.places[image] for image in others},
     )
     return selection, used

@@ -40,13 +40,13 @@ def train(opened: OpenedPlan, part: int, local: LocalRank, watch: Watch | None =
         tasks = _tasks(opened, names, cache.store, done)
         epochs = _EpochCounter([] if watch else tasks)
 
-        def train_pack(names: list[str]) -> None:
+        def train_group(names: list[str]) -> None:
             # The tasks are built anew, since a repair may have found more files unavailable.
             done.failures |= trainer.train(_tasks(opened, names, cache.store, done), watch or epochs.count)
 
-        for pack in [[task.tag.name for task in pack] for pack in trainer.packs(tasks)]:
-            cache.with_repair(opened.images_of(pack), partial(train_pack, pack))
-            for name in pack:
+        for group in [[task.tag.name for task in group] for group in trainer.groups(tasks)]:
+            cache.with_repair(opened.images_of(group), partial(train_group, group))
+            for name in group:
                 epochs.finish(name)
                 if name not in done.failures:
                     done.trained.append(name)
@@ -96,6 +96,8 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
             train=train,
             validation=validation,
             test=test,
+            library=planned.library,
+            unfair=opened.unfair_of(name),
             complete=not any(store.missing(split.images) for split in splits),
         )
         tasks.append(task)
@@ -106,7 +108,7 @@ class _EpochCounter:
     """Reports progress in epochs. A tag that stops early counts its remaining epochs as done."""
 
     def __init__(self, tasks: Sequence[TagTask]) -> None:
-        self._remaining = {task.tag.name: max(recipe.max_epochs for recipe in task.recipes) for task in tasks}
+        self._remaining = {task.tag.name: max(map(task.last_epoch, task.recipes)) for task in tasks}
         progress.expect(_EPOCHS, sum(self._remaining.values()))
 
     def count(self, run: "TagRun") -> bool:

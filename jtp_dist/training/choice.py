@@ -1,74 +1,139 @@
-"""From a trained run to its result: choose a candidate, and score it as it will be served."""
+"""From trained runs to their results: solve the output weights, choose a candidate, and score it as it is served."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.settings import Recipe
-from jtp_dist.model.pool import Pool
-from jtp_dist.training.loader import FeatureLoader
-from jtp_dist.training.optim import SERVED, OptimizerState
+from jtp_dist.training.optim import SERVED
+from jtp_dist.training.pooled import PooledVectors, near_copies
 from jtp_dist.training.run import TagRun, state_arrays
+from jtp_dist.training.solved_head import library_loss, solve_head
+from jtp_dist.training.starts import even_solve
 from jtp_dist.training.task import TagTask
-from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint
+from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint, Epoch
 
-# A held-out image has a near-duplicate if, by mean features, its nearest training image is this much nearer than its
-# tenth nearest. A ratio, since distances mean something else on each base.
-_NEARER, _NEIGHBOURS = 0.2, 10
 _CONVINCING = 0.95
-# A query that was picked with the training labels flatters the solve's cross-validation, by 2% on the clipart job.
-_FLATTERY = 1.05
+_PAIRS_NAMED = 3
 
 
-def choose(run: TagRun) -> int:
-    """The favourite, unless a paired bootstrap on validation says that the candidate with the lowest loss is better.
+@dataclass(frozen=True)
+class Finalist:
+    """A candidate as it would be exported."""
 
-    The favourite is the solved start that did best in cross-validation on the training images, which are many more.
-    Without one it is the recipe as written.
+    number: int
+    head: Tensor
+    validation: np.ndarray  # Its logits there.
+    held_out: np.ndarray | None = None  # For a solved head, its left-out logits on `task.judged`.
+
+
+def finalists_of(runs: Sequence[TagRun], vectors: PooledVectors) -> list[list[Finalist]]:
+    """Each run's candidates at their best epochs. One pass over the features serves all the solves."""
+    pool = vectors.pool
+    heads = [pool.exported(run.best.weights[:, SERVED]) for run in runs]
+    solved = [(at, number) for at, run in enumerate(runs) for number in run.usable if run.task.recipes[number].solve]
+    pooled = vectors.under([(heads[at][number, 0], runs[at].task.judged.images) for at, number in solved])
+    by_candidate = dict(zip(solved, pooled, strict=True))
+    return [
+        [_finalist(run, number, heads[at][number], by_candidate.get((at, number)), vectors) for number in run.usable]
+        for at, run in enumerate(runs)
+    ]
+
+
+def _finalist(run: TagRun, number: int, head: Tensor, x: Tensor | None, vectors: PooledVectors) -> Finalist:
+    task, pool, candidate = run.task, vectors.pool, run.candidates[number]
+    if x is None:
+        return Finalist(number, head, _logits(vectors, head, task.validation.images))
+    if head[0].any():
+        saw_labels = candidate.steps > 0 or task.recipes[number].start_sees_labels
+        solved = solve_head(task, x, vectors.even(task.judged.images), even_solve(run, vectors) if saw_labels else None)
+    else:
+        solved = even_solve(run, vectors)
+    head = torch.cat([head[:1], solved.outputs(pool.architecture, task.odds).bfloat16().float()])
+    served = pool.architecture.logit(x @ head[1:].T).cpu().numpy()
+    held_out = (served + solved.slope * (solved.held_out - solved.scores)).astype(np.float32)
+    validation = served[len(task.train.images) :]
+    candidate.solved_loss = float(library_loss(task, held_out).sum())
+    if not candidate.history:
+        threshold, cti = metrics.best_cti(held_out, task.judged.labels, task.tag.validation_thresholds)
+        candidate.history.append(
+            Epoch(epoch=0, train_loss=None, loss=candidate.solved_loss, cti=cti, threshold=threshold)
+        )
+    return Finalist(number, head, validation, held_out)
+
+
+def choose(task: TagTask, finalists: Sequence[Finalist]) -> Finalist:
+    """The favourite, unless a paired bootstrap on validation says that the one with the lowest loss there is better.
+
+    The favourite is the solved head with the lowest left-out loss, which counts all of the tag's images.
+    Without a solved head it is the recipe as written.
     """
-    candidates, labels = run.candidates, run.task.validation.labels
-    usable = [number for number, candidate in enumerate(candidates) if candidate.history]
-    if not usable:
+    if not finalists:
         raise InputError("its loss was not finite after the first epoch. Lower lr, or set grad_clip.")
-    favourite = min(usable, key=lambda number: _expected_loss(candidates[number], run.task.recipes[number]))
-    losses = metrics.losses(run.best_logits, labels)
-    lowest = min(usable, key=lambda number: losses[number].mean())
-    gain = losses[favourite] - losses[lowest]
-    return lowest if metrics.share_of_resamples_above_zero(gain, run.task.tag.seed) >= _CONVINCING else favourite
+    favourite = min(finalists, key=lambda f: np.inf if f.held_out is None else library_loss(task, f.held_out).sum())
+    if not task.can_validate:
+        return favourite
+    fair = task.fair[len(task.train.images) :]
+
+    def losses(finalist: Finalist) -> np.ndarray:
+        return metrics.losses(finalist.validation, task.validation.labels)[fair]
+
+    lowest = min(finalists, key=lambda finalist: losses(finalist).mean())
+    if lowest is favourite:
+        return favourite
+    sure = metrics.share_of_resamples_above_zero(losses(favourite) - losses(lowest), task.tag.seed) >= _CONVINCING
+    return lowest if sure else favourite
 
 
-def _expected_loss(candidate: CandidateHistory, recipe: Recipe) -> float:
-    saw_labels = recipe.query == "seeking" or recipe.init_from_rank is not None
-    return (candidate.solved_loss or np.inf) * (_FLATTERY if saw_labels else 1)
-
-
-def finish_run(run: TagRun, pool: Pool, features: FeatureLoader) -> Checkpoint:
-    task, chosen = run.task, choose(run)
-    candidate, state = run.candidates[chosen], OptimizerState(*(part[chosen : chosen + 1] for part in run.best))
-    head = pool.exported(state.weights[:, SERVED])
-    arrays = {"head": head[0].cpu().numpy()} | state_arrays("state", state) | task.train.arrays("train")
-    for name, split in (("validation", task.validation), ("test", task.test)):
-        logits = features.logits(pool.float32, head, split.images)[:, 0].cpu().numpy()
-        arrays |= replace(split, logits=logits).arrays(name)
+def result_of(run: TagRun, chosen: Finalist, vectors: PooledVectors) -> Checkpoint:
+    task, pool, candidate = run.task, vectors.pool, run.candidates[chosen.number]
+    validation = replace(task.validation, logits=_logits(vectors, chosen.head, task.validation.images))
+    test = replace(task.test, logits=_logits(vectors, chosen.head, task.test.images))
+    if chosen.held_out is None:
+        calibration = validation.where(task.fair[len(task.train.images) :])
+    else:
+        calibration = replace(task.judged, logits=chosen.held_out).where(task.fair)
+    arrays = {"head": chosen.head.cpu().numpy()} | state_arrays("state", run.best.of(chosen.number))
+    for name, images in (
+        ("train", task.train),
+        ("validation", validation),
+        ("test", test),
+        ("calibration", calibration),
+    ):
+        arrays |= images.arrays(name)
+    if task.tag.name in pool.base.labels:
+        built_in = pool.weights.built_in_heads[pool.base.labels.index(task.tag.name)].float()
+        arrays[BUILT_IN_LOGITS] = _logits(vectors, built_in, calibration.images)
     assert candidate.best
     later_epochs = candidate.history[-1].epoch - candidate.best.epoch + candidate.diverged
+    # A solved head's left-out scores already leave out a validation image's near-copies.
+    flattered = task.test if chosen.held_out is not None else task.validation + task.test
+    pairs = _copies_in_training(task, flattered.images, vectors)
     facts = {
         "final": task.complete and not run.active,
         "epoch": candidate.best.epoch,
         "steps": max(0, candidate.steps - later_epochs * task.epoch_steps),
-        "near_duplicates": count_near_duplicates(task, features),
+        "library": task.library,
+        "unfair": [image for image in validation.images + test.images if image in task.unfair],
+        "near_duplicates": len(pairs),
+        "near_duplicate_pairs": pairs[:_PAIRS_NAMED],
     }
-    return Checkpoint(run.record(pool, chosen).model_copy(update=facts), arrays)
+    return Checkpoint(run.record(pool, chosen.number).model_copy(update=facts), arrays)
 
 
-def count_near_duplicates(task: TagTask, features: FeatureLoader) -> int:
-    means = torch.cat([batch.mean()[:, 0] for batch in features.batches(features.numbers(task.images))])
-    trained, held_out = (means - means.mean(0)).tensor_split([len(task.train.images)])
-    count = 0
-    for some in held_out.split(1024):
-        nearest = torch.cdist(some, trained).topk(min(_NEIGHBOURS, len(trained)), largest=False).values
-        count += int((nearest[:, 0] <= _NEARER * nearest[:, -1]).sum())
-    return count
+def _logits(vectors: PooledVectors, head: Tensor, images: Sequence[str]) -> np.ndarray:
+    return vectors.features.logits(vectors.pool.float32, head[None], images)[:, 0].cpu().numpy()
+
+
+def _copies_in_training(task: TagTask, held_out: list[str], vectors: PooledVectors) -> list[tuple[str, str]]:
+    """Each held-out image that has a near-copy among the training images, with that copy."""
+    if not held_out:
+        return []
+    trained = task.train.images
+    copies = near_copies(vectors.even(trained + held_out), len(trained), len(trained) + np.arange(len(held_out)))
+    nearest = copies[len(trained) :, 0].tolist()
+    return [(image, trained[copy]) for image, copy in zip(held_out, nearest, strict=True) if copy >= 0]

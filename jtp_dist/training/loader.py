@@ -67,6 +67,9 @@ class FeatureLoader:
         if self.resident:
             self._starts = self._fill(np.arange(len(patches)), 0)
 
+    def __len__(self) -> int:
+        return len(self._images)
+
     def numbers(self, images: Sequence[str]) -> np.ndarray:
         return np.array([self._numbers[image] for image in images], np.int64)
 

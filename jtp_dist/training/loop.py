@@ -1,4 +1,4 @@
-"""The training loop. A pack's tags start, step together an epoch at a time, and each writes its result.
+"""The training loop. A pack's tags start, step together an epoch at a time, and are solved and written out.
 
 A tag trains several candidates, which are heads with different starts or settings, on the same batches.
 """
@@ -18,11 +18,11 @@ from jtp_dist.errors import InputError, Stopped
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.compute import upload
-from jtp_dist.training import optim
-from jtp_dist.training.choice import finish_run
+from jtp_dist.training import choice, optim
 from jtp_dist.training.cuda_graphs import Step, replayed
 from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
+from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun
 from jtp_dist.training.starts import start_run
 from jtp_dist.training.task import TagTask
@@ -32,17 +32,16 @@ from jtp_dist.workspace.checkpoints import LAST, RESULT
 _CHECKPOINT_SHARE = 0.02
 
 
-def train_pack(
-    tasks: Sequence[TagTask], pool: Pool, features: FeatureLoader, watch: Callable[[TagRun], bool]
-) -> dict[str, str]:
+def train_pack(tasks: Sequence[TagTask], vectors: PooledVectors, watch: Callable[[TagRun], bool]) -> dict[str, str]:
     """Train tags that share `batch` and `accumulate`, and write their results. Returns why any tag failed."""
+    pool, features = vectors.pool, vectors.features
     runs = []
     failures = {}
     began = time.monotonic()
     for task in tasks:
         try:
             saved = task.saved(LAST)
-            runs.append(TagRun.resume(task, saved, pool.device) if saved else start_run(task, pool, features))
+            runs.append(TagRun.resume(task, saved, pool) if saved else start_run(task, vectors))
         except InputError as error:
             failures[task.tag.name] = str(error)
     _share_time(runs, began)
@@ -67,9 +66,12 @@ def train_pack(
         raise
     _save(runs, pool)
 
-    for run in runs:
+    began = time.monotonic()
+    finalists = choice.finalists_of(runs, vectors)
+    _share_time(runs, began)
+    for run, own in zip(runs, finalists, strict=True):
         try:
-            finish_run(run, pool, features).write(run.task.folder / RESULT)
+            choice.result_of(run, choice.choose(run.task, own), vectors).write(run.task.folder / RESULT)
         except InputError as error:
             failures[run.task.tag.name] = str(error)
     return failures
@@ -140,14 +142,19 @@ def step(
 
 
 def validate(runs: Sequence[TagRun], pool: Pool, features: FeatureLoader) -> None:
-    """End each run's epoch: score its active candidates as they would be exported, and stop those that are done."""
-    # All the scoring is queued before the first result is waited for.
-    scores = [
-        features.logits(pool, pool.exported(run.state.weights[run.active, SERVED]), run.task.validation.images)
-        for run in runs
-    ]
-    for run, logits in zip(runs, scores, strict=True):
-        run.end_epoch(logits.cpu().numpy())
+    """End each run's epoch: score its active candidates as they would be exported, and stop those that are done.
+
+    The epoch's hard negatives are scored too, so that those which the head has learnt are drawn less often.
+    """
+    hard = [np.unique(run.hard_negatives()) for run in runs]
+    scores = []  # All the scoring is queued before the first result is waited for.
+    for run, places in zip(runs, hard, strict=True):
+        images = [run.task.train.images[place] for place in places] + run.task.epoch_validation.images
+        scores.append(features.logits(pool, pool.exported(run.state.weights[run.active, SERVED]), images))
+    for run, places, logits in zip(runs, hard, scores, strict=True):
+        on_hard, on_validation = np.split(logits.cpu().numpy(), [len(places)])
+        run.last_scores[places] = np.nan_to_num(on_hard).mean(1)
+        run.end_epoch(on_validation)
         interval = run.task.tag.checkpoint_interval
         if interval and run.epoch % interval == 0:
             run.checkpoint(pool).write(run.task.folder / f"epoch-{run.epoch:04d}.safetensors")

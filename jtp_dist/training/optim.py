@@ -44,6 +44,7 @@ class Coefficients(NamedTuple):
     """The numbers of a step: arrays over steps in `coefficients`, and tensors over heads in `update`."""
 
     step_size: Any  # The learning rate, over the first moment's bias correction.
+    query_scale: Any  # The query's step size over the output weights'.
     decay: Any  # The learning rate times the weight decay.
     one_minus_beta1: Any  # 1 where the optimizer has no momentum.
     one_minus_beta2: Any
@@ -63,8 +64,11 @@ def initial_state(heads: Tensor, dtype: torch.dtype) -> OptimizerState:
     return OptimizerState(weights, counters)
 
 
-def coefficients(recipe: Recipe, done: int, count: int, total: int) -> np.ndarray:
-    """The `Coefficients` of `count` steps after `done`, of `total` in all: float32 [count, coefficients]."""
+def coefficients(recipe: Recipe, done: int, count: int, total: int, query_gain: float = 1) -> np.ndarray:
+    """The `Coefficients` of `count` steps after `done`, of `total` in all: float32 [count, coefficients].
+
+    `query_lr` is the rate of the query as it is served, which moves `query_gain` times as far as the trained one.
+    """
     t = np.arange(1, done + count + 1, dtype=np.float64)
     lr = recipe.lr * np.minimum(1, t / max(recipe.warmup_steps, 1))
     if recipe.optimizer == "schedulefree":
@@ -83,6 +87,7 @@ def coefficients(recipe: Recipe, done: int, count: int, total: int) -> np.ndarra
     ema_decay = np.minimum(recipe.ema_decay or 0, t / (t + 9))  # Ramped in, so that the average forgets the start.
     columns = Coefficients(
         step_size=lr / (1 - momentum**t),
+        query_scale=recipe.query_lr / query_gain / recipe.lr if recipe.query_lr else 1,
         decay=lr * weight_decay,
         one_minus_beta1=1 - momentum,
         one_minus_beta2=1 - recipe.beta2,
@@ -112,7 +117,9 @@ def update(state: OptimizerState, gradient: Tensor, table: Tensor, scaled: bool)
     exp_avg.lerp_(gradient, c.one_minus_beta1)
     exp_avg_sq.lerp_(gradient.square_(), c.one_minus_beta2)
     denominator = (exp_avg_sq * c.inverse_bias_correction2).sqrt_().add_(1e-8)
-    z.addcdiv_(exp_avg * c.step_size, denominator, value=-1).addcmul_(y, c.decay, value=-1)
+    numerator = exp_avg * c.step_size
+    numerator[:, :1] *= c.query_scale
+    z.addcdiv_(numerator, denominator, value=-1).addcmul_(y, c.decay, value=-1)
     x.lerp_(z, c.average_weight)
     y.copy_(z).lerp_(x, c.interpolation)
     served.lerp_(x, c.one_minus_ema_decay)

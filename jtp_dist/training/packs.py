@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +20,7 @@ from jtp_dist.runtime.compute import choose_dtype, free_memory, is_out_of_memory
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.loader import FeatureLayout, FeatureLoader
 from jtp_dist.training.loop import train_pack
+from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT
@@ -45,7 +46,7 @@ def memory_budget(settings: TrainSettings, device: torch.device, local_ranks: in
 
 @dataclass
 class PackTrainer:
-    """One process's device with the pool on it. A pack is the tags whose features are loaded and stepped together."""
+    """One process's device with the pool on it. A pack is the tags that step together."""
 
     base: Base
     store: FeatureStore
@@ -86,61 +87,76 @@ class PackTrainer:
         heads = torch.from_numpy(head)[None].to(self.device)
         return self.features(images).logits(self.pool().float32, heads, images)[:, 0].cpu().numpy()
 
-    def packs(self, tasks: Sequence[TagTask]) -> Iterator[list[TagTask]]:
-        """Tags of one shape and like size, as many as fit the budget. A tag that exceeds it streams, by itself."""
+    def groups(self, tasks: Sequence[TagTask]) -> Iterator[list[TagTask]]:
+        """Share tags of one shape into groups whose features are loaded once, so that they share the library sample.
+
+        A group has as many tags as fit the budget. Tags that exceed it by themselves stream, a pack at a time.
+        """
 
         def shape(task: TagTask) -> tuple[str, int, int]:
             return task.tag.precision, task.tag.batch, task.tag.accumulate
 
+        def patches(images: Iterable[str]) -> int:
+            return sum(self.store.slot(image).patches for image in images)
+
         ordered = sorted(tasks, key=lambda task: (shape(task), -task.epoch_steps, task.tag.name))
         for (precision, *_), alike in itertools.groupby(ordered, shape):
             room = self.budget // self.layout(precision).patch_bytes
-            pack, images = list[TagTask](), set[str]()
+            streamed: list[TagTask] = []
+            group: list[TagTask] = []
+            loaded: set[str] = set()
+            used = 0
             for task in alike:
-                images.update(task.images)
-                if pack and (len(pack) == self.settings.pack or sum(self.store.slot(i).patches for i in images) > room):
-                    yield pack
-                    pack, images = [], set(task.images)
-                pack.append(task)
-            yield pack
+                if (alone := patches(task.images)) > room:
+                    streamed.append(task)
+                    continue
+                used += patches(set(task.images) - loaded)
+                if used > room:
+                    yield group
+                    group, loaded, used = [], set(), alone
+                group.append(task)
+                loaded.update(task.images)
+            yield from filter(None, [group, *self._packs(streamed)])
 
-    def train(self, pack: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
-        """Train the tags that have no result yet, and return why any failed. A pack that fails is tried in halves."""
-        pack = [task for task in pack if not ((result := task.saved(RESULT)) and result.record.final)]
-        if not pack:
+    def _packs(self, group: Sequence[TagTask]) -> list[list[TagTask]]:
+        return [list(group[at : at + self.settings.pack]) for at in range(0, len(group), self.settings.pack)]
+
+    def train(self, group: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
+        """Train the tags that have no result yet, and return why any failed. A group that fails is tried in halves."""
+        group = [task for task in group if not ((result := task.saved(RESULT)) and result.record.final)]
+        if not group:
             return {}
         self.base.check_unchanged()
         try:
-            return self._train(pack, watch)
+            return self._train(group, watch)
         except (Stopped, Damaged, OSError):
             raise
         except Exception as error:
-            out_of_memory, reason = is_out_of_memory(error), f"{type(error).__name__}: {error}"
+            out_of_memory = is_out_of_memory(error)
+            reason = f"{type(error).__name__}: {error}"
             log.debug("a pack failed", exc_info=True)
         free_memory()  # Only outside the `except` block are the traceback, and the features that it holds, gone.
-        if len(pack) > 1:
-            log.warning(
-                "%s in a pack of %d tags; going on with half of it",
-                "out of memory" if out_of_memory else reason,
-                len(pack),
-            )
-            half = len(pack) // 2
-            return self.train(pack[:half], watch) | self.train(pack[half:], watch)
+        name = group[0].tag.name
+        if len(group) > 1:
+            cause = "out of memory" if out_of_memory else reason
+            log.warning("%s in a pack of %d tags; going on with half of it", cause, len(group))
+            half = len(group) // 2
+            return self.train(group[:half], watch) | self.train(group[half:], watch)
         if not out_of_memory:
-            return {pack[0].tag.name: reason}
+            return {name: reason}
         if self.budget <= _LEAST_BUDGET:
-            return {
-                pack[0].tag.name: "out of memory, even with its features streamed. Lower batch and raise accumulate."
-            }
+            return {name: "out of memory, even with its features streamed. Lower batch and raise accumulate."}
         self.budget //= 2
-        log.warning(
-            "out of memory on %s; going on with %d MiB of features at a time", pack[0].tag.name, self.budget >> 20
-        )
-        return self.train(pack, watch)
+        log.warning("out of memory on %s; going on with %d MiB of features at a time", name, self.budget >> 20)
+        return self.train(group, watch)
 
-    def _train(self, pack: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
-        precision = pack[0].tag.precision
-        features = self.features([image for task in pack for image in task.images], precision, pack[0].step_images)
+    def _train(self, group: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
+        packs = self._packs(group)
+        first = group[0]
+        images = [image for task in group for image in task.images]
+        features = self.features(images, first.tag.precision, len(packs[0]) * first.step_images)
         if not features.resident:
-            log.info("%s streams its features, which exceed the budget of %d MiB", pack[0].tag.name, self.budget >> 20)
-        return train_pack(pack, self.pool(precision), features, watch)
+            names = ", ".join(task.tag.name for task in group)
+            log.info("%s streams its features, which exceed the budget of %d MiB", names, self.budget >> 20)
+        vectors = PooledVectors(self.pool(first.tag.precision), features)
+        return {name: reason for pack in packs for name, reason in train_pack(pack, vectors, watch).items()}

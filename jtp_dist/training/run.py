@@ -6,62 +6,100 @@ import numpy as np
 import torch
 
 from jtp_dist import metrics
+from jtp_dist.model.architecture import Architecture
 from jtp_dist.model.pool import Pool
 from jtp_dist.storage.documents import digest
 from jtp_dist.training import optim
 from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
+from jtp_dist.training.solved_head import SolvedHead
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Epoch
 
+_RUNNERS = 256
 _STORED_PARTS = ("weights", "tallies")  # What checkpoints call the fields of an OptimizerState.
 
 
 @dataclass
 class TagRun:
     task: TagTask
+    architecture: Architecture
     candidates: list[CandidateHistory]
     state: OptimizerState
     best: OptimizerState  # Each candidate's state at its best epoch.
-    best_logits: np.ndarray  # And its validation logits there: [candidates, images].
+    last_scores: np.ndarray  # A logit for each training image, by which hard negatives are drawn.
     epoch: int = 0  # Finished epochs.
     step: int = 0  # Steps into the next epoch.
     seconds: float = 0.0
     unsaved: bool = False  # Whether it has changed since its last checkpoint.
+    even_solve: SolvedHead | None = None  # Kept from the start for the end. A resumed run solves it again.
 
     @classmethod
-    def begin(cls, task: TagTask, candidates: list[CandidateHistory], state: OptimizerState, epoch: int) -> "TagRun":
-        logits = np.zeros((len(candidates), len(task.validation.images)), np.float32)
-        return cls(task, candidates, state, OptimizerState(*(part.clone() for part in state)), logits, epoch)
+    def begin(
+        cls, task: TagTask, architecture: Architecture, candidates: list[CandidateHistory], state: OptimizerState
+    ) -> "TagRun":
+        best = OptimizerState(*(part.clone() for part in state))
+        return cls(task, architecture, candidates, state, best, np.zeros(len(task.train.images), np.float32))
 
     @classmethod
-    def resume(cls, task: TagTask, saved: Checkpoint, device: torch.device) -> "TagRun":
+    def resume(cls, task: TagTask, saved: Checkpoint, pool: Pool) -> "TagRun":
         state, best = (
-            OptimizerState(*(torch.from_numpy(saved.arrays[f"{name}.{part}"]).to(device) for part in _STORED_PARTS))
+            OptimizerState(
+                *(torch.from_numpy(saved.arrays[f"{name}.{part}"]).to(pool.device) for part in _STORED_PARTS)
+            )
             for name in ("state", "best")
         )
         record = saved.record
+        # Format 1 has no scores, and needs none, since it drew no negatives.
+        scores = saved.arrays.get("train.last_scores", np.zeros(len(task.train.images), np.float32))
         return cls(
-            task, record.candidates, state, best, saved.arrays["best.logits"], record.epoch, record.step, record.seconds
+            task, pool.architecture, record.candidates, state, best, scores, record.epoch, record.step, record.seconds
         )
 
     @property
     def active(self) -> list[int]:
         return [number for number, candidate in enumerate(self.candidates) if not candidate.stopped]
 
+    @property
+    def usable(self) -> list[int]:
+        """The candidates that can be exported: those with a validated epoch, and solved ones that need none."""
+        recipes = self.task.recipes
+        fair_solve = [recipe.solve and (self.task.can_validate or not recipe.start_sees_labels) for recipe in recipes]
+        return [number for number, candidate in enumerate(self.candidates) if candidate.history or fair_solve[number]]
+
+    def hard_negatives(self) -> np.ndarray:
+        """Half of this epoch's negatives, drawn by their last scores, as places in the training images.
+
+        Each is the winner of its own race among a few hundred, so a score's rounding can change only a close race.
+        """
+        task = self.task
+        negatives = np.flatnonzero(task.train.labels == 0)
+        if task.epoch_counts.negative == len(negatives):
+            return negatives[:0]
+        generator = task.generator(4, self.epoch)
+        runners = generator.choice(negatives, (task.epoch_counts.negative // 2, _RUNNERS))
+        keys = generator.gumbel(size=runners.shape) - np.logaddexp(0, -self.last_scores[runners])
+        return np.take_along_axis(runners, keys.argmax(1)[:, None], 1)[:, 0]
+
     def order(self) -> np.ndarray:
         """This epoch's remaining steps, as places in the training images: [steps, accumulate, batch]."""
         task = self.task
-        shuffled = task.generator(1, self.epoch).permutation(len(task.train.images))
-        return shuffled[: task.epoch_steps * task.step_images].reshape(task.epoch_steps, -1, task.tag.batch)[
-            self.step :
-        ]
+        places = np.arange(len(task.train.images))
+        if task.epoch_counts != task.train.counts:
+            hard = self.hard_negatives()
+            negatives = task.generator(5, self.epoch).permutation(places[task.train.labels == 0])
+            at_random = negatives[: task.epoch_counts.negative - len(hard)]
+            places = np.concatenate([places[task.train.labels == 1], hard, at_random])
+        shuffled = places[task.generator(1, self.epoch).permutation(len(places))]
+        steps = shuffled[: task.epoch_steps * task.step_images].reshape(task.epoch_steps, -1, task.tag.batch)
+        return steps[self.step :]
 
     def coefficients(self, number: int, count: int) -> np.ndarray:
         """The optimizer's coefficients for this candidate's next `count` steps."""
-        recipe = self.task.recipes[number]
-        return optim.coefficients(
-            recipe, self.candidates[number].steps, count, recipe.max_epochs * self.task.epoch_steps
-        )
+        candidate, recipe = self.candidates[number], self.task.recipes[number]
+        total = self.task.last_epoch(recipe) * self.task.epoch_steps
+        gain = self.architecture.zero_query_gain if recipe.starts_even else 1
+        scaled = recipe.model_copy(update={"lr": recipe.lr * candidate.lr_scale})
+        return optim.coefficients(scaled, candidate.steps, count, total, gain)
 
     def end_epoch(self, logits: np.ndarray) -> None:
         """`logits` are the active candidates', on the validation images: [images, candidates]."""
@@ -75,22 +113,21 @@ class TagRun:
 
     def record_validation(self, number: int, logits: np.ndarray, train_loss: float | None) -> None:
         """Add to a candidate's history, keep its state if this is its best epoch, and stop it if it is done."""
-        candidate, labels = self.candidates[number], self.task.validation.labels
+        candidate, labels = self.candidates[number], self.task.epoch_validation.labels
         if not np.isfinite([*logits, train_loss or 0]).all():
             candidate.stopped = candidate.diverged = True
             return
-        threshold, cti = metrics.best_threshold(logits, labels, self.task.tag.validation_thresholds)
+        threshold, cti = metrics.best_cti(logits, labels, self.task.tag.validation_thresholds)
         loss = float(metrics.losses(logits, labels).mean())
         candidate.history.append(
             Epoch(epoch=self.epoch, train_loss=train_loss, loss=loss, cti=cti, threshold=threshold)
         )
         assert candidate.best
         if candidate.best.epoch == self.epoch:
-            self.best_logits[number] = logits
             self.best.of(number).copy_(self.state.of(number))
         recipe = self.task.recipes[number]
         stale = self.epoch - candidate.best.epoch
-        candidate.stopped = self.epoch >= recipe.max_epochs or 0 < recipe.patience <= stale
+        candidate.stopped = self.epoch >= self.task.last_epoch(recipe) or 0 < recipe.patience <= stale
 
     def record(self, pool: Pool, chosen: int) -> CheckpointRecord:
         task = self.task
@@ -119,7 +156,7 @@ class TagRun:
         chosen = int(np.argmin(last))
         arrays = {
             "head": pool.exported(self.state.weights[chosen, SERVED]).cpu().numpy(),
-            "best.logits": self.best_logits,
+            "train.last_scores": self.last_scores,
         }
         return Checkpoint(
             self.record(pool, chosen), arrays | state_arrays("state", self.state) | state_arrays("best", self.best)

@@ -1,90 +1,117 @@
-"""A solved start. With the query held still, the output weights are a small regression. See docs/quality.md."""
+"""With the query held still, a head's output weights are a logistic regression on the pooled vectors.
 
-from typing import NamedTuple
+docs/quality.md explains the penalty and the left-out scores.
+"""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize
+from scipy.special import expit
 from torch import Tensor
 
 from jtp_dist.model.architecture import Architecture
 
-# On the squared weights, against the summed squared error, for pooled vectors of unit variance.
-PENALTIES = (0.5, 1.0, 2.0, 4.0)
-_SHRINKAGE = 0.3  # Added to the noise's covariance, as a share of its mean variance.
-_EVIDENCE = 0.25  # Of an image's loss, when fits are weighed. Below 1, since their losses are themselves noisy.
-_WHITENED_ODDS = 2.0  # Prior log-odds in favour of the whitened fits.
-_NEWTON_STEPS = 15
+# The penalty is on wᵀ(C + shrinkage · v · I)w, where C is the vectors' covariance and v their mean variance. So it
+# weighs most on the few directions in which all images differ, which would otherwise crowd out a rare tag's own.
+_SHRINKAGE = 4.0
+_INTERCEPT_PENALTY = 1e-3
+_LBFGS_STEPS = 60
 
 
-class _Fits(NamedTuple):
-    weights: Tensor  # [penalties, pooled]
-    losses: Tensor  # [penalties], with each image left out in turn.
-    one: Tensor  # [pooled]: weights that give about 1 on any image.
+class LogisticSolve:
+    """A penalised logistic regression of `labels` [images] on pooled vectors `x` [images, pooled].
 
-
-def whitening(noise: Tensor) -> Tensor:
-    """A matrix under which these changes of pooled vectors, [count, pooled], are about as large in every direction."""
-    covariance = noise.T @ noise
-    identity = torch.eye(len(covariance), device=noise.device)
-    lower = torch.linalg.cholesky(covariance / covariance.diag().mean().clamp(min=1e-12) + _SHRINKAGE * identity)
-    return torch.linalg.solve_triangular(lower, identity, upper=False).T
-
-
-def solve_outputs(
-    x: Tensor, labels: Tensor, architecture: Architecture, white: Tensor | None = None
-) -> tuple[Tensor, float]:
-    """Output weights [rows, pooled] for pooled vectors [images, pooled], and their cross-validated loss.
-
-    They are a blend of fits under each penalty, as x is and after `white`, in which those with lower losses weigh more.
+    `penalty` is against the summed loss, for whitened vectors of total variance 1.
     """
-    fits, losses, one = _fit(x, labels)
-    odds = torch.zeros_like(losses)
-    if white is not None:
-        odds = torch.cat([odds, odds + _WHITENED_ODDS])
-        whitened = _fit(x @ white, labels)
-        fits, losses = torch.cat([fits, whitened.weights @ white.T]), torch.cat([losses, whitened.losses])
-    shares = (odds - _EVIDENCE * len(x) * losses).softmax(0)
-    weights, loss = shares @ fits, float(shares @ losses)
-    return architecture.linear_outputs(weights, one), loss
+
+    def __init__(self, x: Tensor, labels: Tensor, penalty: float) -> None:
+        self._mean = x.mean(0)
+        # With fewer images than dimensions, all the work fits into the span of the images.
+        basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
+        centred, mean = (rows if basis is None else rows @ basis for rows in (x - self._mean, self._mean))
+        covariance = centred.T @ centred / len(x)
+        variance = covariance.trace().clamp(min=1e-12)
+        identity = torch.eye(len(covariance), device=x.device)
+
+        # A head has no bias. The vectors share a large mean, so some direction is about 1 on every image.
+        constant = torch.cholesky_solve(mean[:, None], torch.linalg.cholesky(covariance / variance + identity / len(x)))
+        constant = constant[:, 0] / (constant[:, 0] @ mean).clamp(min=1e-12)
+        self._constant = constant if basis is None else basis @ constant
+
+        factor = torch.linalg.cholesky(covariance / variance + _SHRINKAGE / len(covariance) * identity)
+        whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
+        z = centred @ whitening
+        scale = (z.square().sum() / len(z)).clamp(min=1e-12).rsqrt()
+        self._whitening = scale * (whitening if basis is None else basis @ whitening)
+        z = F.pad(scale * z, (1, 0), value=1)
+
+        penalties = z.new_full(z.shape[1:], penalty)
+        penalties[0] = _INTERCEPT_PENALTY
+        weights = _minimise(z, labels, penalties)
+        # One step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
+        p = (z @ weights).sigmoid()
+        weighted = z * (p * (1 - p)).sqrt()[:, None]
+        self._hessian_factor = torch.linalg.cholesky(weighted.T @ weighted + penalties.diag())
+        gradient = z.T @ (p - labels) + penalties * weights
+        self._weights = weights - torch.cholesky_solve(gradient[:, None], self._hessian_factor)[:, 0]
+        self._curvature = p * (1 - p)
+        self._residual = (z @ self._weights).sigmoid() - labels
+
+    def scores(self, x: Tensor) -> Tensor:
+        return (x - self._mean) @ (self._whitening @ self._weights[1:]) + self._weights[0]
+
+    def change_without(self, x: Tensor, left_out: Tensor) -> Tensor:
+        """How each vector's score would change, had some training images been left out of the fit: [images].
+
+        `x` begins with the training vectors. `left_out` [images, most] gives training images by number, padded with -1.
+        With h = z H⁻¹ zᵀ between the images, the change is h · (I - curvature · h)⁻¹ · residual: one Newton step.
+        """
+        z = F.pad((x - self._mean) @ self._whitening, (1, 0), value=1)
+        halves = torch.linalg.solve_triangular(self._hessian_factor, z.T, upper=False).T
+        change = x.new_zeros(len(x))
+        sizes = (left_out >= 0).sum(1)
+        for size in filter(None, sizes.unique().tolist()):
+            rows = (sizes == size).nonzero()[:, 0]
+            group = left_out[rows, :size]
+            members = halves[group]
+            remaining = torch.eye(size, device=x.device) - self._curvature[group][..., None] * (members @ members.mT)
+            pull = torch.linalg.solve(remaining, self._residual[group])
+            change[rows] = torch.einsum("id,igd,ig->i", halves[rows], members, pull)
+        return change
+
+    def outputs(self, architecture: Architecture, slope: float, bias: float) -> Tensor:
+        """Output weights [rows, pooled] whose logit is slope · score + bias."""
+        weights = slope * self._whitening @ self._weights[1:]
+        intercept = slope * self._weights[0] + bias - weights @ self._mean
+        return architecture.linear_outputs(weights + intercept * self._constant, self._constant)
 
 
-def _fit(x: Tensor, labels: Tensor) -> _Fits:
-    """Ridge regressions, each scaled to a logit. There is no bias, but the vectors share a mean that serves as one."""
-    mean, targets = x.mean(0), labels - labels.mean()
-    variance = x.var(0).sum().clamp(min=1e-12)
-    directions, energy = _principal_directions(x - mean)
-    z = (x - mean) @ directions
-    inverse = 1 / (energy + variance * x.new_tensor(PENALTIES)[:, None])
-    weights = inverse * (targets @ z)
-    leverage = inverse @ z.square().T + 1 / len(x)
-    left_out = (weights @ z.T - leverage * targets) / (1 - leverage).clamp(min=1e-6)
-    slope, bias, losses = _calibrate(left_out, labels)
-    weights = slope[:, None] * weights @ directions.T
-    one = mean - directions @ (mean @ directions * energy / (energy + variance))  # The mean, less what varies.
-    one = one / (one @ mean).clamp(min=1e-12)
-    return _Fits(weights + (bias - weights @ mean)[:, None] * one, losses, one)
+def _minimise(z: Tensor, labels: Tensor, penalties: Tensor) -> Tensor:
+    weights = z.new_zeros(z.shape[1])
+    weights[0] = labels.mean().logit(1e-6)
+
+    def loss() -> Tensor:
+        scores = z @ weights
+        weights.grad = (scores.sigmoid() - labels) @ z + penalties * weights
+        return F.binary_cross_entropy_with_logits(scores, labels, reduction="sum") + penalties @ weights.square() / 2
+
+    torch.optim.LBFGS([weights], max_iter=_LBFGS_STEPS, tolerance_change=1e-4, line_search_fn="strong_wolfe").step(loss)
+    return weights
 
 
-def _calibrate(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row of scores [fits, images], the slope and bias of a logistic regression, and its loss."""
-    positives = labels.sum()
-    # Platt's targets, which keep the slope finite where the scores separate the classes.
-    targets = torch.where(labels > 0, (positives + 1) / (positives + 2), 1 / (len(labels) - positives + 2)).double()
-    x = F.pad(scores.double()[..., None], (0, 1), value=1)
-    weights, damping = x.new_zeros(len(x), 2, 1), 1e-9 * torch.eye(2, device=x.device)
-    for _ in range(_NEWTON_STEPS):
-        p = (x @ weights).sigmoid()
-        weights -= torch.linalg.solve(x.mT @ (x * p * (1 - p)) + damping, x.mT @ (p - targets[:, None]))
-    # Without a signal, leaving an image out moves its score away from its label. That is nothing to learn.
-    weights[:, 0].clamp_(min=0)
-    losses = F.binary_cross_entropy_with_logits((x @ weights)[..., 0], targets.expand_as(scores), reduction="none")
-    return weights[:, 0, 0].float(), weights[:, 1, 0].float(), losses.mean(1).float()
+def platt_scaling(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The slope and bias that turn held-out scores into log-odds, at the share of positives that `labels` has."""
+    positives = int(labels.sum())
+    # Platt's targets keep the slope finite where the scores separate the classes.
+    targets = np.where(labels, (positives + 1) / (positives + 2), 1 / (len(labels) - positives + 2))
+    centre, spread = float(scores.mean()), max(float(scores.std()), 1e-6)
+    x = np.stack([(scores - centre) / spread, np.ones(len(scores))], 1).astype(np.float64)
 
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = x @ line
+        return np.sum(np.logaddexp(0, logits) - targets * logits), (expit(logits) - targets) @ x
 
-def _principal_directions(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthonormal columns that span the rows of x, and the sum of squares along each. From the smaller Gram matrix."""
-    wide, x = x.shape[0] < x.shape[1], x.double()
-    energy, vectors = torch.linalg.eigh(x @ x.T if wide else x.T @ x)
-    kept = energy > energy[-1] * 1e-10
-    energy, vectors = energy[kept], vectors[:, kept]
-    return (x.T @ vectors / energy.sqrt() if wide else vectors).float(), energy.float()
+    # Without a signal, leaving an image out moves its score away from its label. The bound keeps that out.
+    slope, bias = minimize(loss, [0.0, 0.0], jac=True, bounds=[(0, None), (None, None)], tol=1e-12).x
+    return float(slope / spread), float(bias - slope * centre / spread)

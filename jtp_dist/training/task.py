@@ -1,13 +1,23 @@
 """What the trainer is given for one tag. Nothing here imports torch."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import digest
-from jtp_dist.workspace.checkpoints import Checkpoint, LabelledImages
+from jtp_dist.workspace.checkpoints import Checkpoint, Counts, LabelledImages
+
+
+def epoch_counts(tag: Tag, counts: Counts, least: int) -> Counts:
+    """How many of a split's images one epoch uses: with a library sample, `least` negatives or the tag's ratio."""
+    if not tag.library_negatives:
+        return counts
+    negatives = max(round(tag.negatives_per_positive * counts.positive), least)
+    return Counts(positive=counts.positive, negative=min(negatives, counts.negative))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,18 +34,59 @@ class TagTask:
     validation: LabelledImages
     test: LabelledImages
     complete: bool  # False if an image's file was unavailable. The tag is then trained again on the next run.
+    library: Counts | None = None  # The images of each class that the head will meet.
+    unfair: frozenset[str] = frozenset()  # Negatives that were chosen for being hard.
 
     @property
     def images(self) -> list[str]:
         return self.train.images + self.validation.images + self.test.images
 
+    @cached_property
+    def judged(self) -> LabelledImages:
+        """The training and then the validation images: all that a solved head is calibrated on."""
+        return self.train + self.validation
+
+    @cached_property
+    def fair(self) -> np.ndarray:
+        """Which of `judged` are a fair sample of their class."""
+        return np.array([image not in self.unfair for image in self.judged.images])
+
+    @property
+    def can_validate(self) -> bool:
+        return 0 < self.validation.counts.positive < len(self.validation.images)
+
+    @property
+    def odds(self) -> float:
+        """The positives for each negative in the library."""
+        counts = self.library or self.judged.counts
+        return counts.positive / counts.negative
+
     @property
     def step_images(self) -> int:
         return self.tag.batch * self.tag.accumulate
 
+    @cached_property
+    def epoch_counts(self) -> Counts:
+        return epoch_counts(self.tag, self.train.counts, least=self.step_images - self.train.counts.positive)
+
     @property
     def epoch_steps(self) -> int:
-        return len(self.train.images) // self.step_images
+        return (self.epoch_counts.positive + self.epoch_counts.negative) // self.step_images
+
+    @cached_property
+    def epoch_validation(self) -> LabelledImages:
+        """The validation images that are scored after each epoch. They are in the ratio of an epoch."""
+        negatives = epoch_counts(self.tag, self.validation.counts, least=self.tag.validation_samples).negative
+        return self.validation.where(
+            (self.validation.labels == 1) | ((self.validation.labels == 0).cumsum() <= negatives)
+        )
+
+    def last_epoch(self, recipe: Recipe) -> int:
+        return (
+            min(recipe.max_epochs, math.ceil(recipe.max_steps / self.epoch_steps))
+            if recipe.max_steps
+            else recipe.max_epochs
+        )
 
     def saved(self, name: str) -> Checkpoint | None:
         """The checkpoint with this file name, if it is intact and was trained on the same images."""

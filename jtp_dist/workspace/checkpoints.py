@@ -14,7 +14,8 @@ from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import Document, FrozenModel, refuse_newer
 from jtp_dist.workspace.saved_settings import SavedSettings
 
-FORMAT = 1
+FORMAT = 2
+BUILT_IN_LOGITS = "calibration.built_in_logits"  # Those of the base's own head, if the base has the tag.
 LAST, RESULT = "last.safetensors", "result.safetensors"
 METADATA_KEY = "jtp_dist.checkpoint"
 
@@ -22,6 +23,12 @@ METADATA_KEY = "jtp_dist.checkpoint"
 class Counts(FrozenModel):
     positive: int = 0
     negative: int = 0
+
+    @classmethod
+    def at(cls, prevalence: float, positives: int) -> "Counts":
+        """A library of this prevalence, with as many of `positives` as leave its counts exact in float32."""
+        positives = max(1, min(positives, int(2**24 * prevalence)))
+        return cls(positive=positives, negative=max(1, round(positives * (1 - prevalence) / prevalence)))
 
 
 class Epoch(FrozenModel):
@@ -39,7 +46,8 @@ class CandidateHistory(BaseModel):
 
     recipe: SavedSettings
     start: str  # In words.
-    solved_loss: float | None = None  # A solved start's loss in cross-validation on the training images.
+    solved_loss: float | None = None  # A solved head's left-out loss, as expected in the library.
+    lr_scale: float = 1.0  # With relative_lr, the root mean square of the starting output weights.
     steps: int = 0
     history: list[Epoch] = []
     stopped: bool = False
@@ -47,10 +55,15 @@ class CandidateHistory(BaseModel):
 
     @property
     def best(self) -> Epoch | None:
+        """The epoch to export: the one with the lowest validation loss, or the last if `max_steps` is set."""
+        if self.recipe.get("max_steps"):
+            return self.history[-1] if self.history else None
         return min(self.history, key=lambda epoch: epoch.loss, default=None)
 
 
 class CheckpointRecord(Document):
+    FORMAT = FORMAT
+
     tag: str
     key: str
     base: str
@@ -65,6 +78,9 @@ class CheckpointRecord(Document):
     steps: int  # The chosen candidate's optimizer steps behind `state`.
     seconds: float
     near_duplicates: int = 0  # Held-out images that look like a training image.
+    near_duplicate_pairs: list[tuple[str, str]] = []  # Some of them, each with that training image.
+    library: Counts | None = None  # The images of each class that the head will meet. Format 1 did not record them.
+    unfair: list[str] = []  # Held-out negatives that were chosen for being hard.
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,10 @@ class LabelledImages:
     def counts(self) -> Counts:
         positive = int(self.labels.sum())
         return Counts(positive=positive, negative=len(self.labels) - positive)
+
+    def __add__(self, other: "LabelledImages") -> "LabelledImages":
+        """Both sets of images, without logits."""
+        return LabelledImages(self.images + other.images, np.concatenate([self.labels, other.labels]))
 
     def where(self, mask: Sequence[bool] | np.ndarray) -> "LabelledImages":
         """The images for which `mask` is true."""
@@ -113,6 +133,22 @@ class Checkpoint:
 
     def split(self, name: str) -> LabelledImages:
         return LabelledImages.of(self.arrays, name)
+
+    @property
+    def named_images(self) -> list[str]:
+        """The images whose files a release names: the held-out ones, and the training copies that a warning shows."""
+        copies = [copy for _, copy in self.record.near_duplicate_pairs]
+        return self.split("validation").images + self.split("test").images + copies
+
+    def fair(self, name: str) -> LabelledImages:
+        """A held-out split without the negatives that were chosen for being hard."""
+        split, unfair = self.split(name), set(self.record.unfair)
+        return split.where([image not in unfair for image in split.images])
+
+    @property
+    def calibration(self) -> LabelledImages:
+        """A fair sample of each class, scored as though the head had never seen it."""
+        return self.split("calibration" if "calibration.labels" in self.arrays else "validation")
 
     def dumps(self) -> bytes:
         record = self.record.dumps().decode()

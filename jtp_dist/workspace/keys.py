@@ -10,7 +10,9 @@ from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import FrozenModel, digest
 
 # Raise it when the same inputs would train another head.
-TRAINER_VERSION = 1
+TRAINER_VERSION = 2
+# The single-tag recipe, without a solve or a library sample, has a version of its own, so its heads outlast the others.
+_PLAIN_RECIPE_VERSION = 1
 
 
 def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
@@ -20,7 +22,7 @@ def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cach
 class TagInputs(FrozenModel):
     """All that a head depends on, in pieces, so that a summary can say which piece changed."""
 
-    trainer: int = TRAINER_VERSION
+    trainer: int
     features: str
     pool: str
     start: str
@@ -48,9 +50,19 @@ def tag_inputs(tag: Tag, recipes: list[Recipe], starts: list[Any], features: str
     # Defaults are left out, so that a setting added later changes no key. A changed default raises TRAINER_VERSION.
     own = [recipe.model_dump(exclude={"init_from_file"}, exclude_defaults=True) for recipe in recipes]
     shared = tag.model_dump(
-        include={"name", "seed", "batch", "accumulate", "precision", "resume"}, exclude_defaults=True
+        include={"name", "seed", "batch", "accumulate", "precision", "resume", "prevalence"}, exclude_defaults=True
     )
-    return TagInputs(features=features, pool=pool, start=digest(starts), images=images, settings=digest(own, shared))
+    if tag.library_negatives:  # It then sets the ratio within an epoch, and no longer only which images there are.
+        shared["negatives_per_positive"] = tag.negatives_per_positive
+    plain = not tag.library_negatives and not any(recipe.solve for recipe in recipes)
+    return TagInputs(
+        trainer=_PLAIN_RECIPE_VERSION if plain else TRAINER_VERSION,
+        features=features,
+        pool=pool,
+        start=digest(starts),
+        images=images,
+        settings=digest(own, shared),
+    )
 
 
 def slug(tag: str) -> str:

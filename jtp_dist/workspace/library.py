@@ -8,6 +8,7 @@ from pathlib import Path
 from jtp_dist.data.catalog import Catalog, build_catalog
 from jtp_dist.data.hashes import Hashes
 from jtp_dist.data.relations import Relations
+from jtp_dist.data.sources import read_source
 from jtp_dist.data.split import labels_used
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest, Tag
@@ -31,7 +32,7 @@ class Library:
 def read_library(manifest: Manifest, tags: Sequence[Tag]) -> Library:
     workspace, names = Workspace.of(manifest), [tag.name for tag in manifest.tags]
     relations, hashes = Relations.load(manifest.aliases, manifest.implications), Hashes(workspace.hashes)
-    listings = [source.read(source.root(workspace.demo), names) for source in manifest.sources]
+    listings = [read_source(source, names, workspace.demo) for source in manifest.sources]
     known = [hashes.of(listing, source.kind) for listing, source in zip(listings, manifest.sources, strict=True)]
     hashes.clear_rehash_markers()
     wanted = {label for tag in tags for labels in labels_used(tag, relations) for label in labels}

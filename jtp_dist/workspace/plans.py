@@ -38,10 +38,13 @@ def content_id(content: bytes) -> str:
 class Selection(Document):
     """A plan's images and splits. They are stored apart from it, so that nights with the same images share them."""
 
+    FORMAT = 2
+
     images: list[str]  # Hashes. An image's number is its place here.
     sources: list[int]
     paths: list[str]  # Within the source.
     splits: dict[str, list[tuple[str, str]]]  # By tag and split: encoded positives and negatives.
+    unfair: dict[str, str] = {}  # By tag: the encoded negatives that were chosen for being hard.
     published: dict[str, tuple[int, str]]  # Today's places of other images that the current release names.
 
 
@@ -51,6 +54,9 @@ class ExportSettings(FrozenModel):
     category: Category
     implies: tuple[str, ...]
     validation_thresholds: int
+    threshold: float | None = None
+    min_precision: float | None = None
+    built_in: bool = False  # Whether the base has the tag.
 
 
 class SourceCount(FrozenModel):
@@ -72,11 +78,12 @@ class PlannedTag(FrozenModel):
     validation: Counts
     test: Counts
     prevalence: float | None
+    library: Counts | None = None  # The images of each class that the head will meet.
     warnings: list[str]
 
     @cached_property
     def tag(self) -> Tag:
-        return restore(Tag, self.tag_settings)
+        return restore(Tag, {"library_negatives": 0} | self.tag_settings)  # Format 1 had no library sample.
 
     @cached_property
     def recipes(self) -> list[Recipe]:
@@ -84,6 +91,8 @@ class PlannedTag(FrozenModel):
 
 
 class Plan(Document):
+    FORMAT = 2
+
     parts: int
     base: BaseId
     max_seqlen: int

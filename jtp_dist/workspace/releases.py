@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from jtp_dist.errors import InputError
+from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.locate import BaseId
 from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
@@ -29,6 +30,8 @@ class Decision(FrozenModel):
 
 
 class ReleaseState(Document):
+    FORMAT = 2
+
     sequence: int  # The sequence number of the newest plan that was gathered.
     previous: int | None  # The release that was current before.
     changed_in: int  # The last release, up to this one, whose heads differ from those before it.
@@ -42,6 +45,11 @@ class ReleaseState(Document):
     @property
     def heads(self) -> dict[str, str]:
         return {tag: decision.head for tag, decision in self.tags.items() if decision.head}
+
+    def extension_versions(self, tag: str) -> list[int]:
+        """The older client crashes on an extension for a tag that the base has, so it gets none."""
+        versions = ARCHITECTURES[self.base.architecture].extension_outputs
+        return [version for version in versions if version > 1 or not self.listed[tag].built_in]
 
     @property
     def last_sequence(self) -> int:
@@ -58,8 +66,12 @@ def checkpoint_name(tag: str) -> str:
     return f"checkpoints/{slug(tag)}.safetensors"
 
 
+def extension_folder(version: int) -> str:
+    return "extensions-v1" if version == 1 else "extensions"
+
+
 def extension_name(tag: str, version: int = 2) -> str:
-    return f"extensions{'-v1' if version == 1 else ''}/{slug(tag)}.safetensors"
+    return f"{extension_folder(version)}/{slug(tag)}.safetensors"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pydantic import ValidationError
@@ -17,14 +18,16 @@ Interval = tuple[float, float]
 
 
 class Metrics(FrozenModel):
-    """A head on some images, at its threshold. Intervals are 95% ones. Without a head, each figure is None."""
+    """What to expect of a head in the library, at its threshold, with 95% intervals. Without a head, each is None."""
 
-    loss: float | None = None
-    cti: float | None = None
-    threshold: float | None = None
     precision: float | None = None
     recall: float | None = None
+    conclusive: bool | None = None  # False if the sample is too small to tell the precision.
+    measured: Counts | None = None  # The images that the metrics come from.
+    threshold: float | None = None
     average_precision: float | None = None
+    cti: float | None = None
+    loss: float | None = None
     precision_interval: Interval | None = None
     recall_interval: Interval | None = None
     false_positive_rate: float | None = None
@@ -35,14 +38,14 @@ class Metrics(FrozenModel):
 
 
 class Change(FrozenModel):
-    """The new head's figures less those of the head that it replaces."""
+    """The new head's metrics less those of the head that it replaces."""
 
     cti: float
     average_precision: float
 
 
 class TagReport(Metrics):
-    """The counts and figures describe the head in `extension`."""
+    """The counts and metrics describe the head in `extension`."""
 
     status: Status
     reason: str | None = None  # Why it was held or failed.
@@ -50,6 +53,8 @@ class TagReport(Metrics):
     part: int | None = None
     steps: int = 0
     extension: str | None = None
+    client_threshold: float | None = None  # What a client takes from the extension. None if it never gives the tag.
+    built_in: bool = False  # Whether the base has the tag. A client then keeps the base's threshold.
     train: Counts = Counts()
     validation: Counts = Counts()
     test: Counts = Counts()
@@ -100,6 +105,13 @@ class Report(FrozenModel):
     @property
     def failed(self) -> list[str]:
         return [name for name, tag in self.tags.items() if tag.status == "failed"]
+
+    @property
+    def means(self) -> dict[str, float]:
+        """The served heads' mean precision, recall and average precision. It is empty without a head."""
+        served = [tag for tag in self.tags.values() if tag.extension]
+        names = ("precision", "recall", "average_precision") if served else ()
+        return {name: fmean(getattr(tag, name) for tag in served) for name in names}
 
     def dumps(self) -> bytes:
         return json.dumps(self.model_dump()).encode() + b"\n"

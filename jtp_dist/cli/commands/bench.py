@@ -20,16 +20,23 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--job",
         type=Path,
-        default=suite.CLIPART,
         metavar="MANIFEST",
-        help="the job that quality and ranks run (default: %(default)s, after launch/clipart.sh)",
+        help="a job of your own, for quality and ranks (default: the clipart libraries, and manifests/clipart.yaml)",
     )
+    parser.add_argument(
+        "--libraries",
+        type=Path,
+        default=suite.LIBRARIES,
+        metavar="DIR",
+        help="where quality keeps the clipart libraries and their cache (default: %(default)s)",
+    )
+    parser.add_argument("--model", type=Path, metavar="FILE", help="the base for those libraries (default: a stand-in)")
     parser.add_argument("--quick", action="store_true", help="use tiny sizes, only to check that the benchmarks run")
     flags.add_json(parser)
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    results = suite.run(args.names, args.device, args.base, args.quick, args.job)
+    results = suite.run(args.names, args.device, args.base, args.quick, args.job, args.libraries, args.model)
     if args.json:
         output.document({"benchmarks": [result.model_dump() for result in results]})
     else:

@@ -15,12 +15,13 @@ from jtp_dist.features.store import FeatureStore
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings
 from jtp_dist.inference.scan.label_matrix import LabelMatrix, LabelState
-from jtp_dist.model.architecture import Architecture
+from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.model.unfolded import UnfoldedPool
+from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.packs import PackTrainer
-from jtp_dist.training.solve import solve_outputs
+from jtp_dist.training.solved_head import left_out_logits
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -29,8 +30,7 @@ T = TypeVar("T")
 CHUNK = 128
 # At the published sizes, an image's keys and values cost as much as 64 folded rounds of attention.
 MOST_FOLDED = 32
-FOLDS = 5
-_LEAST_TO_REFIT = 2 * FOLDS  # Training images of each class.
+_LEAST_TO_REFIT = 10  # Training images of each class.
 _SCORED, _REFITTED = "images scored", "tags refitted"
 
 
@@ -56,7 +56,7 @@ class Scanner:
         for tag, checkpoint in enumerate(map(published.checkpoint, matrix.tags)):
             stop.check()
             heads.append(checkpoint.head)
-            thresholds.append(published.threshold(checkpoint))
+            thresholds.append(published.calibration(checkpoint).threshold)
             if refit:
                 trained_on = np.zeros(len(numbers), bool)
                 trained_on[[numbers[image] for image in checkpoint.split("train").images if image in numbers]] = True
@@ -131,19 +131,17 @@ class Scanner:
         images, x = self._cached(trained_on[self._matrix.state(tag, trained_on) != LabelState.IGNORED], pooled)
         if x is None:
             return
-        name, state, architecture = (
-            self._matrix.tags[tag],
-            self._matrix.state(tag, images),
-            pool.architecture,
-        )
+        name = self._matrix.tags[tag]
+        state = self._matrix.state(tag, images)
         labels = (state == LabelState.POSITIVE).astype(np.uint8)
         if refitted := bool(np.bincount(labels, minlength=2).min() >= _LEAST_TO_REFIT):
-            logits = _out_of_fold(x, labels, architecture)
-            thresholds = self._published.release.state.listed[name].validation_thresholds
-            threshold, _ = metrics.best_threshold(logits, labels, thresholds)
+            logits = left_out_logits(x, labels)
+            table = metrics.soft_confusion(logits, labels, metrics.thresholds(THRESHOLDS))
+            threshold = choose_threshold(table) or NEVER
         else:
             log.warning("%s has too few training images to refit, so its head judges labels that it has learnt", name)
-            logits, threshold = _read_out(x, head[1:], architecture), self._thresholds[tag]
+            logits = pool.architecture.logit(x @ head[1:].T).cpu().numpy()
+            threshold = self._thresholds[tag]
         findings.judge(tag, images, state, logits, threshold, refitted)
 
     def _cached(self, numbers: np.ndarray, use: Callable[[Sequence[str]], T]) -> tuple[np.ndarray, T | None]:
@@ -155,20 +153,3 @@ class Scanner:
             return numbers[np.array([i in self.cache.store for i in images], bool)], use(present) if present else None
 
         return self.cache.with_repair(images, attempt)
-
-
-def _out_of_fold(x: Tensor, labels: np.ndarray, architecture: Architecture) -> np.ndarray:
-    """Logits of pooled vectors [images, pooled], each from output weights that were solved on the other folds."""
-    folds, logits = np.empty(len(labels), np.int64), np.empty(len(labels), np.float32)
-    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
-    targets = torch.from_numpy(labels).to(x)
-    for fold in range(FOLDS):
-        stop.check()
-        held = torch.from_numpy(folds == fold).to(x.device)
-        outputs, _ = solve_outputs(x[~held], targets[~held], architecture)
-        logits[folds == fold] = _read_out(x[held], outputs, architecture)
-    return logits
-
-
-def _read_out(x: Tensor, outputs: Tensor, architecture: Architecture) -> np.ndarray:
-    return architecture.logit(x @ outputs.T).cpu().numpy()

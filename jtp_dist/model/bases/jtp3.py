@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jtp_dist.model.architecture import Architecture, FeedForward, OutputTensor, Shapes, Sizes
+from jtp_dist.model.architecture import EPS, Architecture, FeedForward, OutputTensor, Shapes, Sizes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,7 @@ class Jtp3(Architecture):
         2: OutputTensor("head.proj.weight", "tags rows pooled"),
     }
     last_feed_forward = FeedForward(up="ff_in", down="ff_out", norm="ff_norm", activation="silu")
+    zero_query_gain = EPS**-0.5
     preprocessing = {}
 
     def layer_shapes(self, sizes: Sizes) -> Shapes:

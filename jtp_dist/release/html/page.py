@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.manifest.settings import STARTS
 from jtp_dist.model.extension import THRESHOLDS
+from jtp_dist.release import head_metrics
 from jtp_dist.release.html.thumbnails import thumbnails_of
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, LabelledImages
 from jtp_dist.workspace.paths import Workspace
@@ -23,7 +23,6 @@ _MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
 _MOST_LISTED = 1000  # Files of one kind. report.json has them all.
 _SLOWEST = 10
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
-_SAID_BY_START = {*STARTS, "query", "solve"}
 
 
 def render(
@@ -39,7 +38,6 @@ def render(
     shown = {mistake["image"] for tag in details for kind in tag.get("mistakes", ()) for mistake in kind["worst"]}
     pictures = thumbnails_of({image: paths[image] for image in sorted(shown)}, thumbnails) if thumbnails else {}
     timed = [(name, tag.seconds) for name, tag in report.tags.items() if tag.seconds]
-    precisions = [tag.average_precision for tag in report.tags.values() if tag.average_precision is not None]
     errors = [f"part {number} did not finish: {part.error}" for number, part in enumerate(report.parts) if part.error]
     page = _template().render(
         report=report,
@@ -48,7 +46,7 @@ def render(
         statuses=Counter(tag.status for tag in report.tags.values()),
         warned=sum(bool(tag.warnings) for tag in report.tags.values()),
         notices=errors + report.warnings,
-        mean_precision=np.mean(precisions) if precisions else None,
+        means=report.means,
         slowest=sorted(timed, key=lambda entry: -entry[1])[:_SLOWEST],
         details=details,
         pictures={image: base64.b64encode(content).decode() for image, content in pictures.items()},
@@ -73,30 +71,31 @@ def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], 
     }
     if head is None or tag.measured_on is None or tag.threshold is None:
         return words
-    split = head.split(tag.measured_on)
-    tp, fp, _, _ = metrics.confusion(split.logits, split.labels, metrics.thresholds(THRESHOLDS)).T.tolist()
+    sample = head_metrics.measured_sample(head, tag.prevalence)
+    tp, fp, _, _ = sample.table_at(metrics.thresholds(THRESHOLDS)).round(2).T.tolist()
     held_out = [head.split("validation"), head.split("test")]
     facts = {*Metrics.model_fields, "train", "validation", "test", "measured_on", "epoch", "steps", "extension"}
+    facts.add("client_threshold")
     return {
         **words,
         **tag.model_dump(include=facts),
+        "library": sample.library.model_dump(),
         "tp": tp,
         "fp": fp,
         "chosen": head.record.chosen,
-        "candidates": [_candidate(candidate, head.record.candidates[0]) for candidate in head.record.candidates],
+        "candidates": [_candidate(candidate, head.record.candidates) for candidate in head.record.candidates],
         "mistakes": _mistakes(held_out, tag.threshold, paths, most),
     }
 
 
-def _candidate(candidate: CandidateHistory, written: CandidateHistory) -> dict[str, Any]:
-    own = [
-        f"{key} {value}"
-        for key, value in candidate.recipe.items()
-        if key not in _SAID_BY_START and value != written.recipe[key]
-    ]
-    name = f"as written: {candidate.start}" if candidate is written else ", ".join([candidate.start, *own])
+def _candidate(candidate: CandidateHistory, candidates: list[CandidateHistory]) -> dict[str, Any]:
+    """A candidate is named by its start, and by the settings that tell it from an earlier one with that start."""
+    twin = next(other for other in candidates if other.start == candidate.start)
+    own = [f"{key} {value}" for key, value in candidate.recipe.items() if value != twin.recipe[key]]
+    name = ", ".join([candidate.start, *own])
     return {
         "name": _showable(name + " (diverged)" * candidate.diverged),
+        "solved_loss": _rounded(candidate.solved_loss),
         "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in candidate.history],
     }
 

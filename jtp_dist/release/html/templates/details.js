@@ -14,30 +14,30 @@ const key = (colour, name, value, { dashed = false, chosen = false } = {}) =>
 const ACCENT = "var(--accent)", SECOND = "var(--second)", OTHER_COLOURS = 5;
 let pictures;  // By image hash, or null if thumbnails are off.
 
-function figuresCard(tag) {
+function metricsCard(tag) {
   const ranged = (name) => [`${fixed(tag[name])} `, html("small", {}, tag[`${name}_interval`].map((end) => fixed(end)).join("–"))];
   const images = (side) => tag[side].positive + tag[side].negative > 0 && `${tag[side].positive} + ${tag[side].negative}`;
   const rows = [
     ["Precision", ranged("precision")],
     ["Recall", ranged("recall")],
-    ["False-positive rate", ranged("false_positive_rate")],
-    tag.prevalence === null
-      ? ["Precision in the library", "its share is unknown"]
-      : [`Precision at ${percent(tag.prevalence)} prevalence`, ranged("precision_at_prevalence")],
+    ["Share of the library", percent(tag.prevalence)],
+    ["False-positive rate", percent(tag.false_positive_rate)],
     ["Average precision", fixed(tag.average_precision, 3)],
     ["CTI", fixed(tag.cti, 3)],
     ["Threshold", String(tag.threshold)],
+    ["The clients' threshold", tag.client_threshold !== tag.threshold && String(tag.client_threshold ?? "none")],
     ["Training, positive + negative", images("train")],
     ["Validation", images("validation")],
     ["Test", images("test")],
     ["Chosen epoch", String(tag.epoch)],
     ["Steps in all", String(tag.steps)],
   ];
-  const flattered = "These images also chose the epoch and the threshold, which flatters it. Set test_fraction.";
+  const { positive, negative } = tag.measured;
+  const basis = tag.measured_on === "test" ? "test images" : positive > tag.validation.positive ? "validation images and left-out training images" : "validation images";
   return card(
-    "Figures", `on ${tag.measured_on} images, with 95% intervals`,
+    "In the library", "with 95% intervals",
     html("dl", {}, rows.filter(([, value]) => value).flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
-    tag.measured_on === "validation" && html("p", {}, html("small", {}, flattered)),
+    html("p", {}, html("small", {}, `Measured on ${positive} + ${negative} ${basis}.${tag.conclusive ? "" : " That is too few to tell."}`)),
   );
 }
 
@@ -46,35 +46,32 @@ function trainingCard(tag) {
   const losses = [...epochs.map(([, loss]) => loss), ...chosen.history.map(([, , trainLoss]) => trainLoss)];
   // A diverging candidate leaves the top, so that it does not flatten the others.
   const top = Math.min(Math.max(...losses), Math.max(1, ...chosen.history.map(([, loss]) => loss)));
-  const chart = new Chart("Loss by epoch", "epoch", ticksUpTo(Math.max(...epochs.map(([epoch]) => epoch)), 1), ticksUpTo(top, 0.001));
+  const chart = new Chart("Loss by epoch", "epoch", ticksUpTo(Math.max(1, ...epochs.map(([epoch]) => epoch)), 1), ticksUpTo(top, 0.001));
   const keys = tag.candidates.map((candidate, number) => {
     const colour = candidate === chosen ? ACCENT : `var(--other-${number % OTHER_COLOURS})`;
     if (candidate !== chosen) chart.line(candidate.history, colour);
-    const best = candidate.history.length ? Math.min(...candidate.history.map(([, loss]) => loss)) : null;
+    const lowest = candidate.history.length ? Math.min(...candidate.history.map(([, loss]) => loss)) : null;
+    const best = candidate.solved_loss ?? lowest;
     return key(colour, candidate.name + (candidate === chosen ? " (chosen)" : ""), fixed(best, 3), { chosen: candidate === chosen });
   });
   chart.line(chosen.history.map(([epoch, , trainLoss]) => [epoch, trainLoss]), ACCENT, { dashed: true });
   chart.line(chosen.history, ACCENT, { width: 2.4 });
   chart.dot(chosen.history.find(([epoch]) => epoch === tag.epoch), ACCENT, 4.5);
   keys.push(key(ACCENT, "the chosen one's training loss", "", { dashed: true }));
-  return card("Training", "validation loss, and each candidate's lowest", chart.node, html("ul", { class: "legend" }, keys));
+  return card("Training", "validation loss by epoch, and each candidate's final loss", chart.node, html("ul", { class: "legend" }, keys));
 }
 
 function thresholdsCard(tag) {
-  const { positive, negative } = tag[tag.measured_on], quarters = [0, 0.25, 0.5, 0.75, 1], steps = tag.tp.length + 1;
+  const { positive, negative } = tag.library, quarters = [0, 0.25, 0.5, 0.75, 1], steps = tag.tp.length + 1;
   const share = (hits, wrong) => (hits + wrong > 0 ? hits / (hits + wrong) : null);
   const curves = [
     ["precision", ACCENT, (tp, fp) => share(tp, fp)],
     ["recall", SECOND, (tp) => tp / positive],
   ];
-  if (tag.prevalence !== null) {
-    const inLibrary = (tp, fp) => share((tp / positive) * tag.prevalence, (fp / negative) * (1 - tag.prevalence));
-    curves.push(["precision in the library", ACCENT, inLibrary, true]);
-  }
   const chart = new Chart("Precision and recall by threshold", "threshold", quarters, quarters);
-  for (const [, colour, value, dashed] of curves) {
+  for (const [, colour, value] of curves) {
     const points = tag.tp.map((tp, at) => [(at + 1) / steps, value(tp, tag.fp[at])]);
-    chart.line(points, colour, { width: dashed ? 1.3 : 2, dashed });
+    chart.line(points, colour, { width: 2 });
   }
   const start = Math.round(tag.threshold * steps), move = chart.mark(tag.threshold);
   const slider = html("input", { type: "range", min: 1, max: steps - 1, value: start, "aria-label": "Threshold" });
@@ -82,11 +79,11 @@ function thresholdsCard(tag) {
   slider.oninput = () => {
     const threshold = slider.value / steps, tp = tag.tp[slider.value - 1], fp = tag.fp[slider.value - 1];
     move(threshold);
-    legend.replaceChildren(...curves.map(([name, colour, value, dashed]) => key(colour, name, fixed(value(tp, fp)), { dashed })));
-    counts.textContent = `At ${fixed(threshold)} it tags ${tp} of ${positive} positives and ${fp} of ${negative} negatives.`;
+    legend.replaceChildren(...curves.map(([name, colour, value]) => key(colour, name, fixed(value(tp, fp)))));
+    counts.textContent = `At ${fixed(threshold)} it tags ${Math.round(tp)} of ${positive} positives and ${Math.round(fp)} of ${negative} negatives.`;
   };
   slider.oninput();
-  return card("Thresholds", `on ${tag.measured_on} images`, chart.node, slider, legend, counts);
+  return card("Thresholds", "as expected in the library", chart.node, slider, legend, counts);
 }
 
 function mistakesCard(title, labelled, { count, of, worst }) {
@@ -122,7 +119,7 @@ function panel(number) {
     "div", { class: "panel" },
     notes.length > 0 && html("ul", { class: "notes" }, notes),
     served && [
-      html("div", { class: "columns" }, figuresCard(tag), trainingCard(tag), thresholdsCard(tag)),
+      html("div", { class: "columns" }, metricsCard(tag), trainingCard(tag), thresholdsCard(tag)),
       html(
         "div", { class: "columns" },
         mistakesCard("Tagged wrongly", "negatives", tag.mistakes[0]),

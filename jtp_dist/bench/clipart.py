@@ -1,0 +1,122 @@
+"""Two labelled libraries, made from Debian's openclipart-png, each with a third that no training sees.
+
+In `whole` a tag is the subject of the picture. In `scenes` it is one small thing among six, as most booru tags are.
+A picture's labels are the folders that the Open Clip Art Library's contributors sorted it into.
+"""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyvips
+from PIL import Image
+
+from jtp_dist.data.hashes import hash_file
+from jtp_dist.data.images import decoder
+from jtp_dist.errors import InputError
+from jtp_dist.runtime import stop
+from jtp_dist.storage import files
+
+CLIPART = Path("/usr/share/openclipart/png")
+
+_PIXELS = range(32 * 32, 4_000_001)
+_SIDE = 256
+_MOST_STARS = 100  # The collection has over a thousand generated ones.
+_SCENES = {"seen": 2000, "unseen": 1000}
+_SCENE_SIDE = 224
+_CELL = 74  # A scene is three cells by three, with a pixel between them.
+_THING = 72
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    max_seqlen: int
+    tags: tuple[str, ...]  # No default was chosen on these.
+    other_tags: tuple[str, ...]  # The defaults were chosen on these.
+
+
+LIBRARIES = (
+    Library(
+        "whole",
+        128,
+        ("mammals", "fruit", "geography", "plants", "tools", "arrows", "people", "office", "transportation", "food"),
+        ("animals", "buildings", "music", "shapes", "stars", "games"),
+    ),
+    Library(
+        "scenes",
+        196,
+        ("birds", "fruit", "vehicles", "music", "buildings", "arrows"),
+        ("mammals", "tools", "plants", "office", "clothing"),
+    ),
+)
+
+
+def build(folder: Path, clipart: Path = CLIPART) -> None:
+    """Write `whole` and `scenes`, each a `seen` and an `unseen` folder of captioned pictures, unless they are there."""
+    if all((folder / library.name).exists() for library in LIBRARIES):
+        return
+    if not clipart.is_dir():
+        raise InputError(f"bench quality needs {clipart}. Install Debian's package openclipart-png.")
+    with files.draft(folder) as draft:
+        _write_scenes(draft / "scenes", _write_whole(draft / "whole", clipart))
+        for library in LIBRARIES:
+            files.remove(folder / library.name)
+            (draft / library.name).rename(folder / library.name)
+
+
+def _write_whole(folder: Path, clipart: Path) -> dict[Path, set[str]]:
+    """Each distinct picture, shrunk onto white. Returns the files' labels."""
+    copies = defaultdict[str, list[Path]](list)
+    for path in sorted(clipart.rglob("*.png")):
+        height, width = decoder.measure(path)
+        if height * width in _PIXELS:
+            copies[hash_file(path)].append(path)
+    pictures = [copies[image] for image in sorted(copies)]
+    random.Random(1).shuffle(pictures)
+    written: dict[Path, set[str]] = {}
+    stars = 0
+    number = -1
+    for paths in pictures:
+        stop.check()
+        labels = {name for path in paths for name in path.parent.relative_to(clipart).parts}
+        stars += "stars" in labels
+        if "stars" in labels and stars > _MOST_STARS:
+            continue
+        number += 1
+        try:
+            image = pyvips.Image.thumbnail(str(paths[-1]), _SIDE, size="both").colourspace("srgb")
+            image = image.flatten(background=[255, 255, 255]) if image.hasalpha() else image
+            content = image.cast("uchar").pngsave_buffer(compression=1, keep="none")
+        except pyvips.Error:  # A few of the collection's files are damaged.
+            continue
+        path = folder / ("seen" if number % 3 else "unseen") / f"{number}.png"
+        _write_caption(path, labels)
+        path.write_bytes(content)
+        written[path] = labels
+    return written
+
+
+def _write_scenes(folder: Path, whole: dict[Path, set[str]]) -> None:
+    """A picture recurs in about three scenes, as near-copies do in real libraries, but never in both thirds."""
+    generator = random.Random(2)
+    for third, count in _SCENES.items():
+        stock = [path for path in whole if path.parent.name == third]
+        for number in range(count):
+            stop.check()
+            things = generator.sample(stock, 6)
+            scene = Image.new("RGB", (_SCENE_SIDE, _SCENE_SIDE), "white")
+            for path, cell in zip(things, generator.sample(range(9), 6), strict=True):
+                thing = Image.open(path).convert("RGB")
+                thing.thumbnail((_THING, _THING))
+                row, column = divmod(cell, 3)
+                left = column * (_CELL + 1) + (_CELL - thing.width) // 2
+                scene.paste(thing, (left, row * (_CELL + 1) + (_CELL - thing.height) // 2))
+            _write_caption(folder / third / f"{number}.png", set[str]().union(*(whole[path] for path in things)))
+            scene.save(folder / third / f"{number}.png", compress_level=1)
+
+
+def _write_caption(picture: Path, labels: set[str]) -> None:
+    picture.parent.mkdir(parents=True, exist_ok=True)
+    picture.with_suffix(".txt").write_text(", ".join(sorted(labels)) or "misc")

@@ -1,0 +1,87 @@
+"""Solve a candidate's output weights on all of a tag's images, and calibrate them for the library."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jtp_dist import metrics
+from jtp_dist.model.architecture import Architecture
+from jtp_dist.training.pooled import near_copies
+from jtp_dist.training.solve import LogisticSolve, platt_scaling
+from jtp_dist.training.task import TagTask
+
+# A query that was fitted to the labels makes the tag stand out in the pooled vectors, so smaller weights do.
+_PENALTY = 0.2
+_PENALTY_AFTER_LABELS = 1.0
+_NEGATIVES_SEARCHED = 512  # For near-copies, from the highest score down. The others affect no threshold.
+
+
+@dataclass(frozen=True)
+class SolvedHead:
+    """A solve, with scores on the tag's training and then validation images as though it had seen none of them."""
+
+    solve: LogisticSolve
+    scores: np.ndarray  # As the solve gives them.
+    held_out: np.ndarray  # With the image and its near-copies left out.
+    slope: float
+    bias: float  # With `slope`, it turns a score into log-odds at equal shares of both classes.
+
+    def outputs(self, architecture: Architecture, odds: float) -> Tensor:
+        """Output weights for images with `odds` positives for each negative."""
+        return self.solve.outputs(architecture, self.slope, self.bias + math.log(odds))
+
+    def held_out_logits(self, odds: float) -> np.ndarray:
+        return self.slope * self.held_out + self.bias + math.log(odds)
+
+
+def solve_head(task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | None = None) -> SolvedHead:
+    """`x` and `even` are the pooled vectors of `task.judged`, under the candidate's query and the even one.
+
+    A query that was fitted to the training labels flatters the left-out scores. Give such a candidate `unbiased`,
+    the solve of the even query, and what it gains over that on training images but not on validation is taken off.
+    """
+    trained = len(task.train.images)
+    labels = task.judged.labels
+    targets = torch.from_numpy(task.train.labels).to(x)
+    solve = LogisticSolve(x[:trained], targets, _PENALTY_AFTER_LABELS if unbiased else _PENALTY)
+    scores = solve.scores(x).cpu().numpy()
+    negatives = np.flatnonzero(labels == 0)
+    searched = np.concatenate([np.flatnonzero(labels), negatives[np.argsort(-scores[negatives])[:_NEGATIVES_SEARCHED]]])
+    held_out = scores + solve.change_without(x, near_copies(even, trained, searched)).cpu().numpy()
+    if unbiased:
+        held_out = _without_flattery(held_out, unbiased.held_out, labels, trained)
+    slope, bias = platt_scaling(held_out[task.fair], labels[task.fair])
+    counts = task.judged.where(task.fair).counts
+    return SolvedHead(solve, scores, held_out, slope, bias - math.log(counts.positive / counts.negative))
+
+
+def _without_flattery(scores: np.ndarray, unbiased: np.ndarray, labels: np.ndarray, trained: int) -> np.ndarray:
+    """Lower the training positives' scores to what the validation positives show.
+
+    The unbiased scores tell how hard each image is, so that a few validation images suffice.
+    """
+    positives = np.flatnonzero(labels)
+    is_trained = positives < trained
+    design = np.stack([is_trained, unbiased[positives], np.ones(len(positives))], 1)
+    flattery = np.linalg.lstsq(design, scores[positives])[0][0]
+    corrected = scores.copy()
+    corrected[positives[is_trained]] -= max(flattery, 0)
+    return corrected
+
+
+def left_out_logits(x: Tensor, labels: np.ndarray) -> np.ndarray:
+    """Each image's logit from a solve on the others' pooled vectors, at the share of positives that `labels` has."""
+    solve = LogisticSolve(x, torch.from_numpy(labels).to(x), _PENALTY_AFTER_LABELS)
+    scores = (solve.scores(x) + solve.change_without(x, torch.arange(len(x), device=x.device)[:, None])).cpu().numpy()
+    slope, bias = platt_scaling(scores, labels)
+    return slope * scores + bias
+
+
+def library_loss(task: TagTask, logits: np.ndarray) -> np.ndarray:
+    """Each fair image's share of the mean loss in the library, from logits on `task.judged`."""
+    labels = task.judged.labels[task.fair]
+    weights = metrics.class_weights(labels, task.odds, 1) / (task.odds + 1)
+    return weights * metrics.losses(logits[task.fair], labels)
