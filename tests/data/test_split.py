@@ -1,6 +1,7 @@
 import hashlib
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,7 +28,7 @@ def split(*listings, **settings):
         for one in listings
     ]
     catalog = build_catalog(listings, known, NONE, {"fox", "other", "wolf", "sketch"})
-    found = Splitter(catalog, NONE).split(Tag(name="fox", **settings))
+    found = Splitter(catalog, NONE).split(Tag(name="fox", **{"library_negatives": 0} | settings))
     return [[{int(catalog.places[i][1]) for i in images} for images in side] for side in found.splits], found
 
 
@@ -81,3 +82,39 @@ def test_a_source_that_never_uses_the_tag_gives_negatives_only_when_no_other_doe
     assert max(sides[0][1]) < 1000 and not found.warnings
     sides, found = split(listing(range(100), lambda n: ("fox",)), silent)
     assert min(sides[0][1]) >= 1000 and "never use the tag" in found.warnings[0]
+
+
+def rare(n):
+    return ("fox",) if n % 50 == 0 else ("wolf",) if n % 10 == 1 else ("other",)
+
+
+@given(seeds, st.integers(300, 1500))
+def test_tags_share_one_sample_of_the_library_which_each_split_has_in_proportion(seed, size):
+    settings = {"seed": seed, "library_negatives": size, "validation_fraction": 0.25}
+    fox, found = split(listing(range(2500), rare), **settings)
+    wolf, _ = split(listing(range(2500), rare), positive="wolf", negatives_per_positive=0.1, **settings)
+    of_fox, of_wolf = (set().union(*(no for _, no in splits)) for splits in (fox, wolf))
+    assert len(of_fox | of_wolf) == size
+    assert {rare(n) for n in of_fox - of_wolf} == {("wolf",)}
+    assert len(fox[1][1]) / len(of_fox) == pytest.approx(0.25, abs=0.1)
+    assert (found.library, len(found.unfair)) == ((50, 2450), 0)
+
+
+@given(seeds, st.integers(300, 1000))
+def test_hard_negatives_take_at_most_half_and_the_others_are_the_samples_start(seed, size):
+    settings = {"seed": seed, "library_negatives": size}
+    plain, _ = split(listing(range(4000), rare), **settings)
+    splits, found = split(listing(range(4000), rare), hard_negatives="wolf", **settings)
+    for (_, negatives), (_, sample) in zip(splits, plain, strict=True):
+        assert len(negatives) == len(sample)
+        assert {rare(n) for n in negatives - sample} <= {("wolf",)}
+        assert len(negatives - sample) <= len(negatives) / 2
+    hard = sum(rare(n) == ("wolf",) for _, negatives in splits for n in negatives)
+    assert 0.2 * size < len(found.unfair) < hard <= 0.6 * size
+
+
+@given(seeds, st.integers(3, 39))
+def test_a_few_positives_all_train(seed, count):
+    labels = lambda n: ("fox",) if n < count else ("other",)  # noqa: E731
+    splits, _ = split(listing(range(400), labels), seed=seed, library_negatives=5000, test_fraction=0.1)
+    assert [len(positives) for positives, _ in splits] == [count, 0, 0]

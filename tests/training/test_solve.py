@@ -1,10 +1,12 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from jtp_dist import metrics
 from jtp_dist.model.bases import hydra35, jtp3
-from jtp_dist.training.solve import solve_outputs, whitening
+from jtp_dist.training.pooled import near_copies
+from jtp_dist.training.solve import LogisticSolve, platt_scaling
 
 WIDTH = 48
 
@@ -17,43 +19,47 @@ def sample(count, gap=4.0, seed=0):
     return x, labels
 
 
-def logits(outputs, x):
-    y = x @ outputs.T
-    return F.silu(y[:, 0]) * y[:, 1] if len(outputs) == 2 else y[:, 0]
+def solved(x, labels, architecture=jtp3.ARCHITECTURE):
+    """A function from vectors to the head's logits, and the head's left-out loss."""
+    solve = LogisticSolve(x, labels, 0.2)
+    left_out = (solve.scores(x) + solve.change_without(x, torch.arange(len(x))[:, None])).numpy()
+    slope, bias = platt_scaling(left_out, labels.numpy())
+    outputs = solve.outputs(architecture, slope, bias)
+    return lambda x: architecture.logit(x @ outputs.T), metrics.losses(slope * left_out + bias, labels.numpy()).mean()
 
 
 @pytest.mark.parametrize("architecture", [hydra35.ARCHITECTURE, jtp3.ARCHITECTURE])
 @pytest.mark.parametrize(("count", "room"), [(40, 0.2), (900, 0.03)])
 def test_the_head_nears_the_best_possible_and_knows_its_loss(architecture, count, room):
-    outputs, estimate = solve_outputs(*sample(count), architecture)
+    logits, estimate = solved(*sample(count), architecture)
     x, labels = sample(6000, seed=1)
     best = F.binary_cross_entropy_with_logits(4 * (x[:, 0] - 5) - torch.tensor(2.0).log(), labels)
-    loss = F.binary_cross_entropy_with_logits(logits(outputs, x), labels)
+    loss = F.binary_cross_entropy_with_logits(logits(x), labels)
     assert best < loss < best + room
     assert estimate == pytest.approx(float(loss), abs=room)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_labels_without_a_signal_give_the_prior(seed):
-    outputs, estimate = solve_outputs(*sample(90, gap=0, seed=seed), jtp3.ARCHITECTURE)
+    logits, estimate = solved(*sample(90, gap=0, seed=seed))
     assert estimate > 0.58  # The prior's loss is 0.637.
-    assert logits(outputs, sample(500, gap=0, seed=9)[0]).sigmoid().mean() == pytest.approx(1 / 3, abs=0.06)
+    assert logits(sample(500, gap=0, seed=9)[0]).sigmoid().mean() == pytest.approx(1 / 3, abs=0.06)
 
 
 @pytest.mark.parametrize("x", [torch.ones(12, WIDTH), torch.zeros(12, WIDTH), sample(2)[0], sample(12, gap=1e3)[0]])
 def test_degenerate_vectors_give_finite_weights(x):
-    outputs, estimate = solve_outputs(x, sample(len(x))[1], jtp3.ARCHITECTURE, whitening(x - x))
-    assert outputs.isfinite().all() and 0 < estimate < 1
+    logits, estimate = solved(x, sample(len(x))[1])
+    assert logits(x).isfinite().all() and 0 < estimate < 1
 
 
-def test_whitening_undoes_a_pool_that_drowns_the_signal():
-    generator = torch.Generator().manual_seed(0)
-    stretch = torch.ones(WIDTH).index_fill(0, torch.arange(WIDTH // 2, WIDTH), 4)
-    white = whitening(torch.randn(4000, WIDTH, generator=generator) * stretch)
-    (x, labels), (test, wanted) = sample(60), sample(3000, seed=1)
-    found = [
-        logits(solve_outputs(x * stretch, labels, hydra35.ARCHITECTURE, matrix)[0], test * stretch).numpy()
-        for matrix in (None, white)
-    ]
-    plain, whitened = (metrics.average_precision(each, wanted.numpy()) for each in found)
-    assert whitened > plain + 0.03
+@pytest.mark.parametrize("count", [40, 200])
+def test_left_out_scores_are_those_of_a_solve_without_the_image_and_its_copy(count):
+    x, labels = sample(count, gap=1.5)
+    x[3] = x[0] + 0.01
+    solve, copies = LogisticSolve(x, labels, 0.2), near_copies(x, count, np.arange(count))
+    assert copies[:4, :3].tolist() == [[0, 3, -1], [1, -1, -1], [2, -1, -1], [3, 0, -1]]
+    change = solve.change_without(x, copies)
+    for image in range(3):
+        kept = ~torch.isin(torch.arange(count), copies[image])
+        wanted = LogisticSolve(x[kept], labels[kept], 0.2).scores(x)[image] - solve.scores(x)[image]
+        assert float(change[image]) == pytest.approx(float(wanted), rel=0.25, abs=0.02)

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from jtp_dist import metrics
+from jtp_dist.bench import workload
 from jtp_dist.manifest.settings import Recipe
-from jtp_dist.training.choice import choose
+from jtp_dist.training.choice import Finalist, choose
 from jtp_dist.training.optim import SERVED
+from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.starts import start_run
-from jtp_dist.workspace.checkpoints import Epoch
+from jtp_dist.workspace.checkpoints import RESULT
 
 
 class Bench:
@@ -32,7 +34,9 @@ class Bench:
         return self.features.logits(self.pool, head[None], images)[:, 0].numpy()
 
     def start(self, *recipes):
-        run = start_run(replace(self.task, recipes=[Recipe(**each) for each in recipes]), self.pool, self.features)
+        run = start_run(
+            replace(self.task, recipes=[Recipe(**each) for each in recipes]), PooledVectors(self.pool, self.features)
+        )
         return run, self.pool.exported(run.state.weights[:, SERVED])
 
 
@@ -56,37 +60,49 @@ def test_a_solved_start_is_a_result_before_any_step(each_library, tmp_path):
     train = bench.task.train
     losses = [metrics.losses(bench.logits(head, train.images), train.labels).mean() for head in heads]
     assert losses[1] < 0.45 < losses[0]
-    assert run.candidates[1].solved_loss < run.candidates[2].solved_loss  # The right query shows in cross-validation.
 
 
-def test_an_image_of_one_patch_pools_alike_under_any_query(each_library):
-    trainer = each_library.trainer()
-    pool = trainer.pool("fp32")
-    batch = trainer.features(each_library.images[:3], "fp32").batch(torch.tensor([[0, 1, 2], [1, 1, 1]]))
-    queries = torch.randn(1, 1, each_library.base.sizes.pooled, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(pool.pooled_single_patch(batch.mean()[:, 0]), pool.pooled(queries, batch)[0, :, 0])
+def test_one_pass_gives_each_query_the_vectors_of_its_own_images(each_library, tmp_path):
+    bench, images = Bench(each_library, tmp_path), each_library.images
+    queries = torch.randn(3, each_library.base.sizes.pooled, generator=torch.Generator().manual_seed(0))
+    requests = [(queries[0], images[70:5:-1]), (0 * queries[1], images[3:50]), (queries[2], images[40:150:3])]
+    for (query, own), found in zip(requests, PooledVectors(bench.pool, bench.features).under(requests), strict=True):
+        batches = bench.features.batches(bench.features.numbers(own))
+        wanted = torch.cat([bench.pool.pooled(query[None, None], batch)[0, :, 0] for batch in batches])
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("better_on", "chosen"), [(1, 1), (40, 0)])
 def test_a_lucky_image_does_not_unseat_the_favourite_and_a_steady_gain_does(library, tmp_path, better_on, chosen):
-    bench = Bench(library, tmp_path)
-    run, _ = bench.start({}, {})
-    labels = np.arange(40, dtype=np.uint8) % 2
-    run.task = replace(run.task, validation=replace(run.task.validation, labels=labels))
-    right = 2.0 * labels - 1
-    run.best_logits = np.stack([right, right])
-    run.best_logits[1, :better_on] *= -3 if better_on == 1 else 0.5
-    run.candidates[1].solved_loss = 0.3
-    for candidate in run.candidates:
-        candidate.history = [Epoch(epoch=1, train_loss=0, loss=0, cti=0, threshold=0.5)]
-    assert metrics.losses(run.best_logits, labels).mean(1).argmin() == 0
-    assert choose(run) == chosen
+    task = workload.task(tmp_path, "fox", library.images[:40], library.images[40:80])
+    right = 2.0 * task.validation.labels - 1
+    favourite = right.copy()
+    favourite[:better_on] *= -3 if better_on == 1 else 0.5
+    assert metrics.losses(np.stack([right, favourite]), task.validation.labels).mean(1).argmin() == 0
+    finalists = [Finalist(0, None, right), Finalist(1, None, favourite, held_out=np.tile(favourite, 2))]
+    assert choose(task, finalists).number == chosen
 
 
-@pytest.mark.parametrize("picked", [{"query": "seeking"}, {"init_from_rank": 1}])
-@pytest.mark.parametrize(("solved_loss", "chosen"), [(0.294, 0), (0.27, 1)])
-def test_a_query_that_has_seen_the_labels_needs_a_clear_lead(library, tmp_path, picked, solved_loss, chosen):
-    run, _ = Bench(library, tmp_path).start({"solve": True, "query": "even"}, {"solve": True} | picked)
-    run.best_logits[1] = run.best_logits[0]
-    run.candidates[0].solved_loss, run.candidates[1].solved_loss = 0.3, solved_loss
-    assert choose(run) == chosen
+def test_a_query_that_has_learnt_noise_is_not_flattered_by_its_left_out_scores(each_library, tmp_path):
+    """The labels say nothing of the images, so no head can do better than the prior's loss, log 2."""
+    stepped = {"solve": True, "query_lr": 0.3, "optimizer": "adamw", "lr": 0.01, "max_steps": 400, "max_epochs": 50}
+    task = workload.task(tmp_path, "fox", each_library.images[:96], each_library.images[96:], patience=0, **stepped)
+    assert each_library.trainer().train([task], lambda _: True) == {}
+    candidate = task.saved(RESULT).candidate
+    assert candidate.history[-1].train_loss < 0.4
+    assert candidate.solved_loss > 0.62
+
+
+def test_an_epoch_has_every_positive_and_fresh_negatives_of_which_half_are_hard(library, tmp_path):
+    task = library.task(tmp_path, count=192, library_negatives=5000, negatives_per_positive=2, batch=4)
+    task = replace(task, train=replace(task.train, labels=(np.arange(192) < 12).astype(np.uint8)))
+    trainer = library.trainer()
+    run = start_run(task, PooledVectors(trainer.pool(), trainer.features(library.images)))
+    run.last_scores[:] = np.where(np.arange(192) >= 186, 5, -15)
+    epochs = []
+    for run.epoch in range(2):
+        places = run.order().flatten()
+        assert (len(places), sorted(places[places < 12])) == (36, list(range(12)))
+        assert 12 <= np.count_nonzero(places >= 186) < 16
+        epochs.append(set(places))
+    assert epochs[0] != epochs[1]

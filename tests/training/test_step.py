@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jtp_dist.bench import baselines
 from jtp_dist.training import loop
 from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
+from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.starts import start_run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -16,7 +17,7 @@ def begin(library, tasks, device="cpu", budget=2**30):
     trainer = library.trainer(budget, device)
     pool = trainer.pool(precision := tasks[0].tag.precision)
     features = trainer.features(library.images, precision, len(tasks) * tasks[0].step_images)
-    return [start_run(task, pool, features) for task in tasks], loop.make_step(pool, features), features
+    return [start_run(task, PooledVectors(pool, features)) for task in tasks], loop.make_step(pool, features), features
 
 
 def after_an_epoch(library, tasks, device="cpu"):

@@ -5,6 +5,7 @@ It was made in another folder, so these tests also show that a workspace and its
 """
 
 import json
+import re
 import tarfile
 
 import pytest
@@ -53,7 +54,7 @@ def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch, w
             assert cli(stage, manifest, "--plan", plan, "--part", 0).status == 0
         result = cli("gather", manifest, "--plan", plan, "--json")
     else:
-        result = cli(manifest, "--json")
+        result = cli(manifest, "--json", "--set", "defaults.library_negatives=0")
     assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "unchanged", "stripes": "promoted"}
     assert before.items() < snapshot(workspace / "current" / "extensions").items()
     assert cli("verify", manifest).status == 0
@@ -76,12 +77,12 @@ def test_a_file_of_a_newer_format_is_refused_and_left_alone(stored, pattern):
     newer = {}
     for path in workspace.glob(pattern):
         content = path.read_bytes()
-        newer[path] = content.replace(b'"format":1', b'"format":2').replace(b'"format":"1"', b'"format":"2"')
+        newer[path] = re.sub(rb'("format":"?)[12]', rb"\g<1>9", content)
         assert newer[path] != content
         path.write_bytes(newer[path])
-    result = cli(manifest)
+    result = cli(manifest, "--set", "defaults.library_negatives=0")
     assert result.status == (1 if pattern.startswith("runs") else 2)  # A tag's own file fails only that tag.
-    assert "has format 2" in result.stdout + result.stderr
+    assert "has format 9" in result.stdout + result.stderr
     assert {path: path.read_bytes() for path in newer} == newer
 
 
@@ -89,7 +90,7 @@ def test_every_stored_file_carries_a_format_number(tmp_path):
     job = Job(tmp_path)
     job.run()
     documents = list(job.workspace.rglob("*.json"))
-    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] == 1 for path in documents)
+    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] in (1, 2) for path in documents)
 
 
 def resealed(content, change):
