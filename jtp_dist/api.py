@@ -11,7 +11,7 @@ from jtp_dist.manifest import load
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.plan import PlanOptions
+from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import Report
@@ -45,6 +45,8 @@ def run(
     rebuild_cache: bool = False,
     allow_shrink: bool = False,
     wait: float = 0,
+    retrain: bool = False,
+    accept_labels: bool = False,
 ) -> Release:
     """Run all stages in this process, and return the new release.
 
@@ -52,7 +54,14 @@ def run(
     run holds the workspace for over `wait` seconds. A failed tag raises nothing: see `report.failed`.
     """
     chosen = [tags] if isinstance(tags, str) else tags
-    options = PlanOptions(tags=chosen, force=force, rebuild_cache=rebuild_cache, allow_shrink=allow_shrink)
+    options = PlanOptions(
+        tags=chosen,
+        force=force,
+        rebuild_cache=rebuild_cache,
+        allow_shrink=allow_shrink,
+        retrain=retrain,
+        accept_labels=accept_labels,
+    )
     with progress.shown():
         opened, report = run_job(manifest, options, World(), device=device, wait=wait)
     assert report

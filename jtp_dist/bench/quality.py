@@ -33,7 +33,7 @@ from jtp_dist.model.standin import USUAL_SOURCE, make_base
 from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
-from jtp_dist.stages.plan import PlanOptions
+from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.training.solve import LogisticSolve, platt_scaling
 from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.paths import Workspace

@@ -9,7 +9,7 @@ from typing import Any
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.stages.plan import PlanOptions
+from jtp_dist.stages.refresh import PlanOptions
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,11 @@ _OPTIONAL: dict[str, dict[str, Any]] = {
     "force": {"action": "store_true", "help": "train despite the sanity limits, such as too few images"},
     "no-train": {"action": "store_true", "help": "stop after extracting, and publish nothing"},
     "rebuild-cache": {"action": "store_true", "help": "extract every image again"},
-    "allow-shrink": {"action": "store_true", "help": "accept a source that has lost over half of its images"},
+    "allow-shrink": {"action": "store_true", "help": "accept a source that has lost many of its images or labels"},
+    "retrain": {"action": "store_true", "help": "train every tag whose inputs differ at all"},
+    "accept-labels": {"action": "store_true", "help": "accept, this once, labels that look broken"},
 }
-PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink")
+PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink", "retrain", "accept-labels")
 
 
 def add_manifest(parser: argparse.ArgumentParser, *used: str) -> None:
@@ -83,7 +85,12 @@ def manifest(args: argparse.Namespace) -> Manifest:
 
 def options(args: argparse.Namespace) -> PlanOptions:
     return PlanOptions(
-        tags=args.tags, force=args.force, rebuild_cache=args.rebuild_cache, allow_shrink=args.allow_shrink
+        tags=args.tags,
+        force=args.force,
+        rebuild_cache=args.rebuild_cache,
+        allow_shrink=args.allow_shrink,
+        retrain=args.retrain,
+        accept_labels=args.accept_labels,
     )
 
 

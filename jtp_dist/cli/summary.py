@@ -10,7 +10,7 @@ from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import Stage, decode_numbers
+from jtp_dist.workspace.plans import PlannedTag, Stage, decode_numbers
 from jtp_dist.workspace.report import Images, Report, TagReport
 
 _MOST_LISTED = 20
@@ -20,7 +20,7 @@ _NAME_WIDTH = 30  # Longer tags wrap, so that the table fits 100 columns.
 
 def plan_document(opened: OpenedPlan) -> dict[str, Any]:
     plan = opened.plan
-    shown = {"action", "why", "part", "train", "validation", "test", "warnings"}
+    shown = {"action", "why", "part", "train", "validation", "test", "waiting", "warnings"}
     return {
         "plan": opened.folder.id,
         "parts": plan.parts,
@@ -32,6 +32,7 @@ def plan_document(opened: OpenedPlan) -> dict[str, Any]:
             "skipped": opened.planning.skipped,
         },
         "disk_bytes": plan.disk_bytes,
+        "removed": plan.removed,
         "warnings": opened.planning.warnings + [f"{n}: {w}" for n, tag in plan.tags.items() for w in tag.warnings],
         "tags": {name: planned.model_dump(include=shown) for name, planned in plan.tags.items()},
     }
@@ -47,6 +48,8 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part) for n, t in tags.items()]
     print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part"), rows, _NAME_WIDTH))
     section("Why", _by_reason({name: tag.why for name, tag in tags.items()}))
+    section("Changes that wait for retrain_after", _waiting(tags))
+    section("Will no longer be served", opened.plan.removed)
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
@@ -88,6 +91,9 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
         unsure = " A ? marks too few images to tell." * any(tag.conclusive is False for _, tag in tags)
         print(f"\nIn the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}.{unsure}")
     section("Why", _by_reason({name: tag.why for name, tag in tags}))
+    earlier = [(name, tag) for name, tag in tags if tag.head_release and tag.standing != "newest"]
+    section("Earlier heads", [f"{name}: from release {tag.head_release}; {tag.head_reason}" for name, tag in earlier])
+    section("Changes that wait for retrain_after", _waiting(report.tags))
     differing = [(name, tag) for name, tag in tags if tag.client_threshold not in (tag.threshold, None)]
     section("Clients take another threshold", [f"{name}: {tag.client_threshold:.2f}" for name, tag in differing])
     section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
@@ -103,11 +109,11 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
 
 def _metrics_row(name: str, tag: TagReport) -> tuple[object, ...]:
     if tag.precision_interval is None:
-        return name, tag.status, None, None, None, None, None, None
+        return name, tag.badge, None, None, None, None, None, None
     precision = f"{tag.precision:.2f}{'' if tag.conclusive else '?'}"
     change = f"{tag.change.cti:+.2f}" if tag.change else ""
     rest = f"{tag.recall:.2f}", f"{tag.average_precision:.2f}", change, f"{tag.threshold:.4g}"
-    return name, tag.status, precision, "{:.2f}-{:.2f}".format(*tag.precision_interval), *rest
+    return name, tag.badge, precision, "{:.2f}-{:.2f}".format(*tag.precision_interval), *rest
 
 
 def _by_reason(reasons: Mapping[str, str | None]) -> list[str]:
@@ -119,8 +125,12 @@ def _by_reason(reasons: Mapping[str, str | None]) -> list[str]:
     return [f"{', '.join(own) if len(own) <= _MOST_NAMED else f'{len(own)} tags'}: {why}" for why, own in names.items()]
 
 
+def _waiting(tags: Mapping[str, PlannedTag | TagReport]) -> list[str]:
+    return [f"{name}: {tag.waiting}" for name, tag in tags.items() if tag.waiting]
+
+
 def statuses(report: Report) -> str:
-    counts = Counter(tag.status for tag in report.tags.values())
+    counts = Counter(tag.badge for tag in report.tags.values())
     return ", ".join(f"{count} {status}" for status, count in counts.items()) or "no tags"
 
 

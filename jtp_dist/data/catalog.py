@@ -24,6 +24,8 @@ class Catalog:
     having: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # By label, the images with it.
     negatives: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # From `negative` folders.
 
+    in_folders: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # From `positive` folders.
+
     def mask(self, by_label: dict[str, list[int]], labels: Iterable[str]) -> np.ndarray:
         """Return bool [images], which is true where `by_label` lists an image under any of `labels`."""
         found = np.zeros(len(self.hashes), bool)
@@ -65,6 +67,8 @@ def build_catalog(
                 vocabulary |= labels
                 for label in labels & wanted:
                     catalog.having[label].append(image)
+                    if not listing.exhaustive:
+                        catalog.in_folders[label].append(image)
             for label in entry.negative_for:
                 catalog.negatives[relations.canonical(label)].append(image)
         catalog.labelled.append(labelled)

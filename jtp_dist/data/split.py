@@ -1,7 +1,7 @@
 """Which images a tag trains on, validates on and tests on. Every choice comes from a hash of an image's content."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,10 @@ class TagSplits:
     # The negatives that were chosen for being hard, and so are no fair sample of the library. Metrics leave them out.
     unfair: np.ndarray
     digest: str
-    library: tuple[int, int]  # All the positives and negatives that the sources have.
+    positives: np.ndarray  # All that the sources have, also beyond max_positives.
+    given: np.ndarray  # The negatives that a folder names.
+    curated: str  # A digest of the labels that folders give. Somebody chose each, so any change trains the tag.
+    library: tuple[int, int]  # How many positives and negatives the sources have.
     prevalence: float | None  # The tag's share of the labelled library. Folders alone do not tell it.
     capped: bool  # Whether max_positives left some out.
     warnings: list[str]
@@ -34,6 +37,7 @@ class TagLabels:
     """What the sources say of one tag, as masks over the catalog."""
 
     positive: np.ndarray
+    in_folders: np.ndarray  # Positives that a folder names.
     given: np.ndarray  # Negatives that a folder names. All are used.
     drawable: np.ndarray  # Other images that may be drawn as negatives.
     hard: np.ndarray
@@ -74,7 +78,13 @@ def label(tag: Tag, catalog: Catalog, relations: Relations) -> TagLabels:
             warnings.append("its negatives come from sources that never use the tag, so some may show it")
     warnings += [f'no image has the label "{name}"' for name in sorted(ignored | hard) if name not in catalog.having]
     return TagLabels(
-        positive & ~both, given & ~both, library & free, catalog.mask(catalog.having, hard), library, warnings
+        positive=positive & ~both,
+        in_folders=catalog.mask(catalog.in_folders, names),
+        given=given & ~both,
+        drawable=library & free,
+        hard=catalog.mask(catalog.having, hard),
+        library=library,
+        warnings=warnings,
     )
 
 
@@ -115,21 +125,28 @@ class Splitter:
             splits.append((np.sort(positives[number]), np.sort(np.concatenate([given, fair, hard]))))
             # Beside a sample of the library, a folder's negatives are pictures that somebody chose.
             unfair += [hard, given] if len(fair) else []
-        digest = hashlib.sha256()
-        for images in (images for pair in splits for images in pair):
-            digest.update(len(images).to_bytes(8, "little") + self._bits[images].tobytes())
+        named = [np.flatnonzero(mask) for mask in (labels.in_folders, labels.given)]
         found = int(np.count_nonzero(labels.positive))
         without = int(np.count_nonzero(negative))
         return TagSplits(
             splits=splits,
             unfair=np.sort(np.concatenate([self._by_draw[:0], *unfair])),
-            digest=digest.hexdigest()[:16],
+            digest=self._digest(images for pair in splits for images in pair),
+            positives=np.flatnonzero(labels.positive),
+            given=named[1],
+            curated=self._digest(named),
             library=(found, without),
             prevalence=found / (found + without) if labels.drawable.any() else None,
             capped=sum(map(len, positives)) < found,
             warnings=labels.warnings,
             suggestions=[] if found else nearest(normalise(tag.name), set[str]().union(*self._catalog.vocabularies)),
         )
+
+    def _digest(self, lists: Iterable[np.ndarray]) -> str:
+        digest = hashlib.sha256()
+        for images in lists:
+            digest.update(len(images).to_bytes(8, "little") + self._bits[images].tobytes())
+        return digest.hexdigest()[:16]
 
     def _sample_end(self, library: np.ndarray, size: int) -> float:
         """The draw below which lies the library sample: the first `size` images of `library`."""

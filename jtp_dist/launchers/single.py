@@ -21,7 +21,8 @@ from jtp_dist.runtime.world import World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
-from jtp_dist.stages.plan import PlanOptions, plan
+from jtp_dist.stages.plan import plan
+from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.stages.train import train
 from jtp_dist.training import head_files
 from jtp_dist.training.run import TagRun
@@ -105,7 +106,7 @@ def run(
     with ExitStack() as resources:
         enter_workspace(manifest, world, resources, wait=0)
         # Other tags' folders come and go, so a smaller source is no sign of a lost disk.
-        opened = plan(manifest, 1, replace(options, allow_shrink=True))
+        opened = plan(manifest, 1, replace(options, allow_shrink=True, retrain=True, accept_labels=True))
         world.each(lambda: extract(opened, 0, local))
         if no_train:
             return opened, None

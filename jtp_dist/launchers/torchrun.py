@@ -15,7 +15,8 @@ from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
-from jtp_dist.stages.plan import PlanOptions, plan
+from jtp_dist.stages.plan import plan
+from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.stages.train import train
 from jtp_dist.storage import files
 from jtp_dist.workspace.library import open_workspace

@@ -1,15 +1,27 @@
-"""Publish an earlier release's heads again. They stay until their tags' inputs change."""
+"""Publish an earlier release's heads again. They stay until their tags are next trained."""
 
+import logging
 from collections.abc import Sequence
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.release.publish import ReleaseDraft, publish
+from jtp_dist.storage.documents import Document
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import Decision, StoredRelease
 from jtp_dist.workspace.report import Report, TagReport
+
+log = logging.getLogger(__name__)
+
+
+class _Underway(Document):
+    """A rollback that has not ended yet. If it was killed after it published, repeating it must not undo it."""
+
+    sequence: int
+    to: int | None
+    tags: list[str]
 
 
 def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()) -> Report:
@@ -18,32 +30,56 @@ def rollback(manifest: Manifest, to: int | None = None, tags: Sequence[str] = ()
     StoredRelease.require(workspace)
     with workspace.locked():
         current = StoredRelease.require(workspace)
-        state = current.state
-        names = choose_names(tags, list(current.state.listed))
-        target = last_different(current, names) if to is None else StoredRelease.open(workspace, to)
-        if target is None:
-            known = ", ".join(map(str, workspace.releases()[-10:]))
-            cause = "no earlier release has different heads" if to is None else f"there is no intact release {to}"
-            raise InputError(f"cannot roll back: {cause}. The newest releases in {workspace.root} are {known}.")
-        old = _heads_to_restore(current, target, names, strict=bool(tags))
-        sequence = workspace.next_sequence(state.last_sequence)
-        decisions = dict(state.tags)
-        reports = {name: TagReport(status="unchanged") for name in state.heads}
-        for name in old:
-            now = decisions.get(name, Decision(sequence=0))
-            head = target.state.heads[name]
-            decisions[name] = now.model_copy(update={"sequence": sequence, "head": head, "held": False})
-            if now.head != head:
-                reports[name] = TagReport(status="promoted", why=f"rolled back to release {target.number}")
-        heads = current.checkpoints() | old
-        draft = ReleaseDraft(
-            state=state.model_copy(update={"tags": decisions}),
-            heads={name: heads[name] for name in state.listed if name in heads},
-            report=Report(tags={name: reports[name] for name in state.listed if name in heads}),
-            paths=target.paths | current.paths,
-            thumbnails=manifest.report.thumbnails,
-        )
-        return publish(workspace, draft, [current, target])
+        names = _unpinned(choose_names(tags, list(current.state.listed)), current, strict=bool(tags))
+        killed = _Underway.read_if_intact(workspace.rollback)
+        restored = {decision.sequence for decision in current.state.tags.values()}
+        if killed and killed.sequence in restored and (killed.to, killed.tags) == (to, names):
+            log.warning("this rollback was stopped after it had published release %d, which stays", current.number)
+            report = current.report()
+        else:
+            target = last_different(current, names) if to is None else StoredRelease.open(workspace, to)
+            if target is None:
+                known = ", ".join(map(str, workspace.releases()[-10:]))
+                cause = "no earlier release has different heads" if to is None else f"there is no intact release {to}"
+                raise InputError(f"cannot roll back: {cause}. The newest releases in {workspace.root} are {known}.")
+            heads = _heads_to_restore(current, target, names, strict=bool(tags))
+            sequence = workspace.next_sequence(current.state.last_sequence)
+            _Underway(sequence=sequence, to=to, tags=names).write(workspace.rollback)
+            draft = _draft(current, target, heads, sequence, manifest.report.thumbnails)
+            report = publish(workspace, draft, [current, target])
+        workspace.rollback.unlink()
+        return report
+
+
+def _unpinned(names: Sequence[str], current: StoredRelease, strict: bool) -> list[str]:
+    pinned = {name for name, decision in current.state.tags.items() if decision.pinned}
+    if strict and (asked := pinned.intersection(names)):
+        raise InputError(f'"{min(asked)}" is pinned. Change its "pin" in the manifest, and run that.')
+    return [name for name in names if name not in pinned]
+
+
+def _draft(
+    current: StoredRelease, target: StoredRelease, restored: dict[str, Checkpoint], sequence: int, thumbnails: bool
+) -> ReleaseDraft:
+    state = current.state
+    decisions = dict(state.tags)
+    reports = {name: TagReport(status="unchanged") for name in state.heads}
+    reason = f"rolled back to release {target.number}"
+    for name in restored:
+        now = decisions.get(name, Decision(sequence=0))
+        update: dict[str, object] = {"sequence": sequence}
+        if now.head != (head := target.state.heads[name]):
+            update |= {"head": head, "held": False, "restored": True, "reason": reason}
+            reports[name] = TagReport(status="promoted", why=reason)
+        decisions[name] = now.model_copy(update=update)
+    heads = current.checkpoints() | restored
+    return ReleaseDraft(
+        state=state.model_copy(update={"tags": decisions}),
+        heads={name: heads[name] for name in state.listed if name in heads},
+        report=Report(tags={name: reports[name] for name in state.listed if name in heads}),
+        paths=target.paths | current.paths,
+        thumbnails=thumbnails,
+    )
 
 
 def last_different(current: StoredRelease, names: Sequence[str]) -> StoredRelease | None:

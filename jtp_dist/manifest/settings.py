@@ -114,6 +114,8 @@ class TagSettings(Recipe):
     validation_thresholds: int = Field(default=99, ge=1, le=9999)
     force: bool = False
     gate: bool = True
+    retrain_after: float = Field(default=0.05, ge=0)
+    pin: int | None = Field(default=None, ge=1)
     resume: bool = False
 
     @field_validator("implies", "positive", "ignore", "hard_negatives", mode="before")

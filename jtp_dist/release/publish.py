@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from jtp_dist.workspace.releases import (
     IMAGE_PATHS,
     REPORT,
     STATE,
+    Decision,
     ImagePaths,
     ReleaseState,
     StoredRelease,
@@ -30,7 +32,10 @@ from jtp_dist.workspace.releases import (
     extension_folder,
     extension_name,
 )
-from jtp_dist.workspace.report import Change, Report, TagReport
+from jtp_dist.workspace.report import Change, HistoryEntry, Report, TagReport
+
+_HISTORY_METRICS = {"precision", "recall", "average_precision", "cti"}
+_LONGEST_HISTORY = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +57,12 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
         name: _with_metrics(name, tag, draft, calibrations.get(name), before) for name, tag in draft.report.tags.items()
     }
     removed = [name for name in before.state.heads if name not in draft.heads] if before else []
-    quiet = not removed and all(tag.status != "promoted" for tag in tags.values())
-    changed_in = before.state.changed_in if before and quiet else number
-    state = draft.state.model_copy(update={"previous": before and before.number, "changed_in": changed_in})
+    decisions = _with_history(workspace, draft.state.tags, tags, number)
+    tags = {name: _with_origin(tag, decisions[name]) for name, tag in tags.items()}
+    changed_in = before.state.changed_in if before and not removed and _serves_the_same(draft, before) else number
+    state = draft.state.model_copy(
+        update={"previous": before and before.number, "changed_in": changed_in, "tags": decisions}
+    )
     now = datetime.now(UTC).isoformat(timespec="seconds")
     report = draft.report.model_copy(
         update={"release": number, "time": now, "base": state.base.title, "tags": tags, "removed": removed}
@@ -81,6 +89,45 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
             workspace.current.rename(workspace.root / f"current-before-{number:06d}")
         files.publish(link, workspace.current)
     return report
+
+
+def _serves_the_same(draft: ReleaseDraft, before: StoredRelease) -> bool:
+    """Whether every head is the one of the release before, with the same metadata and threshold."""
+    promoted = any(tag.status == "promoted" for tag in draft.report.tags.values())
+    same_settings = all(draft.state.listed[name] == before.state.listed.get(name) for name in draft.heads)
+    return not promoted and same_settings and draft.state.base.title == before.state.base.title
+
+
+def _with_history(
+    workspace: Workspace, decisions: Mapping[str, Decision], tags: Mapping[str, TagReport], number: int
+) -> dict[str, Decision]:
+    """Add an entry to the history of each tag whose served head is not that of its last entry."""
+
+    @cache
+    def first_releases() -> dict[str, int]:
+        """By tag key, for the heads of format 1, which kept no history."""
+        releases = filter(None, (StoredRelease.open(workspace, earlier) for earlier in reversed(workspace.releases())))
+        return {head: release.number for release in releases for head in release.state.heads.values()}
+
+    updated = dict(decisions)
+    for name, tag in tags.items():
+        decision = decisions[name]
+        if decision.head and tag.extension and [entry.head for entry in decision.history[-1:]] != [decision.head]:
+            since = number if tag.status == "promoted" else first_releases().get(decision.head, number)
+            entry = HistoryEntry(release=since, head=decision.head, **tag.model_dump(include=_HISTORY_METRICS))
+            updated[name] = decision.model_copy(update={"history": [*decision.history[1 - _LONGEST_HISTORY :], entry]})
+    return updated
+
+
+def _with_origin(tag: TagReport, decision: Decision) -> TagReport:
+    first = next((entry.release for entry in decision.history if entry.head == decision.head), None)
+    origin = {
+        "head_release": first,
+        "head_reason": decision.reason,
+        "waiting": decision.waiting,
+        "history": decision.history,
+    }
+    return tag.model_copy(update=origin | {"standing": decision.standing if decision.head or decision.held else None})
 
 
 def _with_metrics(

@@ -94,7 +94,7 @@ def built_in_warning(tag: Tag, base: Base) -> list[str]:
     ]
 
 
-def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount]) -> None:
+def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount], accept_labels: bool) -> None:
     """A source is matched by its kind and folder, or by its place in the list if it has moved."""
     unmatched = dict(enumerate(released))
     places = {(source.kind, source.root) for source in today}
@@ -107,6 +107,11 @@ def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount
             raise InputError(
                 f"the source {source.root} has {source.images} images, and had {old.images} at the last release. "
                 "Check its disk, or give --allow-shrink if that is meant."
+            )
+        if old and old.labelled and 2 * (source.labelled or 0) < old.labelled and not accept_labels:
+            raise InputError(
+                f"the source {source.root} has labels for {source.labelled} images, and had them for {old.labelled} at "
+                "the last release. Repair its table or captions, or give --allow-shrink if that is meant."
             )
 
 

@@ -41,6 +41,7 @@ class _Gathering:
         self._records = {stage: [opened.folder.record(stage, k) for k in range(opened.plan.parts)] for stage in STAGES}
         self.all_records: list[PartRecord] = [record for stage in STAGES for record in self._records[stage]]
         self._sequence = opened.planning.sequence
+        self._pinned_paths: dict[str, str] = {}
         self._state = self._newest_state()
         carried = before if before and before.state.base.key == self._state.base.key else None
         decisions = carried.state.tags if carried else {}
@@ -48,7 +49,7 @@ class _Gathering:
         self._heads = {name: head for name in self._decisions if carried and (head := carried.checkpoint(name))}
         for name, decision in self._decisions.items():
             if decision.head and name not in self._heads:  # Its checkpoint is lost.
-                self._decisions[name] = Decision(sequence=decision.sequence)
+                self._decisions[name] = Decision(sequence=decision.sequence, history=decision.history)
 
     def _newest_state(self) -> ReleaseState:
         """The base and the list of tags are the newest planning's, in whichever order plans are gathered."""
@@ -68,7 +69,10 @@ class _Gathering:
                 tags[name] = self._decide(self._plan.tags[name])
             elif name in self._heads:
                 tags[name] = TagReport(status="unchanged")
-        images, earlier = count_images(opened, self.all_records), self._before.paths if self._before else {}
+        images, earlier = (
+            count_images(opened, self.all_records),
+            self._pinned_paths | (self._before.paths if self._before else {}),
+        )
         parts_warned = [warning for record in self.all_records for warning in record.warnings]
         report = Report(
             plan=opened.folder.id,
@@ -88,21 +92,33 @@ class _Gathering:
 
     def _decide(self, planned: PlannedTag) -> TagReport:
         name = planned.tag.name
-        today = {"sequence": self._sequence, "prevalence": planned.prevalence, "warnings": planned.warnings}
+        today = planned.model_dump(include={"prevalence", "warnings", "waiting"}) | {"sequence": self._sequence}
         decision = self._decisions[name] = self._decisions.get(name, Decision(sequence=0)).model_copy(update=today)
-        if decision.decided == planned.inputs and (planned.tag.gate or not decision.held):
+        if planned.tag.pin and planned.action == "keep":
+            return self._pin(name, planned.tag.pin)
+        same = (
+            planned.action != "refuse"
+            and decision.decided == planned.inputs
+            and (planned.tag.gate or not decision.held)
+        )
+        if same:  # A decision of format 1 learns these here.
+            self._decisions[name] = decision.model_copy(update=planned.model_dump(include={"trained_with", "curated"}))
+        if same or (planned.action == "keep" and (decision.head or decision.held)):
             return TagReport(status="unchanged")
         new = self._result(planned)
         if isinstance(new, str):
             counts = {"train": planned.train, "validation": planned.validation, "test": planned.test}
             return TagReport(status="failed", reason=new, part=planned.part).model_copy(update=counts)
         verdict = self._judge(new, self._heads.get(name)) if planned.tag.gate else gate.Verdict()
-        decided: dict[str, Any] = {
+        decided: dict[str, Any] = planned.model_dump(include={"trained_with", "curated", "agreement"}) | {
             "decided": planned.inputs if new.record.final else None,
             "held": bool(verdict.held_because),
+            "pinned": None,
+            "reason": f"a newer head was held back: {verdict.held_because}",
         }
         if not verdict.held_because:
-            self._heads[name], decided["head"] = new, planned.inputs.key
+            self._heads[name] = new
+            decided |= {"head": planned.inputs.key, "restored": False, "reason": f"trained: {planned.why}"}
         self._decisions[name] = decision.model_copy(update=decided)
         return TagReport(
             status="held" if verdict.held_because else "promoted",
@@ -112,6 +128,23 @@ class _Gathering:
             seconds=new.record.seconds,
             warnings=[warning for warning in (verdict.warning, _unreadable_warning(planned, new)) if warning],
         )
+
+    def _pin(self, name: str, number: int) -> TagReport:
+        """Serve the head that the tag had in release `number`."""
+        decision = self._decisions[name]
+        if decision.pinned == number:
+            return TagReport(status="unchanged")
+        release = StoredRelease.open(self._opened.workspace, number)
+        head = release.checkpoint(name) if release else None
+        if release is None or head is None:
+            return TagReport(status="failed", reason=f"pin: release {number} has lost its head for the tag")
+        self._heads[name] = head
+        self._pinned_paths |= release.paths
+        reason = f"pinned to release {number}"
+        pinned = {"head": release.state.heads[name], "pinned": number, "reason": reason}
+        # With nothing decided, the tag is trained as soon as the pin goes.
+        self._decisions[name] = decision.model_copy(update=pinned | {"decided": None, "held": False, "restored": False})
+        return TagReport(status="unchanged" if decision.head == pinned["head"] else "promoted", why=reason)
 
     def _result(self, planned: PlannedTag) -> Checkpoint | str:
         """The tag's new head, or why there is none."""

@@ -1,10 +1,10 @@
 """The first stage: freeze the images, the splits, and which part does what. It imports no torch."""
 
+import difflib
 import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks
+from jtp_dist.stages.changes import LabelComparison, training_settings
 from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages.refresh import PlanOptions, Refresh
 from jtp_dist.storage import files
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.keys import feature_key, tag_inputs
@@ -45,22 +47,18 @@ _SOLVE_COST = 0.5  # Of stepping on each image once.
 _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanOptions:
-    tags: Sequence[str] = ()
-    force: bool = False
-    rebuild_cache: bool = False
-    allow_shrink: bool = False
-
-
 def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
-    began, tags = time.monotonic(), choose_tags(manifest, options.tags)
-    workspace, max_seqlen = open_workspace(manifest), manifest.cache.max_seqlen
+    began = time.monotonic()
+    tags = choose_tags(manifest, options.tags)
+    workspace = open_workspace(manifest)
+    max_seqlen = manifest.cache.max_seqlen
     base = open_base(manifest.model, workspace.root, refresh=True)
     checks.check_implications(manifest.tags, base)
-    base_id, library = identify(base, workspace.hashes), read_library(manifest, tags)
+    base_id = identify(base, workspace.hashes)
     features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
-    splitter, patches = Splitter(library.catalog, library.relations), patch_counts(library.catalog.shapes, max_seqlen)
+    library = read_library(manifest, tags)
+    patches = patch_counts(library.catalog.shapes, max_seqlen)
+    splitter = Splitter(library.catalog, library.relations)
     splits = {tag.name: splitter.split(tag) for tag in sorted(tags, key=lambda tag: tag.seed)}
     stop.check()
 
@@ -69,13 +67,15 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             log.warning("%s", warning)
         release = StoredRelease.current(workspace)
         if release and not options.allow_shrink:
-            checks.check_shrinking(library.sources, release.state.sources)
-        drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
-        drafted = [_compared(planned, base_id, release) for planned in drafted]
-        refused = {planned.tag.name for planned in drafted if planned.action == "refuse"}
-        selection, used = _select(library, {name: splits[name] for name in splits if name not in refused}, release)
+            checks.check_shrinking(library.sources, release.state.sources, options.accept_labels)
         replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
         store = FeatureStore(workspace.features(features), replaced)
+        drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
+        drafted = Refresh(release, base_id, LabelComparison(library.catalog, store.rejected), options).decide(
+            drafted, splits
+        )
+        wanted = [planned.tag.name for planned in drafted if planned.action != "refuse" and not planned.tag.pin]
+        selection, used = _select(library, {name: splits[name] for name in wanted}, release)
         absent = set(store.missing(selection.images)) | (store.rejected.keys() if options.rebuild_cache else set())
         missing = np.flatnonzero([image in absent for image in selection.images])
         assigned = balance(extraction_costs(patches[used[missing]], base.sizes.width), parts)
@@ -95,6 +95,7 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             cached=cached,
             rejected=len(used) - cached - len(missing),
             disk_bytes=cache_bytes(patches[used[missing]], base.sizes),
+            removed=_removed(manifest, release, base_id, wanted),
         )
         checks.check_disk(workspace, frozen.disk_bytes)
         planning = PlanningRecord(
@@ -105,6 +106,23 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             warnings=warnings,
         )
         return OpenedPlan(manifest, _freeze(workspace, frozen, content, planning), frozen)
+
+
+def _removed(manifest: Manifest, release: StoredRelease | None, base: BaseId, trained: Sequence[str]) -> list[str]:
+    """Name the heads that will stop being served, since a slip in a tag's name is enough for that."""
+    if release is None:
+        return []
+    listed = [tag.name for tag in manifest.tags]
+    kept = set(listed if release.state.base.key == base.key else trained)
+    removed = [name for name in release.state.heads if name not in kept]
+    new = [name for name in listed if name not in release.state.listed]
+    for name in removed:
+        if name in listed:
+            log.warning("%s will no longer be served: its head is for the earlier base", name)
+        else:
+            slip = "".join(f'. Is "{close}" a slip for it?' for close in difflib.get_close_matches(name, new, n=1))
+            log.warning("%s will no longer be served: the manifest does not list it%s", name, slip)
+    return removed
 
 
 def _export_settings(tag: Tag, base: Base) -> ExportSettings:
@@ -132,6 +150,8 @@ def _plan_tag(
         validation=validation,
         test=test,
         prevalence=split.prevalence,
+        trained_with=training_settings(tag),
+        curated=split.curated,
         library=Counts.at(tag.prevalence, positives)
         if tag.prevalence
         else Counts(positive=positives, negative=negatives),
@@ -165,27 +185,6 @@ def _starts(recipes: Sequence[Recipe], base: Base) -> tuple[dict[str, str], str 
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
                 return {}, f"init_from_file: cannot read {path}: {error.strerror}"
     return hashes, None
-
-
-def _compared(planned: PlannedTag, base: BaseId, release: StoredRelease | None) -> PlannedTag:
-    """Keep the tag if its inputs are those last decided, and else say why it is trained."""
-    name = planned.tag.name
-    decision = release.state.tags.get(name) if release else None
-    if release is None or decision is None or not (decision.head or decision.held):
-        why = "it has no head yet"
-    elif release.state.base.key != base.key:
-        why = "the base changed"
-    elif decision.decided is None:
-        why = "its last training was not complete"
-    elif decision.decided != planned.inputs:
-        why = ", and ".join(planned.inputs.changes_since(decision.decided))
-    elif decision.head and release.checkpoint(name) is None:
-        why = "its published checkpoint is lost"
-    elif decision.held and not planned.tag.gate:
-        why = "its gate is off now"
-    else:
-        return planned.model_copy(update={"action": "keep", "why": None})
-    return planned if planned.action == "refuse" else planned.model_copy(update={"why": why})
 
 
 def _assign(tags: list[PlannedTag], parts: int) -> dict[str, PlannedTag]:

@@ -148,7 +148,11 @@ class Checkpoint:
     @property
     def calibration(self) -> LabelledImages:
         """A fair sample of each class, scored as though the head had never seen it."""
-        return self.split("calibration" if "calibration.labels" in self.arrays else "validation")
+        return self.split(self.calibration_name)
+
+    @property
+    def calibration_name(self) -> str:
+        return "calibration" if "calibration.labels" in self.arrays else "validation"  # Format 1 has only the latter.
 
     def dumps(self) -> bytes:
         record = self.record.dumps().decode()

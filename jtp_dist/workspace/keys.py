@@ -34,13 +34,12 @@ class TagInputs(FrozenModel):
         return digest(self.model_dump())
 
     def changes_since(self, earlier: "TagInputs") -> list[str]:
+        """In words, apart from the images and the settings, of which a plan can say more."""
         words = {
             "trainer": "the trainer is a new version",
             "features": "the features changed (the base, max_seqlen or cache.tag)",
             "pool": "the base's pool changed",
             "start": "its starting weights changed",
-            "images": "its images or labels changed",
-            "settings": "its settings changed",
         }
         return [text for name, text in words.items() if getattr(self, name) != getattr(earlier, name)]
 

@@ -40,7 +40,12 @@ def read_library(manifest: Manifest, tags: Sequence[Tag]) -> Library:
         catalog=build_catalog(listings, known, relations, wanted),
         relations=relations,
         sources=[
-            SourceCount(kind=source.kind, root=listing.root, images=len(files))
+            SourceCount(
+                kind=source.kind,
+                root=listing.root,
+                images=len(files),
+                labelled=sum(e.labels is not None for e in listing.entries),
+            )
             for source, listing, files in zip(manifest.sources, listings, known, strict=True)
         ],
         skipped=dict(sum((listing.skipped for listing in listings), Counter[str]())),

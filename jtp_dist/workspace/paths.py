@@ -59,6 +59,10 @@ class Workspace:
         return self.root / "logs"
 
     @property
+    def rollback(self) -> Path:
+        return self.root / "rollback.json"
+
+    @property
     def scans(self) -> Path:
         return self.root / "scans"
 

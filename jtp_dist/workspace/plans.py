@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -63,6 +63,7 @@ class SourceCount(FrozenModel):
     kind: str
     root: Path
     images: int
+    labelled: int | None = None  # Format 1 did not count them.
 
 
 class PlannedTag(FrozenModel):
@@ -78,6 +79,10 @@ class PlannedTag(FrozenModel):
     validation: Counts
     test: Counts
     prevalence: float | None
+    trained_with: dict[str, Any] | None = None  # The settings that can change its head.
+    curated: str | None = None  # A digest of the labels that folders give.
+    agreement: float = 1.0  # Of its head with the labels, as a share of what it was when they were accepted.
+    waiting: int = 0  # Changes to its positives that are too few to train it for.
     library: Counts | None = None  # The images of each class that the head will meet.
     warnings: list[str]
 
@@ -107,6 +112,7 @@ class Plan(Document):
     cached: int
     rejected: int
     disk_bytes: int
+    removed: list[str] = []  # Tags whose heads its release will no longer serve.
 
     def tags_of(self, part: int) -> list[PlannedTag]:
         return [planned for planned in self.tags.values() if planned.part == part]

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from jtp_dist.errors import InputError
 from jtp_dist.model.bases import ARCHITECTURES
@@ -13,7 +14,7 @@ from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.keys import TagInputs, slug
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import ExportSettings, SourceCount
-from jtp_dist.workspace.report import Report
+from jtp_dist.workspace.report import HistoryEntry, Report, Standing
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,19 @@ class Decision(FrozenModel):
     held: bool = False  # Whether the gate held back the head of `decided`.
     prevalence: float | None = None
     warnings: list[str] = []
+    # The settings, the folders' labels and the agreement with the labels that `decided` was planned with.
+    trained_with: dict[str, Any] | None = None
+    curated: str | None = None
+    agreement: float = 1.0
+    waiting: int = 0
+    restored: bool = False  # Whether a rollback put the head here.
+    pinned: int | None = None  # The release whose head the manifest pins.
+    reason: str | None = None  # Why this head is the one that is served.
+    history: list[HistoryEntry] = []  # Each time that the served head changed, oldest first.
+
+    @property
+    def standing(self) -> Standing:
+        return "pinned" if self.pinned else "held" if self.held else "restored" if self.restored else "newest"
 
 
 class ReleaseState(Document):
@@ -123,6 +137,15 @@ class StoredRelease:
             return None
         published = Checkpoint.read_if_intact(self.path / checkpoint_name(tag))
         return published or Checkpoint.read_if_intact(self.workspace.run(tag, head) / RESULT)
+
+    def last_trained(self, tag: str) -> Checkpoint | None:
+        """The result of the tag's last training, even if it was held or rolled back. Failing that, the served head."""
+        decision = self.state.tags.get(tag)
+        if decision and decision.decided and decision.decided.key != decision.head:
+            return Checkpoint.read_if_intact(self.workspace.run(tag, decision.decided.key) / RESULT) or self.checkpoint(
+                tag
+            )
+        return self.checkpoint(tag)
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         return {tag: checkpoint for tag in self.state.heads if (checkpoint := self.checkpoint(tag))}

@@ -14,6 +14,8 @@ from jtp_dist.workspace.checkpoints import Counts
 
 FORMAT = 1
 Status = Literal["promoted", "unchanged", "held", "failed"]
+# Why the served head is served: it is the newest, a newer one was held, a rollback restored it, or it is pinned.
+Standing = Literal["newest", "held", "restored", "pinned"]
 Interval = tuple[float, float]
 
 
@@ -44,6 +46,17 @@ class Change(FrozenModel):
     average_precision: float
 
 
+class HistoryEntry(FrozenModel):
+    """A head's metrics, from the release in which it began to be served."""
+
+    release: int
+    head: str  # Its tag key.
+    precision: float
+    recall: float
+    average_precision: float
+    cti: float
+
+
 class TagReport(Metrics):
     """The counts and metrics describe the head in `extension`."""
 
@@ -63,7 +76,17 @@ class TagReport(Metrics):
     start: str | None = None
     seconds: float = 0.0  # Of training, for this release.
     change: Change | None = None
+    standing: Standing | None = None
+    head_release: int | None = None  # The release that first published the served head.
+    head_reason: str | None = None  # Why that head is served.
+    waiting: int = 0  # Changes to its positives since its last training.
+    history: list[HistoryEntry] = []
     warnings: list[str] = []
+
+    @property
+    def badge(self) -> str:
+        """The status for people, who should not read a restored, pinned or held head as new or as merely unchanged."""
+        return self.status if self.status == "failed" or self.standing in (None, "newest") else str(self.standing)
 
 
 class BadImage(FrozenModel):

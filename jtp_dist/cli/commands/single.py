@@ -5,7 +5,7 @@ from pathlib import Path
 from jtp_dist.cli import flags, summary
 from jtp_dist.errors import InputError
 from jtp_dist.runtime.world import World
-from jtp_dist.stages.plan import PlanOptions
+from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from jtp_dist.manifest.values import absolute
 from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.opened_plan import OpenedPlan
-from jtp_dist.stages.plan import PlanOptions, plan
+from jtp_dist.stages.plan import plan
+from jtp_dist.stages.refresh import PlanOptions
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def main(args: argparse.Namespace, world: World) -> int:
     request = _request(args)
     if args.plan and (args.parts or options != PlanOptions(tags=[])):
         raise InputError(
-            "--plan: a plan is frozen, so --parts, --tags, --force, --rebuild-cache and --allow-shrink cannot "
+            "--plan: a plan is frozen, so --parts, --tags, --force, and the other flags of plan cannot "
             "change it. Leave them out, or submit without --plan."
         )
     if not args.dry_run:

@@ -58,8 +58,8 @@ def render(
 
 def _is_quiet(report: Report, changed_in: int) -> bool:
     """Such a night's page holds nothing that tells it from the last one's, so that their releases share the file."""
-    trained = any(tag.status in ("promoted", "held") for tag in report.tags.values())
-    return changed_in != report.release and not trained and not report.images.extracted
+    unchanged = all(tag.status == "unchanged" for tag in report.tags.values())
+    return changed_in != report.release and unchanged and not report.images.extracted
 
 
 def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], most: int) -> dict[str, Any]:

@@ -1,0 +1,134 @@
+"""Which tags a plan trains, keeps or refuses, given the current release. docs/operations.md has the rules."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jtp_dist.data.split import TagSplits
+from jtp_dist.model.locate import BaseId
+from jtp_dist.stages.changes import DEFINITION, IMAGE_SETTINGS, LabelChanges, LabelComparison
+from jtp_dist.workspace.plans import PlannedTag
+from jtp_dist.workspace.releases import Decision, StoredRelease
+
+_CURE = "Repair the labels, or give --accept-labels if they are right"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    tags: Sequence[str] = ()
+    force: bool = False
+    rebuild_cache: bool = False
+    allow_shrink: bool = False
+    retrain: bool = False
+    accept_labels: bool = False
+
+
+@dataclass(frozen=True)
+class Refresh:
+    release: StoredRelease | None
+    base: BaseId
+    comparison: LabelComparison
+    options: PlanOptions
+
+    def decide(self, drafted: Sequence[PlannedTag], splits: Mapping[str, TagSplits]) -> list[PlannedTag]:
+        """`drafted` are the tags as a first run would plan them: each to be trained, or refused."""
+        unpinned = [planned for planned in drafted if not planned.tag.pin]
+        changes = {planned.tag.name: self._changes(planned, splits[planned.tag.name]) for planned in unpinned}
+        faults = self._label_faults(unpinned, changes)
+        decided = []
+        for planned in drafted:
+            name = planned.tag.name
+            if planned.tag.pin:
+                update = self._pinned(name, planned.tag.pin)
+            elif name in faults and not self.options.accept_labels and len(splits[name].positives):
+                update = {"action": "refuse", "why": f"its labels look broken: {faults[name]}. {_CURE}"}
+            else:
+                update = self._unpinned(planned, changes[name], accepted=name in faults)
+            decided.append(planned.model_copy(update=update))
+        return decided
+
+    def _decision(self, name: str) -> Decision:
+        return (self.release.state.tags.get(name) if self.release else None) or Decision(sequence=0)
+
+    def _changes(self, planned: PlannedTag, splits: TagSplits) -> LabelChanges | None:
+        """None if there is no training to compare with, or its images are exactly today's."""
+        decided = self._decision(planned.tag.name).decided
+        if self.release is None or (decided and decided.images == planned.inputs.images):
+            return None
+        then = self.release.last_trained(planned.tag.name)
+        return self.comparison.changes(then, splits) if then else None
+
+    def _changed_settings(self, planned: PlannedTag) -> set[str]:
+        before, now = self._decision(planned.tag.name).trained_with, planned.trained_with
+        if before is None or now is None:
+            return set()
+        return {key for key in before | now if before.get(key) != now.get(key)}
+
+    def _label_faults(self, tags: Sequence[PlannedTag], changes: Mapping[str, LabelChanges | None]) -> dict[str, str]:
+        """Why each tag's labels look broken. If most tags' do, no tag whose labels are new or changed is trusted."""
+        faults = {}
+        judged = [planned for planned in tags if not self._changed_settings(planned) & DEFINITION]
+        for name in (planned.tag.name for planned in judged):
+            own = changes[name]
+            if own and (fault := own.fault(self._decision(name).agreement, self.options.allow_shrink)):
+                faults[name] = fault
+        with_heads = sum(bool(self._decision(planned.tag.name).head) for planned in judged)
+        if len(faults) > max(1, with_heads / 2):
+            general = f"those of {len(faults)} of the {with_heads} tags with a head do, such as {min(faults)}"
+            for name in (planned.tag.name for planned in tags):
+                if changes[name] or not self._decision(name).head:
+                    faults.setdefault(name, general)
+        return faults
+
+    def _pinned(self, name: str, number: int) -> dict[str, Any]:
+        served = self.release if self._decision(name).pinned == number else None
+        release = served or (self.release and StoredRelease.open(self.release.workspace, number))
+        if release is None or release.checkpoint(name) is None:
+            why = f"pin: there is no release {number} with a head for it. See jtp-dist history"
+        elif release.state.base.key != self.base.key:
+            why = f'pin: its head in release {number} is for another base, "{release.state.base.title}"'
+        else:
+            return {"action": "keep", "why": None if served else f"pinned to release {number}", "warnings": []}
+        return {"action": "refuse", "why": why}
+
+    def _unpinned(self, planned: PlannedTag, changes: LabelChanges | None, accepted: bool) -> dict[str, Any]:
+        reasons = self._reasons(planned, changes) or ([str(changes)] if accepted and changes else [])
+        if not reasons:
+            return {"action": "keep", "why": None, "waiting": changes.count if changes else 0}
+        if planned.action == "refuse":
+            return {}
+        agreement = self._decision(planned.tag.name).agreement
+        if self.options.accept_labels or self._changed_settings(planned) & DEFINITION:
+            agreement = 1.0
+        elif changes:
+            agreement = changes.agreement_since_accepted(agreement, self.options.allow_shrink)
+        return {"why": ", and ".join(reasons), "agreement": agreement}
+
+    def _reasons(self, planned: PlannedTag, changes: LabelChanges | None) -> list[str]:
+        """Why the tag is trained. There are none if it is kept."""
+        decision = self._decision(planned.tag.name)
+        if self.release is None or not (decision.head or decision.held):
+            return ["it has no head yet"]
+        if self.release.state.base.key != self.base.key:
+            return ["the base changed"]
+        if decision.decided is None:
+            return ["it is no longer pinned" if decision.pinned else "its last training was not complete"]
+        reasons = planned.inputs.changes_since(decision.decided)
+        settings = self._changed_settings(planned)
+        other_images = planned.inputs.images != decision.decided.images
+        chosen_otherwise = other_images and bool(settings & IMAGE_SETTINGS)
+        # A new trainer has new default recipes, which are no change of the user's.
+        other_settings = planned.inputs.settings != decision.decided.settings
+        if chosen_otherwise or (other_settings and (settings or planned.inputs.trainer == decision.decided.trainer)):
+            reasons.append("its settings changed" + (f" ({', '.join(sorted(settings))})" if settings else ""))
+        if other_images and not chosen_otherwise:
+            always = self.options.retrain or decision.curated != planned.curated
+            if changes is None:
+                reasons.append("its images changed")
+            elif always or changes.call_for_training(planned.tag.retrain_after) or (reasons and changes.count):
+                reasons.append(str(changes))
+        if not reasons and decision.head and self.release.checkpoint(planned.tag.name) is None:
+            return ["its published checkpoint is lost"]
+        if not reasons and decision.held and not planned.tag.gate:
+            return ["its gate is off now"]
+        return reasons
