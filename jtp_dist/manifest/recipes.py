@@ -9,13 +9,14 @@ _EVEN: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0}
 _QUERY_STEPS: dict[str, Any] = {
     "solve": True,
     "optimizer": "adamw",
-    "lr": 0.1,
+    "lr": 0.05,
     "relative_lr": True,
-    "query_lr": 0.05,
+    "query_lr": 0.07,
+    "beta2": 0.99,
     "weight_decay": 0,
     "warmup_steps": 0,
     "decay_fraction": 0,
-    "ema_decay": 0.98,
+    "ema_decay": 0.99,
     "max_steps": 300,
 }
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import xxhash
+from scipy.special import entr
 
 from jtp_dist import metrics
 from jtp_dist.release.calibration import Sample
@@ -14,6 +15,8 @@ from jtp_dist.workspace.paths import Workspace
 _BASELINE_FILE = "rival.json"
 _CONFIDENCE = 0.95
 _LEAST_OF_A_CLASS = 10
+# Of the loss of a head that knows only the prevalence. Two nearly perfect heads differ surely, but by nothing of note.
+_MARGIN = 0.05
 
 
 class BaselineScores(Document):
@@ -55,12 +58,15 @@ def judge(new: Checkpoint, published: Checkpoint, baseline: BaselineScores) -> V
         return Verdict(warning=f"promoted without the gate: one class has only {least} images to compare the heads on")
     ours, theirs = (metrics.losses(logits[fair], labels) for logits in (split.logits, np.array(baseline.logits)))
     weights = np.ones(len(labels))
+    margin = 0.0
     if (library := new.record.library) and new.candidate.solved_loss is not None:  # It was calibrated for that library.
         weights = metrics.class_weights(labels, library.positive, library.negative)
         weights /= weights.mean()
+        prevalence = library.positive / (library.positive + library.negative)
+        margin = _MARGIN * (entr(prevalence) + entr(1 - prevalence))
     # Differences of rounding alone, as between two runs of one head, are no evidence.
     excess = weights * np.where(abs(ours - theirs) > 1e-4, ours - theirs, 0)
-    if metrics.share_of_resamples_above_zero(excess, new.record.seed) < _CONFIDENCE:
+    if metrics.share_of_resamples_above_zero(excess, new.record.seed) < _CONFIDENCE or excess.mean() < margin:
         return Verdict()
     return Verdict(
         f"the new head's loss is {np.mean(weights * ours):.3f} and the published one's "
