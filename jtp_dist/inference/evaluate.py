@@ -1,107 +1,268 @@
-"""Measure the current heads' validation metrics at other resolutions. The cache is neither read nor written."""
+"""Measure releases side by side on the same images, at any resolution. Nothing is written, and no cache is read."""
 
+import logging
+import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from jtp_dist import metrics
+from jtp_dist.data.detect import manifest_for
+from jtp_dist.data.split import label
 from jtp_dist.errors import InputError
-from jtp_dist.inference.published import ServedHeads
-from jtp_dist.manifest.settings import Manifest
+from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoint
+from jtp_dist.manifest.chosen_tags import choose_names
+from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.release import head_metrics
-from jtp_dist.release.calibration import NEVER, choose_threshold
+from jtp_dist.release.calibration import NEVER, Sample, calibrate, choose_threshold
 from jtp_dist.runtime import progress
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
+from jtp_dist.workspace.library import read_library
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import BadImage, Metrics
+
+log = logging.getLogger(__name__)
 
 SEQLENS = range(64, 2049)  # The numbers of patches that the clients allow.
 
 
 class SeqlenMetrics(Metrics):
-    """A tag's metrics at one resolution and the published threshold. They are None if a class has no images left."""
+    """A head's metrics at one resolution and its own threshold. They are None if a class has no images left."""
 
-    validation: Counts
-    best_threshold: float | None = None  # The threshold that calibration at this resolution would choose.
+    validation: Counts  # How many of the measured images are validation images of the current release.
+    best_threshold: float | None = None  # The threshold that calibration on these images would choose.
     best_cti: float | None = None  # The CTI at `best_threshold`.
 
 
-class Evaluation(FrozenModel):
+class ReleaseMetrics(FrozenModel):
     release: int
     max_seqlen: int  # The resolution at which the release was trained.
     seqlens: list[int]
     tags: dict[str, dict[int, SeqlenMetrics]]
+
+
+class Evaluation(ReleaseMetrics):
+    """The inherited fields repeat those of the newest of `releases`."""
+
+    releases: list[ReleaseMetrics]
+    on: Path | None  # The labelled folder, or None for the held-out images of release `current`.
+    current: int
+    trained_on: int  # The images that some tag leaves out, since one of its heads was trained on them.
+    left_out: dict[str, int]  # The same, for each tag.
+    not_measured: list[str]  # Why a tag lacks figures, for one release or for all.
     gone: list[BadImage]
 
 
-def evaluate(manifest: Manifest, seqlens: Sequence[int], tags: Sequence[str] = (), device: str = "auto") -> Evaluation:
+@dataclass(frozen=True)
+class _Images:
+    """What the heads of one tag are measured on."""
+
+    labelled: LabelledImages
+    library: Counts | None = None  # What to weigh the classes up to. None leaves them at their own prevalence.
+    validation: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class _Head:
+    tag: str
+    release: int
+    weights: np.ndarray
+    threshold: float
+    seqlens: list[int]
+
+
+def evaluate(
+    manifest: Manifest,
+    seqlens: Sequence[int] = (),
+    tags: Sequence[str] = (),
+    device: str = "auto",
+    on: Path | None = None,
+    releases: Sequence[int] = (),
+) -> Evaluation:
+    """By default: the current release, on its held-out images. Without `seqlens`, each release has its own."""
     if outside := [seqlen for seqlen in seqlens if seqlen not in SEQLENS]:
         raise InputError(f"--seqlen {outside[0]}: the clients allow {SEQLENS[0]} to {SEQLENS[-1]} patches.")
-    published = ServedHeads.open(manifest, tags)
-    seqlens = sorted(set(seqlens))
+    current = StoredRelease.require(Workspace.of(manifest))
+    compared = _open_releases(current.workspace, releases) if releases else [current]
+    newest = ServedHeads.open(manifest, release=compared[-1])
+    names = _choose_tags(manifest, compared, tags)
+    images, paths = _in_folder(manifest, on, names) if on else _held_out(current, names)
+    not_measured = _lacking(names, images, current, on, strict=bool(tags)) + [
+        f"{name}: release {release.number} has no head for this tag"
+        for name in images
+        for release in compared
+        if name not in release.state.heads
+    ]
+    resolutions = {release.number: sorted(set(seqlens)) or [release.state.max_seqlen] for release in compared}
     heads = []
-    splits = []
-    thresholds = []
-    for checkpoint in map(published.checkpoint, published.tags):
-        heads.append(checkpoint.head)
-        splits.append(checkpoint.fair("validation"))
-        thresholds.append(published.calibration(checkpoint).threshold)
-    logits, gone = _score(published, heads, splits, seqlens, device)
+    left_out = {name: set[str]() for name in images}
+    for release in compared:
+        for name in (name for name in images if name in release.state.heads):
+            checkpoint = intact_checkpoint(release, name)
+            threshold = calibrate(checkpoint, release.state.listed[name]).threshold
+            heads.append(_Head(name, release.number, checkpoint.head, threshold, resolutions[release.number]))
+            left_out[name] |= set(checkpoint.split("train").images).intersection(images[name].labelled.images)
+    images = {name: _without(own, left_out[name]) for name, own in images.items()}
+    trained_on = len(set[str]().union(*left_out.values()))
+    if not any(own.labelled.images for own in images.values()):
+        cause = f"the heads were trained on all {trained_on} images" if trained_on else "no image was held out"
+        raise InputError(f"nothing is left to measure: {cause}. Give a folder of other pictures with --on.")
+
+    logits, gone = _score(newest, heads, images, paths, device)
+    images = {name: _without(own, set(gone)) for name, own in images.items()}
+    if not any(own.labelled.images for own in images.values()):
+        first = next(iter(gone.values()))
+        unreadable = InputError(f"none of the pictures in {on} can be read, as {first.path}: {first.reason}.")
+        raise unreadable if on else all_gone(current, list(gone.values()))
+    for name, own in images.items():
+        not_measured += [f"{name}: no {kind} image is left" for kind, count in own.labelled.counts if not count]
+    measured = defaultdict[int, dict[str, dict[int, SeqlenMetrics]]](dict)
+    for head in heads:
+        by_seqlen = {n: _measure(images[head.tag], logits[head, n], head.threshold) for n in head.seqlens}
+        measured[head.release][head.tag] = by_seqlen
+    results = [
+        ReleaseMetrics(
+            release=r.number, max_seqlen=r.state.max_seqlen, seqlens=resolutions[r.number], tags=measured[r.number]
+        )
+        for r in compared
+    ]
     return Evaluation(
-        release=published.release.number,
-        max_seqlen=published.max_seqlen,
-        seqlens=seqlens,
-        tags={
-            tag: {n: _measure(published, tag, splits[at], logits[at, n], thresholds[at]) for n in seqlens}
-            for at, tag in enumerate(published.tags)
-        },
-        gone=gone,
+        **dict(results[-1]),
+        releases=results,
+        on=on,
+        current=current.number,
+        trained_on=trained_on,
+        left_out={name: len(own) for name, own in left_out.items()},
+        not_measured=not_measured,
+        gone=sorted(gone.values(), key=lambda image: image.path),
     )
 
 
+def _open_releases(workspace: Workspace, numbers: Sequence[int]) -> list[StoredRelease]:
+    """Oldest first. They must share a base, since one pass of its trunk serves them all."""
+    kept = workspace.releases()
+    releases = []
+    for number in sorted(set(numbers)):
+        release = StoredRelease.open(workspace, number)
+        if release is None:
+            cause = "is damaged" if number in kept else "was pruned" if number < kept[-1] else "does not exist"
+            raise InputError(f"--release: release {number} {cause}. `jtp-dist history` lists the releases.")
+        releases.append(release)
+    newest = releases[-1]
+    if other := next((release for release in releases if release.state.base.key != newest.state.base.key), None):
+        raise InputError(
+            f'--release: release {other.number} is for another base, "{other.state.base.title}", than release '
+            f'{newest.number}, "{newest.state.base.title}". Evaluate it by itself, with --set model=ITS_BASE.'
+        )
+    return releases
+
+
+def _choose_tags(manifest: Manifest, compared: Sequence[StoredRelease], asked: Sequence[str]) -> list[str]:
+    """The tags `asked`, or all, that have a head in some release."""
+    listed = [name for release in reversed(compared) for name in release.state.listed]
+    names = choose_names(asked, list(dict.fromkeys([*listed, *(tag.name for tag in manifest.tags)])))
+    served = {name for release in compared for name in release.state.heads}
+    if asked and (headless := [name for name in names if name not in served]):
+        numbers = " or ".join(str(release.number) for release in compared)
+        raise InputError(
+            f'--tags: "{headless[0]}" has no head in release {numbers}. `jtp-dist history` lists its heads.'
+        )
+    return [name for name in names if name in served]
+
+
+def _held_out(current: StoredRelease, names: Sequence[str]) -> tuple[dict[str, _Images], Mapping[str, str]]:
+    """The validation and test images of the tags that have a head, and the images' paths by hash."""
+    images = {}
+    for name in (name for name in names if name in current.state.heads):
+        checkpoint = intact_checkpoint(current, name)
+        validation = checkpoint.fair("validation")
+        labelled = validation + checkpoint.fair("test")
+        library = head_metrics.in_library(labelled, checkpoint, current.state.tags[name].prevalence).library
+        images[name] = _Images(labelled, library, frozenset(validation.images))
+    return images, current.paths
+
+
+def _in_folder(manifest: Manifest, folder: Path, names: Sequence[str]) -> tuple[dict[str, _Images], Mapping[str, str]]:
+    """The same for the tags that a folder has. Its sources are those of `init`, and the tags mean what ours do."""
+    recognised = yaml.safe_load(manifest_for(folder))
+    ours = {tag.name: tag.model_copy(update={"hard_negatives": ()}) for tag in manifest.tags}
+    tags = [ours.get(name) or Tag(name=name) for name in names]
+    settings = {key: recognised.get(key, getattr(manifest, key)) for key in ("sources", "aliases", "implications")}
+    with tempfile.TemporaryDirectory() as scratch:  # For the folder's hashes, which are no part of the workspace.
+        library = read_library(
+            Manifest(model=manifest.model, workspace=Path(scratch), tags=tuple(tags), **settings), tags
+        )
+    for warning in library.warnings:
+        log.warning("%s", warning)
+    hashes = library.catalog.hashes
+    images = {}
+    for tag in tags:
+        labels = label(tag, library.catalog, library.relations)
+        if labels.positive.any():
+            for warning in labels.warnings:
+                log.warning("%s: %s", tag.name, warning)
+            everything = LabelledImages(hashes, labels.positive.astype(np.uint8))
+            images[tag.name] = _Images(everything.where(labels.positive | labels.given | labels.drawable))
+    return images, {image: str(library.path(number)) for number, image in enumerate(hashes)}
+
+
+def _lacking(
+    names: Sequence[str], images: Mapping[str, _Images], current: StoredRelease, on: Path | None, strict: bool
+) -> list[str]:
+    """A line for each tag without images. It is an error if the tag was asked for, or if no tag has any."""
+    lack = f"no picture in {on} has" if on else f"the current release, {current.number}, has no held-out images for"
+    lacking = [name for name in names if name not in images]
+    if lacking and (strict or not images):
+        cure = "Check the spelling of its labels" if on else "Give a labelled folder with --on"
+        raise InputError(f'{lack} the tag "{lacking[0]}"{"" if strict else ", or any other tag of ours"}. {cure}.')
+    return [f"{name}: {lack} this tag" for name in lacking]
+
+
+def _without(images: _Images, dropped: set[str]) -> _Images:
+    return replace(images, labelled=images.labelled.where([image not in dropped for image in images.labelled.images]))
+
+
 def _score(
-    published: ServedHeads,
-    heads: Sequence[np.ndarray],
-    splits: Sequence[LabelledImages],
-    seqlens: Sequence[int],
-    device: str,
-) -> tuple[dict[tuple[int, int], dict[str, float]], list[BadImage]]:
-    """Return the logits, by (head number, seqlen) and then by image hash, and the images that cannot be read."""
+    published: ServedHeads, heads: Sequence[_Head], images: Mapping[str, _Images], paths: Mapping[str, str], device: str
+) -> tuple[dict[tuple[_Head, int], dict[str, float]], dict[str, BadImage]]:
+    """Return the logits, by head and seqlen and then by image hash, and the images that cannot be read, by hash."""
     from jtp_dist.features.extraction import ImageFile
     from jtp_dist.inference.scorer import Scorer
 
-    heads_by_image = defaultdict[ImageFile, list[int]](list)
-    paths = published.release.paths
-    for number, split in enumerate(splits):
-        for image in split.images:
-            heads_by_image[ImageFile(Path(paths.get(image, "")), image)].append(number)
-    scorer = Scorer(published, heads, device)
-    logits = defaultdict[tuple[int, int], dict[str, float]](dict)
+    scorer = Scorer(published, [head.weights for head in heads], device)
+    logits = defaultdict[tuple[_Head, int], dict[str, float]](dict)
+    gone: dict[str, BadImage] = {}
     progress.reset()
-    for seqlen in seqlens:
-        scored, gone = scorer.score(heads_by_image, partial(scorer.features, max_seqlen=seqlen))
-        if not scored:
-            raise published.all_gone(gone)
+    for seqlen in sorted({seqlen for head in heads for seqlen in head.seqlens}):
+        users = defaultdict[str, list[int]](list)
+        for number, head in enumerate(heads):
+            for image in images[head.tag].labelled.images if seqlen in head.seqlens else ():
+                users[image].append(number)
+        by_file = {ImageFile(Path(paths.get(image, "")), image): numbers for image, numbers in users.items()}
+        scored, unreadable = scorer.score(by_file, partial(scorer.features, max_seqlen=seqlen))
         for (number, file), logit in scored.items():
-            logits[number, seqlen][str(file.hash)] = logit
+            logits[heads[number], seqlen][str(file.hash)] = logit
+        by_path = {image.path: image for image in unreadable}
+        gone |= {str(f.hash): by_path[str(f.path)] for f, numbers in by_file.items() if (numbers[0], f) not in scored}
     return logits, gone
 
 
-def _measure(
-    published: ServedHeads, tag: str, split: LabelledImages, logits: dict[str, float], threshold: float
-) -> SeqlenMetrics:
-    present = split.where([image in logits for image in split.images])
-    scored = replace(present, logits=np.array([logits[image] for image in present.images]))
+def _measure(images: _Images, logits: Mapping[str, float], threshold: float) -> SeqlenMetrics:
+    scored = replace(images.labelled, logits=np.array([logits[image] for image in images.labelled.images]))
     counts = scored.counts
+    validation = scored.where([image in images.validation for image in scored.images]).counts
     if not counts.positive or not counts.negative:
-        return SeqlenMetrics(validation=counts)
-    sample = head_metrics.in_library(scored, published.checkpoint(tag), published.release.state.tags[tag].prevalence)
+        return SeqlenMetrics(validation=validation, measured=counts)
+    sample = Sample(scored, images.library or counts, smooth=False)
     best = choose_threshold(sample.table_at(metrics.thresholds(THRESHOLDS))) or NEVER
     best_cti = head_metrics.measure(sample, best).cti
     measured = head_metrics.measure(sample, threshold)
-    return SeqlenMetrics(validation=counts, best_threshold=round(best, 6), best_cti=best_cti, **dict(measured))
+    return SeqlenMetrics(validation=validation, best_threshold=round(best, 6), best_cti=best_cti, **dict(measured))

@@ -42,22 +42,30 @@ class ServedHeads:
         return self.release.state.max_seqlen
 
     def checkpoint(self, tag: str) -> Checkpoint:
-        checkpoint = self.release.checkpoint(tag)
-        if checkpoint is None:
-            raise InputError(
-                f"{self.release.path / checkpoint_name(tag)} is lost or damaged. Run the manifest to train it again."
-            )
-        return checkpoint
+        return intact_checkpoint(self.release, tag)
 
     def calibration(self, checkpoint: Checkpoint) -> Calibration:
         return calibrate(checkpoint, self.release.state.listed[checkpoint.record.tag])
 
     def all_gone(self, gone: Sequence[BadImage]) -> InputError:
-        """Build the error for a release none of whose validation images can be read."""
-        return InputError(
-            f"none of the {len(gone)} validation images of release {self.release.number} can be read, as "
-            f"{gone[0].path}: {gone[0].reason}. Mount their disk, or run the manifest if they have moved."
-        )
+        return all_gone(self.release, gone)
+
+
+def intact_checkpoint(release: StoredRelease, tag: str) -> Checkpoint:
+    checkpoint = release.checkpoint(tag)
+    if checkpoint is None:
+        is_current = release.workspace.current.resolve() == release.path.resolve()
+        cure = "Run the manifest to train it again" if is_current else "Leave out that tag, or that release"
+        raise InputError(f"{release.path / checkpoint_name(tag)} is lost or damaged. {cure}.")
+    return checkpoint
+
+
+def all_gone(release: StoredRelease, gone: Sequence[BadImage]) -> InputError:
+    """Build the error for a release none of whose validation images can be read."""
+    return InputError(
+        f"none of the {len(gone)} validation images of release {release.number} can be read, as "
+        f"{gone[0].path}: {gone[0].reason}. Mount their disk, or run the manifest if they have moved."
+    )
 
 
 def _choose_tags(manifest: Manifest, release: StoredRelease, asked: Sequence[str]) -> list[str]:
