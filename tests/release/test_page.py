@@ -10,7 +10,7 @@ from jtp_dist.data.hashes import hash_bytes
 from jtp_dist.data.images import decoder
 from jtp_dist.release.html.thumbnails import thumbnails_of
 from jtp_dist.workspace.paths import Workspace
-from tests.support import FIXTURES, Job
+from tests.support import DEFAULTS, FIXTURES, Job
 
 
 def page_of(job):
@@ -22,19 +22,32 @@ def pictures_in(page):
 
 
 def test_a_quiet_nights_page_is_the_last_ones_byte_for_byte_and_a_busy_ones_is_not(tmp_path):
-    job, pages = Job(tmp_path, tags=["red_circle", "unseen"]), []
+    job, pages = Job(tmp_path, tags=["red_circle"]), []
     (job.pictures / "cut.png").write_bytes((FIXTURES / "reference/images/bad/truncated.png").read_bytes())
     (job.pictures / "cut.txt").write_text("red_circle")
     for _ in range(3):
-        job.run(status=1)
+        job.run()
         pages.append(job.current.resolve() / "report.html")
     _, second, third = pages
     assert third.read_bytes() == second.read_bytes()
     assert third.samefile(second)
     assert b"No changes since release 1" in third.read_bytes()
     assert b"cut.png" in third.read_bytes()
-    job.run("--set", "defaults.seed=1", status=1)
+    job.run("--set", "defaults.seed=1", "--set", "defaults.gate=false")
     assert b"<h1>Release 4</h1>" in page_of(job)
+    assert job.cli("rollback").status == 0
+    job.change(defaults=DEFAULTS | {"seed": 1})
+    job.run()
+    sixth = page_of(job)
+    job.run()
+    assert page_of(job) == sixth and b"No changes since release 5" in sixth and b'"badge restored"' in sixth
+
+
+def test_a_night_on_which_a_tag_fails_is_never_quiet(tmp_path):
+    job = Job(tmp_path, tags=["red_circle", "unseen"])
+    for _ in range(2):
+        job.run(status=1)
+    assert b"<h1>Release 2</h1>" in page_of(job)
 
 
 def test_with_thumbnails_off_no_picture_is_stored_and_turning_them_on_trains_nothing(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from statistics import fmean
 from unittest import mock
 from urllib.parse import quote
 
@@ -11,9 +12,10 @@ from jtp_dist.manifest.load import load_manifest
 from jtp_dist.release.html import page as report_page
 from jtp_dist.runtime import logs
 from jtp_dist.storage import spreadsheet
+from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
-from tests.support import DEFAULTS, FIXTURES, Job
+from tests.support import DEFAULT_TRAINING, DEFAULTS, FIXTURES, Job
 
 LONG = "a_name_that_goes_on_" * 4
 # By name, what each learns. The last has no images, and fails.
@@ -52,7 +54,7 @@ def job(browser, tmp_path_factory):
     for caption in sorted(job.pictures.glob("*.txt"))[::3]:  # No head can learn this, so it has mistakes to show.
         caption.write_text(f"{caption.read_text()}, arbitrary")
     for path in list(job.pictures.iterdir()):
-        path.rename(path.with_name(f"<s>{path.name}"))
+        path.rename(path.with_name(f"<s>two  spaces{path.name}"))
     bad = job.pictures / os.fsdecode(BAD_FILE)
     shutil.copy(FIXTURES / "reference/images/bad/truncated.png", bad)
     bad.with_suffix(".txt").write_text("stripes")
@@ -126,22 +128,43 @@ def test_a_row_has_the_reports_status_figures_and_change(visit, job):
     assert page.locator(".badge").all_text_contents() == ["promoted", "unchanged", "unchanged", "unchanged", "failed"]
     tag = tags["<b>"]
     ranged = [
-        "{:.2f} {:.2f}–{:.2f}".format(tag[name], *tag[f"{name}_interval"])
-        for name in ("precision", "recall", "precision_at_prevalence")
+        "{:.2f}{} {:.2f}–{:.2f}".format(tag[name], mark, *tag[f"{name}_interval"])
+        for name, mark in (("precision", "?"), ("recall", ""))
     ]
     plain = [f"{tag['average_precision']:.2f}", f"{tag['cti']:.2f}", f"{tag['change']['cti']:+.2f}"]
     *cells, warnings = page.locator(ROWS).first.locator("td").all_text_contents()
-    assert cells == ["promoted", *plain, *ranged, str(tag["train"]["positive"])]
+    assert cells == ["promoted", *ranged, *plain, str(tag["train"]["positive"])]
     assert tag["warnings"][0] in warnings
     page.locator(ROWS).last.click()
     assert tags["<i>unseen"]["reason"].rstrip(".") in page.locator(".panel .failed").text_content()
 
 
 def test_figures_say_which_images_they_are_from_and_whether_those_flatter(visit, job):
-    assert "flatters" in card(visit(tag="<b>"), "on validation images, with").text_content()
+    assert "flatters" in card(visit(tag="<b>"), "with 95%").text_content()
     page, test = visit(tag=LONG), job.report()["tags"][LONG]["test"]
-    assert "flatters" not in card(page, "on test images, with").text_content()
-    assert f"of {test['positive']} positives" in card(page, "Thresholds").text_content()
+    assert "flatters" not in card(page, "with 95%").text_content()
+    assert f"on {test['positive']} + {test['negative']} test images" in card(page, "with 95%").text_content()
+    positives = sum(job.report()["tags"][LONG][split]["positive"] for split in ("train", "validation", "test"))
+    assert f"of {positives} positives" in card(page, "Thresholds").text_content()
+
+
+def test_with_test_images_the_galleries_count_the_mistakes_behind_the_metrics(visit, job):
+    page, tag = visit(tag=LONG), job.report()["tags"][LONG]
+    positives, negatives = tag["measured"]["positive"], tag["measured"]["negative"]
+    wrong, missed = round(tag["false_positive_rate"] * negatives), round((1 - tag["recall"]) * positives)
+    assert f"{wrong} of {negatives} test negatives" in card(page, "Tagged wrongly").text_content()
+    assert f"{missed} of {positives} test positives" in card(page, "Missed").text_content()
+    assert "estimates for the whole library. Those below are of the test images" in page.text_content(".panel")
+
+
+def test_the_headline_leads_with_precision_and_recall_and_counts_the_tags_with_too_few_images(visit, job):
+    served = [tag for tag in job.report()["tags"].values() if tag["extension"]]
+    precision, recall = (fmean(tag[name] for tag in served) for name in ("precision", "recall"))
+    assert visit().locator(".tile").all_text_contents()[:3] == [
+        f"{precision:.2f}mean precision in the library",
+        f"{recall:.2f}mean recall",
+        "4tags have too few images to tell, marked ?",
+    ]
 
 
 def test_sorting_puts_the_worst_first_and_tags_without_a_figure_last(visit, job):
@@ -172,6 +195,109 @@ def test_filters_by_name_warning_and_status_combine(visit):
     assert names(page) == ["<i>unseen"]
 
 
+@pytest.mark.parametrize(
+    "hide", [lambda page: page.fill("#search", "<b>"), lambda page: page.click("[data-filter=promoted]")]
+)
+def test_a_link_to_a_tag_that_the_filter_hides_shows_its_row_above_its_panel(visit, hide):
+    page = visit()
+    hide(page)
+    assert names(page) == ["<b>"]
+    page.evaluate("location.hash = 'tag=>_<'")
+    page.wait_for_selector(".panel")
+    assert names(page) == list(TAGS)
+    assert page.locator("tr:has(+ .details) th:visible").text_content() == ">_<"
+    assert (page.input_value("#search"), page.text_content("#filters [aria-pressed=true]")) == ("", "all")
+
+
+def test_a_copied_path_keeps_its_double_spaces(visit):
+    page = visit(tag=">_<")
+    page.locator(".gallery button").first.click()
+    copied = page.evaluate("getSelection().toString()")
+    assert "two  spaces" in copied and os.path.exists(copied)
+
+
+@pytest.mark.parametrize("width", [320, 561, 861])
+def test_a_narrow_window_keeps_precision_recall_and_change_under_their_headings(visit, job, width):
+    page, tag = visit(width=width), job.report()["tags"]["<b>"]
+    headings, cells = (page.locator(f"{row} > :visible").all() for row in ("thead tr", "[data-number='0']"))
+    assert [heading.text_content() for heading in headings[2:5]] == ["Precision", "Recall", "Change"]
+    assert cells[4].text_content() == f"{tag['change']['cti']:+.2f}"
+    for heading, cell in zip(headings, cells, strict=True):
+        assert heading.bounding_box()["x"] == pytest.approx(cell.bounding_box()["x"], abs=1)
+
+
+@pytest.fixture(scope="module")
+def later(browser, tmp_path_factory):
+    """The default candidates, on a night after a rollback, a pin and a hold. One change waits for `waits`."""
+    tags = {name: {"name": name, "positive": "stripes"} for name in ("restored", "pinned", "held")}
+    tags["waits"] = {"name": "waits", "positive": "red_circle"}
+    settings = DEFAULT_TRAINING | {"validation_samples": 12, "retrain_after": 0.5}
+    job = Job(tmp_path_factory.mktemp("later"), tags=list(tags.values()), defaults=settings)
+    job.run()
+    tags["restored"] |= {"seed": 1, "gate": False}
+    tags["pinned"] |= {"pin": 1}
+    tags["held"] |= {"candidates": [], "max_epochs": 1, "lr": 1e-7}
+    job.change(tags=list(tags.values()))
+    job.run()
+    assert job.cli("rollback", "--tags", "restored").status == 0
+    job.add(1000, ["red_circle"])
+    job.run()
+    return job
+
+
+def test_the_badge_and_the_filter_tell_restored_pinned_and_held_heads_from_new_and_unchanged_ones(visit, later):
+    for release in ("000003", "000004"):
+        page = visit(later.workspace / "releases" / release / "report.html")
+        assert page.locator(".badge").all_text_contents() == ["restored", "pinned", "held", "unchanged"]
+        for badge, name in {"restored": "restored", "pinned": "pinned", "held": "held", "unchanged": "waits"}.items():
+            page.click(f"[data-filter={badge}]")
+            assert names(page) == [name]
+
+
+@pytest.mark.parametrize(
+    ("tag", "words"),
+    [
+        ("restored", "(rolled back to release 1)."),
+        ("pinned", "(pinned to release 1)."),
+        ("held", "(a newer head was held back: the new head's loss"),
+        ("waits", "(trained: it has no head yet). 1 change to its positives waits for retrain_after."),
+    ],
+)
+def test_a_panel_says_which_release_its_head_is_from_and_why(visit, later, tag, words):
+    page = visit(later.current / "report.html", tag)
+    assert page.text_content(".origin").startswith(f"The head is from release 1 {words}")
+
+
+def test_a_panel_lists_its_heads_figures_newest_first(visit, later):
+    rows = visit(later.current / "report.html", "restored").locator(".history [role=row]").all()[1:]
+    history = later.report()["tags"]["restored"]["history"]
+    assert [entry["release"] for entry in history] == [1, 2, 3]
+    for row, entry in zip(rows, reversed(history), strict=True):
+        figures = [entry[name] for name in ("release", "precision", "recall", "average_precision", "cti")]
+        assert list(map(float, row.locator("span").all_text_contents())) == pytest.approx(figures, abs=0.0051)
+
+
+def test_left_out_losses_are_listed_apart_from_the_curves_and_a_solve_without_steps_has_no_curve(visit, later):
+    training = card(visit(later.current / "report.html", "waits"), "Training")
+    solved, stepped = Checkpoint.read(later.current / "checkpoints/waits.safetensors").record.candidates
+    losses = [float(text) for text in training.locator("dd").all_text_contents()]
+    assert losses == pytest.approx([solved.solved_loss, stepped.solved_loss], abs=1e-4)
+    (legend,) = training.locator(".legend li", has_text="at epoch").all_text_contents()
+    assert legend.startswith(stepped.start) and legend.endswith(f"at epoch {stepped.best.epoch}")
+    assert all(len(line.get_attribute("points").split()) > 1 for line in training.locator("polyline").all())
+    assert "another scale than the curves" in training.text_content()
+
+
+def test_a_tag_with_too_few_images_to_validate_opens_without_curves(visit, tmp_path):
+    job = Job(tmp_path, tags=["stripes"], defaults=DEFAULT_TRAINING | {"validation_samples": 30})
+    assert job.run()["tags"]["stripes"]["validation"]["positive"] == 0
+    page = visit(job.current / "report.html", "stripes")
+    training = card(page, "no candidate took steps")
+    assert (training.locator("svg").count(), training.locator("dt", has_text="(chosen)").count()) == (0, 1)
+    assert "there are no validation positives" in card(page, "Missed").text_content()
+    assert "NaN" not in page.locator(".panel").inner_html()
+
+
 def test_the_keyboard_opens_a_tag_and_its_link_opens_it_again(visit):
     page, name = visit(), list(TAGS)[2]
     page.locator(f"{ROWS} button").nth(2).press("Enter")
@@ -187,7 +313,7 @@ def test_the_curves_have_every_candidate_and_epoch_and_the_slider_reads_the_vali
     assert [len(line.get_attribute("points").split()) for line in lines] == [3, 3, 3]  # The third: training loss.
     assert "lr 0.01" in card(page, "validation loss").text_content()
     thresholds = card(page, "Thresholds")
-    assert thresholds.locator("polyline").count() == 3
+    assert thresholds.locator("polyline").count() == 2
     assert f"At {job.report()['tags']['<b>']['threshold']:.2f} " in thresholds.text_content()
     sheet = spreadsheet.loads((job.current / "validation.csv").read_bytes(), for_people=False)
     counts = [list(map(int, row[2:])) for row in sheet if row[0] == "<b>"]
@@ -241,7 +367,7 @@ def test_no_width_makes_the_page_scroll_sideways_or_squeezes_the_names(visit):
     for row in page.locator(ROWS).all():
         row.click()
     page.locator(".gallery button").first.click()
-    for width in (320, 481, 861, 1101):  # The narrowest of each layout.
+    for width in (320, 561, 861, 1101):  # The narrowest of each layout.
         page.set_viewport_size({"width": width, "height": 800})
         page.evaluate("new Promise(requestAnimationFrame)")  # The resize event comes with the next frame.
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -252,7 +378,7 @@ def test_no_width_makes_the_page_scroll_sideways_or_squeezes_the_names(visit):
 def test_a_thousand_tags_are_sorted_filtered_and_opened_and_only_then_drawn(visit, job, tmp_path):
     page = visit(rendered(job, tmp_path, copies=1000))
     assert (page.locator(ROWS).count(), page.locator("svg, img").count()) == (1000, 0)
-    page.click("thead .short button")
+    sort_by(page, "AP")
     assert page.locator(f"{ROWS} th").first.text_content() == "tag_571"  # 571 · 7 + 3 = 4000.
     page.fill("#search", "tag_999")
     assert page.text_content("#count") == "1 of 1000 tags"

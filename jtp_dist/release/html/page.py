@@ -22,6 +22,7 @@ from jtp_dist.workspace.report import Metrics, Report, TagReport
 _MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
 _MOST_LISTED = 1000  # Files of one kind. report.json has them all.
 _SLOWEST = 10
+_MOST_HEADS = 8  # Of a tag's history. The command `history` has them all.
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
@@ -43,7 +44,7 @@ def render(
         report=report,
         changed_in=changed_in,
         quiet=_is_quiet(report, changed_in),
-        statuses=Counter(tag.status for tag in report.tags.values()),
+        badges=Counter(tag.badge for tag in report.tags.values()),
         warned=sum(bool(tag.warnings) for tag in report.tags.values()),
         notices=errors + report.warnings,
         means=report.means,
@@ -66,14 +67,17 @@ def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], 
     words = {
         "status": tag.status,
         "reason": _showable(tag.reason),
-        "why": _showable(tag.why),
+        "head_release": tag.head_release,
+        "head_reason": _showable(tag.head_reason),
+        "waiting": tag.waiting,
         "warnings": [_showable(warning) for warning in tag.warnings],
     }
     if head is None or tag.measured_on is None or tag.threshold is None:
         return words
     sample = head_metrics.measured_sample(head, tag.prevalence)
     tp, fp, _, _ = sample.table_at(metrics.thresholds(THRESHOLDS)).round(2).T.tolist()
-    held_out = [head.split("validation"), head.split("test")]
+    # Metrics without test images may also count training images, whose files a release does not name.
+    held_out = head.fair("test") if tag.measured_on == "test" else head.split("validation")
     facts = {*Metrics.model_fields, "train", "validation", "test", "measured_on", "epoch", "steps", "extension"}
     facts.add("client_threshold")
     return {
@@ -82,6 +86,8 @@ def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], 
         "library": sample.library.model_dump(),
         "tp": tp,
         "fp": fp,
+        "history": [entry.model_dump(exclude={"head"}) for entry in tag.history[-_MOST_HEADS:]],
+        "heads": len(tag.history),
         "chosen": head.record.chosen,
         "candidates": [_candidate(candidate, head.record.candidates) for candidate in head.record.candidates],
         "mistakes": _mistakes(held_out, tag.threshold, paths, most),
@@ -93,19 +99,19 @@ def _candidate(candidate: CandidateHistory, candidates: list[CandidateHistory]) 
     twin = next(other for other in candidates if other.start == candidate.start)
     own = [f"{key} {value}" for key, value in candidate.recipe.items() if value != twin.recipe[key]]
     name = ", ".join([candidate.start, *own])
+    # Without steps, the one entry of its history holds `solved_loss`, which is on another scale than the curves.
+    epochs = candidate.history if candidate.steps or candidate.solved_loss is None else []
     return {
         "name": _showable(name + " (diverged)" * candidate.diverged),
+        "kept": candidate.best and (candidate.best.epoch, _rounded(candidate.best.loss)),
         "solved_loss": _rounded(candidate.solved_loss),
-        "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in candidate.history],
+        "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in epochs],
     }
 
 
-def _mistakes(
-    splits: list[LabelledImages], threshold: float, paths: Mapping[str, str], most: int
-) -> list[dict[str, Any]]:
+def _mistakes(split: LabelledImages, threshold: float, paths: Mapping[str, str], most: int) -> list[dict[str, Any]]:
     """False positives, then misses: how many there are, and the most confident."""
-    images = [image for split in splits for image in split.images]
-    labels, logits = np.concatenate([s.labels for s in splits]), np.concatenate([s.logits for s in splits])
+    images, labels, logits = split.images, split.labels, split.logits
     probabilities, kinds = metrics.probabilities(logits), []
     for label, confidence in ((0, logits), (1, -logits)):
         wrong = np.flatnonzero((labels == label) & ((probabilities >= threshold) != labels))

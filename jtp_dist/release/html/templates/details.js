@@ -10,6 +10,9 @@ const key = (colour, name, value, { dashed = false, chosen = false } = {}) =>
     html("span", {}, name),
     value && html("span", {}, value),
   );
+const note = (...words) => html("p", { class: "note" }, html("small", {}, words));
+const listed = (rows) =>
+  html("dl", {}, rows.filter(([, value]) => value).flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 
 const ACCENT = "var(--accent)", SECOND = "var(--second)", OTHER_COLOURS = 5;
 let pictures;  // By image hash, or null if thumbnails are off.
@@ -29,36 +32,72 @@ function metricsCard(tag) {
     ["Training, positive + negative", images("train")],
     ["Validation", images("validation")],
     ["Test", images("test")],
-    ["Chosen epoch", String(tag.epoch)],
-    ["Steps in all", String(tag.steps)],
+    ["Chosen epoch", tag.steps > 0 && String(tag.epoch)],
+    ["Steps in all", tag.steps > 0 && String(tag.steps)],
   ];
   const { positive, negative } = tag.measured;
   const basis = tag.measured_on === "test" ? "test images" : positive > tag.validation.positive ? "validation images and left-out training images" : "validation images";
   return card(
     "In the library", "with 95% intervals",
-    html("dl", {}, rows.filter(([, value]) => value).flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
-    html("p", {}, html("small", {}, `Measured on ${positive} + ${negative} ${basis}.${tag.conclusive ? "" : " That is too few to tell."}`)),
+    listed(rows),
+    note(
+      `Measured on ${positive} + ${negative} ${basis}.`,
+      !tag.conclusive && " That is too few to tell.",
+      tag.measured_on !== "test" && " They also chose the head and its threshold, which flatters the figures.",
+    ),
   );
 }
 
-function trainingCard(tag) {
-  const chosen = tag.candidates[tag.chosen], epochs = tag.candidates.flatMap((candidate) => candidate.history);
-  const losses = [...epochs.map(([, loss]) => loss), ...chosen.history.map(([, , trainLoss]) => trainLoss)];
+// The candidates that took steps, each with its loss at the epoch that it keeps.
+function lossCurves(tag, nameOf) {
+  const chosen = tag.candidates[tag.chosen], stepped = tag.candidates.filter(({ history }) => history.length);
+  if (!stepped.length) return [];
+  const lossesOf = (candidate) => candidate.history.map(([, loss]) => loss);
+  const training = chosen.history.map(([epoch, , loss]) => [epoch, loss]);
   // A diverging candidate leaves the top, so that it does not flatten the others.
-  const top = Math.min(Math.max(...losses), Math.max(1, ...chosen.history.map(([, loss]) => loss)));
-  const chart = new Chart("Loss by epoch", "epoch", ticksUpTo(Math.max(1, ...epochs.map(([epoch]) => epoch)), 1), ticksUpTo(top, 0.001));
-  const keys = tag.candidates.map((candidate, number) => {
+  const highest = Math.max(...stepped.flatMap(lossesOf), ...training.map(([, loss]) => loss));
+  const top = Math.min(highest, Math.max(1, ...lossesOf(chosen)));
+  const last = Math.max(1, ...stepped.map(({ history }) => history.at(-1)[0]));
+  const chart = new Chart("Loss by epoch", "epoch", ticksUpTo(last, 1), ticksUpTo(top, 0.001));
+  const keys = stepped.map((candidate, number) => {
     const colour = candidate === chosen ? ACCENT : `var(--other-${number % OTHER_COLOURS})`;
     if (candidate !== chosen) chart.line(candidate.history, colour);
-    const lowest = candidate.history.length ? Math.min(...candidate.history.map(([, loss]) => loss)) : null;
-    const best = candidate.solved_loss ?? lowest;
-    return key(colour, candidate.name + (candidate === chosen ? " (chosen)" : ""), fixed(best, 3), { chosen: candidate === chosen });
+    return key(colour, nameOf(candidate), `${fixed(candidate.kept[1], 3)} at epoch ${candidate.kept[0]}`, { chosen: candidate === chosen });
   });
-  chart.line(chosen.history.map(([epoch, , trainLoss]) => [epoch, trainLoss]), ACCENT, { dashed: true });
-  chart.line(chosen.history, ACCENT, { width: 2.4 });
-  chart.dot(chosen.history.find(([epoch]) => epoch === tag.epoch), ACCENT, 4.5);
-  keys.push(key(ACCENT, "the chosen one's training loss", "", { dashed: true }));
-  return card("Training", "validation loss by epoch, and each candidate's final loss", chart.node, html("ul", { class: "legend" }, keys));
+  if (chosen.history.length) {
+    chart.line(training, ACCENT, { dashed: true });
+    chart.line(chosen.history, ACCENT, { width: 2.4 });
+    chart.dot(chosen.kept, ACCENT, 4.5);
+    keys.push(key(ACCENT, "the chosen one's training loss", "", { dashed: true }));
+  }
+  return [chart.node, html("ul", { class: "legend" }, keys)];
+}
+
+function trainingCard(tag) {
+  const nameOf = (candidate) => candidate.name + (candidate === tag.candidates[tag.chosen] ? " (chosen)" : "");
+  const curves = lossCurves(tag, nameOf), solved = tag.candidates.filter((candidate) => candidate.solved_loss !== null);
+  return card(
+    "Training", curves.length ? "validation loss by epoch" : "no candidate took steps",
+    curves,
+    solved.length > 0 && [
+      note("Left-out loss in the library, after the final solve", curves.length ? ". It is on another scale than the curves:" : ":"),
+      listed(solved.map((candidate) => [nameOf(candidate), fixed(candidate.solved_loss, 4)])),
+    ],
+  );
+}
+
+function historyCard({ history, heads }) {
+  const row = (role, cells) => html("div", { role: "row" }, cells.map((cell) => html("span", { role }, cell)));
+  const rows = history.map((head) => [String(head.release), ...[head.precision, head.recall, head.average_precision, head.cti].map((value) => fixed(value))]);
+  return card(
+    "Over its releases", "in the library, as measured when each head came",
+    html(
+      "div", { class: "history", role: "table" },
+      row("columnheader", ["Release", "Precision", "Recall", "AP", "CTI"]),
+      rows.reverse().map((cells) => row("cell", cells)),
+    ),
+    heads > history.length && note(`The last ${history.length} of ${heads} heads. jtp-dist history lists the others.`),
+  );
 }
 
 function thresholdsCard(tag) {
@@ -80,7 +119,7 @@ function thresholdsCard(tag) {
     const threshold = slider.value / steps, tp = tag.tp[slider.value - 1], fp = tag.fp[slider.value - 1];
     move(threshold);
     legend.replaceChildren(...curves.map(([name, colour, value]) => key(colour, name, fixed(value(tp, fp)))));
-    counts.textContent = `At ${fixed(threshold)} it tags ${Math.round(tp)} of ${positive} positives and ${Math.round(fp)} of ${negative} negatives.`;
+    counts.textContent = `At ${fixed(threshold)} it tags ${Math.round(tp)} of ${positive} positives and ${Math.round(fp)} of ${negative} negatives in the library, by estimate.`;
   };
   slider.oninput();
   return card("Thresholds", "as expected in the library", chart.node, slider, legend, counts);
@@ -104,14 +143,23 @@ function mistakesCard(title, labelled, { count, of, worst }) {
     };
     return tile;
   });
-  const aside = `${count} of ${of} held-out ${labelled}` + (count > worst.length ? `, the worst ${worst.length} shown` : "");
+  const aside = (of ? `${count} of ${of} ${labelled}` : `there are no ${labelled}`) + (count > worst.length ? `, the worst ${worst.length} shown` : "");
   return card(title, aside, count > 0 && html("div", { class: "gallery" }, tiles), count > 0 && path);
+}
+
+// Which release the head is from, why it is the one served, and what waits.
+function origin(tag) {
+  const why = tag.status === "held" ? null : tag.head_reason;  // On the night of a hold, its own note says why.
+  const from = tag.head_release ? `The head is from release ${tag.head_release}` : why && "It has no head";
+  const changes = tag.waiting === 1 ? "1 change to its positives waits" : `${tag.waiting} changes to its positives wait`;
+  return [from && `${from}${why ? ` (${why})` : ""}.`, tag.waiting > 0 && `${changes} for retrain_after.`].filter(Boolean).join(" ");
 }
 
 function panel(number) {
   const tag = stored(`details-${number}`), served = "candidates" in tag;
   const stays = served ? ". The earlier head stays published, and is shown below." : "";
   const notes = [
+    origin(tag) && html("li", { class: "origin" }, origin(tag)),
     tag.reason && html("li", { class: tag.status }, `${tag.status === "held" ? "Held back" : "Failed"}: ${tag.reason.replace(/\.$/, "")}${stays}`),
     ...tag.warnings.map((warning) => html("li", { class: "warning" }, warning)),
   ].filter(Boolean);
@@ -120,13 +168,14 @@ function panel(number) {
     notes.length > 0 && html("ul", { class: "notes" }, notes),
     served && [
       html("div", { class: "columns" }, metricsCard(tag), trainingCard(tag), thresholdsCard(tag)),
+      html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${tag.measured_on} images alone.`),
       html(
         "div", { class: "columns" },
-        mistakesCard("Tagged wrongly", "negatives", tag.mistakes[0]),
-        mistakesCard("Missed", "positives", tag.mistakes[1]),
+        mistakesCard("Tagged wrongly", `${tag.measured_on} negatives`, tag.mistakes[0]),
+        mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1]),
       ),
-      html("small", {}, html("code", {}, tag.extension), tag.why && ` · why: ${tag.why}`),
+      historyCard(tag),
+      html("small", {}, html("code", {}, tag.extension)),
     ],
   );
 }
-

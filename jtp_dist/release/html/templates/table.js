@@ -50,6 +50,10 @@ function openLinkedTag() {
   const name = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("tag");
   const row = rows.find((row) => nameOf(row) === name);
   if (!row) return;
+  if (row.hidden) {
+    search.value = "";
+    filters[0].click();
+  }
   if (!opened.has(row)) toggle(row);
   if (row.getBoundingClientRect().bottom > innerHeight - 200 || row.getBoundingClientRect().top < 0) row.scrollIntoView();
 }
