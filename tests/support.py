@@ -112,3 +112,12 @@ class Job:
 
 def statuses(report: dict) -> dict[str, str]:
     return {name: tag["status"] for name, tag in report["tags"].items()}
+
+
+def rewritten_base(content: bytes, labels: list[str]) -> bytes:
+    """A base file with other lines in `classifier.labels`."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    header["__metadata__"]["classifier.labels"] = "\n".join(labels)
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + content[end:]

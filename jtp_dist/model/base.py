@@ -25,6 +25,12 @@ def unwrapped(name: str) -> str:
     return name
 
 
+def built_in_tags(metadata: dict[str, str]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each built-in tag with the tags that it implies, from the lines `name` or `name category implied…`."""
+    lines = (line.split() for line in metadata.get("classifier.labels", "").split("\n"))
+    return [(words[0], tuple(words[2:])) for words in lines if words]
+
+
 def trunk_shapes(sizes: Sizes) -> Shapes:
     width = sizes.width
     weights: Shapes = {"embeds.proj": (width, PATCH_NUMBERS), "norm": (width,)}
@@ -59,6 +65,7 @@ class Base:
     architecture: Architecture
     title: str
     labels: tuple[str, ...]  # The built-in tags.
+    implications: dict[str, tuple[str, ...]]  # For the built-in tags that imply others. JTP-3's file lists none.
     background: str
     resize: str
     trunk_heads: int
@@ -103,7 +110,8 @@ class Base:
                 raise ValueError(f"{name} has the shape {extents[name].shape}, where {shape} fits the rest")
         if unknown := [name for name in extents if name.startswith("attn_pool.mid_blocks.") and name not in wanted]:
             raise ValueError(f"its pool has a layer that jtp_dist does not know, {unknown[0]}")
-        labels = tuple(line.split()[0] for line in metadata.get("classifier.labels", "").split("\n") if line.strip())
+        built_in = built_in_tags(metadata)
+        labels = tuple(name for name, _ in built_in)
         if len(labels) != sizes.tags:
             raise ValueError(f"classifier.labels names {len(labels)} tags, and the weights hold {sizes.tags}")
         trunk_heads = int(metadata.get("jtp_dist.trunk_heads", 16))
@@ -117,6 +125,7 @@ class Base:
             architecture=architecture,
             title=metadata["modelspec.title"],
             labels=labels,
+            implications={name: implied for name, implied in built_in if implied},
             background=_choice(metadata, "classifier.background", "black", tuple(BACKGROUNDS)),
             resize=_choice(metadata, "classifier.resize", "lanczos", tuple(RESIZES)),
             trunk_heads=trunk_heads,
