@@ -4,15 +4,15 @@ import logging
 import os
 import re
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from jtp_dist.errors import Damaged, InputError
-from jtp_dist.features.shards import TAR, ShardWriter
+from jtp_dist.errors import Damaged, InputError, explained
+from jtp_dist.features.shards import INDEX, TAR, Index, ShardWriter
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.maintenance.live_set import LiveSet, live_set_of
+from jtp_dist.maintenance.live_set import RUN_AGAIN, LiveSet, live_set_of, readable
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import FrozenModel
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 KEEP = 10
 _LIVE_SHARE = 0.5  # A shard is rewritten when less than this share of its bytes is needed.
 _TAR_PADDING = 10240  # A tar is padded to a multiple of this.
+_SAMPLE_OVERHEAD = 2048  # A sample's JSON member and two tar headers.
 _DRAFT_SECONDS = 3600  # An older draft belongs to a process that was killed.
 _OWN_ENTRIES = {  # Other names in these folders belong to the user, and stay.
     "release": ("releases/*", r"\d{6,}"),
@@ -40,16 +41,20 @@ class Garbage(FrozenModel):
     live: list[str] = []  # For a shard, the images that are first copied to a new shard.
 
 
-def prune(workspace: Workspace, keep: int = KEEP, delete: bool = False) -> list[Garbage]:
-    """List what can be deleted while keeping `keep` releases. With `delete`, also delete it."""
+def prune(workspace: Workspace, keep: int = KEEP, delete: bool = False, pinned: Collection[int] = ()) -> list[Garbage]:
+    """List what can be deleted while keeping `keep` releases and the `pinned` ones. Only `delete` writes anything."""
     if not workspace.marker.exists():
-        raise InputError(f"{workspace.root} is not a workspace yet, so there is nothing to prune.")
+        raise InputError(
+            f"{workspace.marker} is missing: the folder is not a workspace yet, or has lost that file. {RUN_AGAIN}."
+        )
     with ExitStack() as locks:
         if delete:
             locks.enter_context(files.locked(workspace.run_lock, f"the workspace {workspace.root}", wait=0))
-        locks.enter_context(workspace.locked())
-        locks.enter_context(workspace.cache_locked())
-        live_set = live_set_of(workspace, keep)
+            locks.enter_context(workspace.locked())
+            locks.enter_context(workspace.cache_locked())
+        live_set = live_set_of(workspace, keep, pinned)
+        for problem in live_set.problems:
+            log.warning("%s", problem)
         garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set), *_drafts(workspace)]
         if delete:
             _delete(garbage)
@@ -60,66 +65,90 @@ def _in_workspace(workspace: Workspace, live_set: LiveSet) -> Iterator[Garbage]:
     links = Counter[int]()
     for kind, (pattern, name) in _OWN_ENTRIES.items():
         for path in sorted(workspace.root.glob(pattern)):
-            if path not in live_set.paths and re.fullmatch(name, path.name):
+            if kind not in live_set.spared and path not in live_set.paths and re.fullmatch(name, path.name):
                 yield Garbage(kind=kind, path=path, bytes=_bytes_freed(path, links))
 
 
 def _in_cache(workspace: Workspace, own: LiveSet) -> Iterator[Garbage]:
-    needed: dict[str, set[str]] = defaultdict(set)
-    live_sets = _users_of_cache(workspace, own)
-    for key, images in (item for live_set in live_sets for item in live_set.images.items()):
-        needed[key] |= images
-    for folder in sorted(workspace.cache.glob("*")) if live_sets else ():
-        if not re.fullmatch(r"[0-9a-f]{16}", folder.name):
-            continue
-        if folder.name not in needed:
-            yield Garbage(kind="cache", path=folder, bytes=_bytes_freed(folder, Counter()))
-            continue
-        store = FeatureStore(folder)
-        live = defaultdict[str, list[str]](list)
-        for image in sorted(image for image in needed[folder.name] if image in store):
-            live[store.shard_of(image)].append(image)
-        for name in store.shards():
-            size = (folder / name / TAR).stat().st_size
-            used = sum(_footprint(store, image) for image in live[name])
-            if not live[name] or used < _LIVE_SHARE * (size - _TAR_PADDING):
-                yield Garbage(kind="shard", path=folder / name, bytes=size - used, live=live[name])
-
-
-def _footprint(store: FeatureStore, image: str) -> int:
-    return store.slot(image).size + 2048  # The sample's JSON entry and two tar headers take the extra bytes.
-
-
-def _users_of_cache(workspace: Workspace, own: LiveSet) -> list[LiveSet]:
-    """Return the live set of every workspace that shares the cache, or [] if the cache must be left alone."""
-    live_sets = [own]
-    for path in sorted((workspace.cache / "workspaces").glob("*.json")):
-        other = Workspace((workspace.cache / CacheUser.read(path).workspace).resolve(), workspace.cache)
-        if other.root == workspace.root.resolve():
-            continue
-        if not other.marker.exists():
-            log.warning(
-                "the cache is left alone: the workspace %s uses it too, and cannot be seen from here. "
-                "If it is gone for good, delete %s",
-                *(other.root, path),
-            )
-            return []
-        live_sets.append(live_set_of(other, keep=1))
-        if live_sets[-1].busy or files.is_locked(other.run_lock):
-            log.warning("the cache is left alone: %s is using it now", other.root)
-            return []
+    keys = [name for name in files.names_in(workspace.cache) if re.fullmatch(r"[0-9a-f]{16}", name)]
+    if not keys or "cache" in own.spared:
+        return
+    try:
+        live_sets = [own, *_other_users(workspace)]
+    except (InputError, OSError) as error:
+        log.warning("the cache is left alone: %s", explained(error))
+        return
     if own.busy:
         log.warning("the cache is left alone: a part of a plan is using it now")
-    return [] if own.busy else live_sets
+        return
+    for key in keys:
+        folder = workspace.features(key)
+        if needed := [live_set.images[key] for live_set in live_sets if key in live_set.images]:
+            yield from _shards(folder, set[str]().union(*needed))
+        else:
+            yield Garbage(kind="cache", path=folder, bytes=_bytes_freed(folder, Counter()))
+
+
+def _shards(folder: Path, needed: set[str]) -> Iterator[Garbage]:
+    """The shards that are mostly unused. This reads the indexes itself, since a FeatureStore repairs what it opens."""
+    shards = []
+    for shard in (folder / name for name in files.names_in(folder) if re.fullmatch(r"[0-9a-f]{32}", name)):
+        index, tar = readable(Index.read, shard / INDEX), readable(Path.stat, shard / TAR)
+        if index and tar:
+            shards.append((tar.st_mtime_ns, shard, tar.st_size, index))
+        else:
+            log.warning(
+                "%s is lost or damaged, so its shard is kept. %s.", shard / (TAR if index else INDEX), RUN_AGAIN
+            )
+    for _, shard, size, index in sorted(shards, reverse=True):  # Of an image's copies, the store reads the newest.
+        live = sorted(i for i, slot in index.images.items() if i in needed and slot.offset + slot.size <= size)
+        needed.difference_update(live)
+        used = sum(index.images[image].size + _SAMPLE_OVERHEAD for image in live)
+        if not live or used < _LIVE_SHARE * (size - _TAR_PADDING):
+            yield Garbage(kind="shard", path=shard, bytes=size - used, live=live)
+
+
+def _other_users(workspace: Workspace) -> Iterator[LiveSet]:
+    """The live sets of the other workspaces that share the cache. Raises InputError if one cannot be known."""
+    names = {name for folder in workspace.cache_users for name in files.names_in(folder) if name.endswith(".json")}
+    registered = False
+    plan_again = "Run `jtp-dist plan` for every workspace that uses this cache"
+    for name in sorted(names):
+        copies = [folder / name for folder in workspace.cache_users if (folder / name).exists()]
+        forget = f"If that workspace is gone for good, delete {' and '.join(map(str, copies))}"
+        user = next(filter(None, (readable(CacheUser.read, path) for path in copies)), None)
+        if user is None:
+            raise InputError(f"{copies[0]}, which names a workspace, is damaged. {plan_again}. {forget}")
+        other = Workspace((workspace.cache / user.workspace).resolve(), workspace.cache)
+        if other.root == workspace.root.resolve():
+            registered = True
+            continue
+        if not other.marker.exists():
+            raise InputError(
+                f"the workspace {other.root} uses it too, and cannot be seen from here. "
+                f"Mount its disk, or run its manifest if it has lost {other.marker.name}. {forget}"
+            )
+        try:
+            live_set = live_set_of(other, keep=1)
+            if "cache" in live_set.spared:
+                raise InputError(" ".join(live_set.problems))
+        except InputError as error:
+            raise InputError(f"the workspace {other.root} uses it too, and there {error}") from None
+        if live_set.busy or files.is_locked(other.run_lock):
+            raise InputError(f"{other.root} is using it now")
+        yield live_set
+    if not registered:
+        raise InputError(f"{workspace.cache_users[0]} lacks this workspace, and so may lack others. {plan_again}.")
 
 
 def _drafts(workspace: Workspace) -> Iterator[Garbage]:
     folders = {workspace.root: ("", "*/", "runs/*/*/", "plans/*/", "plans/*/parts/"), workspace.cache: ("", "*/")}
     drafts = {p for root, under in folders.items() for at in under for p in root.glob(f"{at}{files.DRAFT_PREFIX}*")}
     for path in sorted(drafts):
-        newest = max(os.lstat(entry).st_mtime for entry in (path, *(() if path.is_symlink() else path.glob("*"))))
-        if time.time() - newest > _DRAFT_SECONDS:
-            yield Garbage(kind="draft", path=path, bytes=_bytes_freed(path, Counter()))
+        with suppress(FileNotFoundError):  # A running job has published it meanwhile.
+            entries = (path, *(() if path.is_symlink() else path.glob("*")))
+            if time.time() - max(os.lstat(entry).st_mtime for entry in entries) > _DRAFT_SECONDS:
+                yield Garbage(kind="draft", path=path, bytes=_bytes_freed(path, Counter()))
 
 
 def _bytes_freed(path: Path, links: Counter[int]) -> int:

@@ -77,7 +77,7 @@ def if_intact(read: Callable[[Path], T], path: Path) -> T | None:
     except FileNotFoundError:
         return None
     except Damaged as error:
-        log.warning("%s; making it again", error)
+        log.warning("%s, and is ignored; a run makes again what it needs", error)
         return None
 
 

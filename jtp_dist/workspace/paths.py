@@ -62,11 +62,23 @@ class Workspace:
     def scans(self) -> Path:
         return self.root / "scans"
 
+    @property
+    def scan_record(self) -> Path:
+        return self.scans / "images.json"
+
+    @property
+    def cache_users(self) -> tuple[Path, Path]:
+        """Two folders with the same files, since the loss of an only copy would hide a workspace from `prune`."""
+        return self.cache / "workspaces", self.cache / "workspaces-copy"
+
     def features(self, feature_key: str) -> Path:
         return self.cache / feature_key
 
     def plan(self, plan_id: str) -> Path:
         return self.root / "plans" / plan_id
+
+    def queue_record(self, plan_id: str) -> Path:
+        return self.plan(plan_id) / "queued.json"
 
     def selection(self, selection_id: str) -> Path:
         return self.root / "selections" / f"{selection_id}.json"
@@ -109,11 +121,12 @@ class Workspace:
             yield
 
     def register_with_cache(self) -> None:
-        inside = self.cache.is_relative_to(self.root)
-        user = CacheUser(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
-        path = self.cache / "workspaces" / f"{digest(user.workspace)}.json"
-        if CacheUser.read_if_intact(path) != user:
-            user.write(path)
+        root, cache = self.root.resolve(), self.cache.resolve()
+        user = CacheUser(workspace=os.path.relpath(root, cache) if cache.is_relative_to(root) else str(self.root))
+        for folder in self.cache_users:
+            path = folder / f"{digest(user.workspace)}.json"
+            if CacheUser.read_if_intact(path) != user:
+                user.write(path)
 
     def next_sequence(self, at_least: int) -> int:
         """Take the next number, under `locked`. `at_least` is the current release's, in case the marker was lost."""

@@ -1,7 +1,9 @@
 import os
 import shutil
 
+from jtp_dist.maintenance import prune as pruning
 from jtp_dist.storage import files
+from jtp_dist.workspace.paths import Workspace
 from tests.support import DEFAULTS, Job, statuses
 
 
@@ -19,13 +21,15 @@ def test_prune_lists_first_and_leaves_what_the_next_night_needs(job):
     job.run()
     job.change(cache={"max_seqlen": 80}, defaults=DEFAULTS | {"gate": False})
     job.run()
+    job.change(defaults=DEFAULTS | {"gate": False, "seed": 1})
+    job.run()
     (job.workspace / "releases" / "notes.txt").write_text("mine")
     before = sorted(job.workspace.rglob("*"))
     assert prune(job) >= {"release", "plan", "run", "cache"}
     assert sorted(job.workspace.rglob("*")) == before
     prune(job, "--yes")
     assert prune(job) == set()
-    assert sorted(os.listdir(job.workspace / "releases")) == ["000002", "notes.txt"]
+    assert sorted(os.listdir(job.workspace / "releases")) == ["000002", "000003", "notes.txt"]
     report = job.run()
     assert (report["images"]["extracted"], set(statuses(report).values())) == (0, {"unchanged"})
     assert job.cli("verify").status == 0
@@ -80,3 +84,48 @@ def test_prune_waits_for_no_run_and_takes_only_old_drafts(job):
         assert job.cli("prune", "--yes").status == 3
     prune(job, "--yes")
     assert (old.exists(), new.exists()) == (False, True)
+
+
+def test_rollbacks_target_and_pinned_releases_outlast_keep(job):
+    for seed in (1, 2, 3, 3, 3):
+        job.run("--set", f"defaults.seed={seed}", "--set", "defaults.gate=false")
+    workspace = Workspace(job.workspace, job.workspace / "cache")
+    pruning.prune(workspace, keep=1, delete=True, pinned=[1])
+    assert workspace.releases() == [1, 2, 5]
+    prune(job, "--yes")
+    assert workspace.releases() == [2, 5]
+    assert job.cli("rollback", "--json").json["tags"]["stripes"]["why"] == "rolled back to release 2"
+
+
+def test_a_night_with_broken_labels_does_not_expose_the_served_heads_images(job):
+    job.run()
+    captions = {path: path.read_text() for path in job.pictures.glob("*.txt")}
+    for path in captions:
+        path.write_text("drawing")
+    job.run("--allow-shrink", status=1)
+    prune(job, "--yes")
+    for path, text in captions.items():
+        path.write_text(text)
+    assert job.run()["images"]["extracted"] == 0
+
+
+def test_what_scan_extracted_stays_until_its_folder_is_deleted(tmp_path):
+    job = Job(tmp_path, 200, tags=["stripes"], defaults=DEFAULTS | {"max_positives": 20})
+    job.run()
+    assert job.cli("scan", "--json").json["extracted"] > 100
+    job.run()
+    assert "shard" not in prune(job, "--yes")
+    assert job.cli("scan", "--json").json["extracted"] == 0
+    shutil.rmtree(job.workspace / "scans")
+    assert "shard" in prune(job, "--yes")
+
+
+def test_workspaces_that_link_to_one_cache_know_of_each_other(tmp_path):
+    jobs = [Job(tmp_path / str(seqlen), cache={"max_seqlen": seqlen}) for seqlen in (64, 80)]
+    (tmp_path / "cache").mkdir()
+    for job in jobs:
+        job.workspace.mkdir()
+        (job.workspace / "cache").symlink_to(tmp_path / "cache")
+        job.run()
+    result = jobs[0].cli("prune", "--yes", "--json").json
+    assert (result["items"], result["warnings"]) == ([], [])

@@ -3,7 +3,7 @@ from collections import Counter
 
 from jtp_dist.cli import flags, output
 from jtp_dist.maintenance.prune import KEEP, prune
-from jtp_dist.runtime import terminal
+from jtp_dist.runtime import logs, terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.workspace.paths import Workspace
 
@@ -15,17 +15,19 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.at_least(0),
         default=KEEP,
         metavar="N",
-        help=f"how many releases to keep, including the current one (default: {KEEP})",
+        help=f"how many of the newest releases to keep; rollback's target stays too (default: {KEEP})",
     )
     parser.add_argument("--yes", action="store_true", help="delete what is listed")
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    garbage = prune(Workspace.of(flags.manifest(args)), args.keep, delete=args.yes)
+    manifest = flags.manifest(args)
+    with logs.collected() as warnings:
+        garbage = prune(Workspace.of(manifest), args.keep, delete=args.yes)
     total = sum(item.bytes for item in garbage)
     if args.json:
         items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in garbage]
-        output.document({"deleted": args.yes, "bytes": total, "items": items})
+        output.document({"deleted": args.yes, "bytes": total, "items": items, "warnings": warnings})
         return 0
     rows = [
         (
@@ -42,7 +44,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(item.kind for item in garbage).items()
     )
     if not garbage:
-        print("Nothing to prune.")
+        print("Nothing can be pruned now: see the warnings." if warnings else "Nothing to prune.")
     elif args.yes:
         print(f"Freed {output.size(total)}: {counts}.")
     else:

@@ -25,6 +25,7 @@ from jtp_dist.storage.documents import FrozenModel, digest
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.library import read_library
 from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.records import ScanRecord
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import BadImage
 
@@ -109,7 +110,8 @@ def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[L
     for warning in library.warnings:
         log.warning("%s", warning)
     matrix = LabelMatrix.of(library, tags)
-    absent = set(_store(published).missing(matrix.images))
+    store = _store(published)
+    absent = set(store.missing(matrix.images))
     missing = [number for number, image in enumerate(matrix.images) if image in absent]
     patches = patch_counts([library.catalog.shapes[number] for number in missing], published.max_seqlen)
     needed = cache_bytes(patches, sizes)
@@ -119,6 +121,8 @@ def _prepare(published: ServedHeads, tags: Sequence[Tag], ranks: int) -> tuple[L
     )
     check_disk(workspace, needed)
     workspace.register_with_cache()
+    record = ScanRecord(release=published.release.number, feature_key=store.folder.name, images=matrix.images)
+    record.write(workspace.scan_record)
     shares: list[list[str]] = [[] for _ in range(ranks)]
     for number, rank in zip(missing, balance(extraction_costs(patches, sizes.width), ranks).tolist(), strict=True):
         shares[rank].append(matrix.images[number])
