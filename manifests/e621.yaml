@@ -4,7 +4,7 @@
 #   jtp-dist plan manifests/e621.yaml
 #   torchrun --nproc-per-node 8 -m jtp_dist manifests/e621.yaml
 
-model: hf://RedRocket/Hydra/models/hydra-3.5.safetensors
+model: hf://RedRocket/Hydra@cfa9b0a1ffcf2b8df8553be7673210fd60fba23b/models/hydra-3.5.safetensors
 workspace: ../workspace/e621
 
 sources:

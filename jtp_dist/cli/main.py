@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,7 +14,7 @@ from jtp_dist.cli import output
 from jtp_dist.errors import InputError, Stopped, explained
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.runtime import logs, stop
-from jtp_dist.runtime.world import World
+from jtp_dist.runtime.world import World, refuse_srun_tasks
 from jtp_dist.version import VERSION
 
 COMMANDS = {
@@ -38,6 +38,7 @@ COMMANDS = {
 }
 _ON_EVERY_RANK = ("run", "scan")  # Under torchrun, rank 0 runs any other command alone.
 _NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these commands at once.
+_ONLY_PRINT = ("predict", "bench")  # These stop when their reader exits. The others finish, with their own status.
 STATUS_FILE = "JTP_DIST_STATUS_FILE"  # torchrun turns every failure into 1, so the true status goes here.
 
 
@@ -63,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if words else InputError.exit_status
     if name not in _NOTHING_TO_SAVE:
         stop.on_signals()
-    with world.joined():
+    stdout = sys.stdout if name in _ONLY_PRINT else output.LastingStream(sys.stdout)
+    with redirect_stdout(stdout), redirect_stderr(output.LastingStream(sys.stderr)), world.joined():
         status = world.once(lambda: _run(name, words, world))
         if world.local_rank == 0 and (path := os.environ.get(STATUS_FILE)):
             with suppress(OSError):
@@ -94,11 +96,13 @@ def _run(name: str, words: list[str], world: World) -> int:
         ):
             raise InputError(f'"{words[0]}" is neither a manifest nor a command{hint}')
         args = parser_of(name).parse_intermixed_args(words, argparse.Namespace(sbatch_args=sbatch_args))
+        if name in _ON_EVERY_RANK:
+            refuse_srun_tasks()
         status: int = args.main(args, world)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # The reader of stdout, such as `head`, has exited.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        output.discard(sys.stdout)
         return Stopped.exit_status
     except (Exception, KeyboardInterrupt) as error:
         failure = explained(error) if isinstance(error, Exception) else Stopped("stopped by SIGINT")

@@ -1,8 +1,10 @@
 """Recognise how a folder's images are labelled, and write a manifest for it."""
 
+import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import yaml
@@ -19,13 +21,19 @@ from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.storage.decoding import name_as_text
 
-MODEL = "hf://RedRocket/Hydra/models/hydra-3.5.safetensors"
+log = logging.getLogger(__name__)
+
+MODEL = "hf://RedRocket/Hydra@cfa9b0a1ffcf2b8df8553be7673210fd60fba23b/models/hydra-3.5.safetensors"
 
 _SHOWN_WHEN_ALL_ARE_SMALL = 10
+_BUILT_IN_SHOWN = 20
 
 
-def manifest_for(folder: Path) -> str:
-    """Write a commented manifest with the tags that have enough images, or else with the commonest labels."""
+def manifest_for(folder: Path, model: str = MODEL, built_in: Collection[str] = (), notes: Sequence[str] = ()) -> str:
+    """Write a commented manifest with the tags that have enough images, or else with the commonest labels.
+
+    The base's `built_in` tags are left out. `notes` become comments.
+    """
     root = absolute(folder, Path.cwd())
     folders, _ = walk(root)
     survey = Survey(root, folders, images=sum(len(found.images) for found in folders))
@@ -44,11 +52,13 @@ def manifest_for(folder: Path) -> str:
             " ".join([f"{root} has images, but no labels for them.", *survey.notes])
             + " Sort them into folders named after their tags, or add captions or a table."
         )
+    in_base = {label: count for label, count in counts.items() if label in built_in}
+    counts = {label: count for label, count in counts.items() if label not in in_base}
     tags = [tag for tag, count in counts.items() if _is_enough(*count, drawn=exhaustive)]
 
     lines = ["# Check it with `jtp-dist plan FILE`, and train with `jtp-dist FILE`."]
-    lines += [f"# {_escaped(note)}" for note in survey.notes]
-    lines.append(f"model: {MODEL}")
+    lines += [f"# {_escaped(note)}" for note in (*survey.notes, *notes)]
+    lines.append(f"model: {model if re.fullmatch(r'[a-z]+:[a-zA-Z0-9_/@.-]+', model) else _yaml(model)}")
     if Path.cwd().resolve().is_relative_to(root.resolve()):  # The default, beside the manifest, would be in the source.
         lines.append(f"workspace: {_yaml(root.parent / f'{root.name}.workspace')}")
     lines.append("sources:")
@@ -58,7 +68,9 @@ def manifest_for(folder: Path) -> str:
         lines.append("  - {" + ", ".join(f"{key}: {_yaml(value)}" for key, value in settings.items()) + "}")
     lines += [f"{key}: {_yaml(path)}" for key, path in relation_tables.items()]
     lines += ["defaults:  # Any setting of a tag.", "  max_epochs: 20"]
-    if not tags:
+    if not counts:
+        log.warning("the base has every label built in, so the manifest lists no tags. Name those to train anyway")
+    elif not tags:
         tags = list(counts)[:_SHOWN_WHEN_ALL_ARE_SMALL]
         lines += [
             "  # No tag has enough images: each needs about 60 positives and 90 negatives. The commonest are below.",
@@ -68,8 +80,14 @@ def manifest_for(folder: Path) -> str:
         ]
     elif len(tags) < len(counts):
         lines.append(f"# Left out: {len(counts) - len(tags):,} labels with too few positives or negatives.")
+    if in_base:
+        lines.append(
+            f"# Left out: {len(in_base):,} labels that the base has built in, since clients would keep the base's "
+            "threshold for them. The commonest end the list."
+        )
     lines.append("tags:")
     lines += [f"  - {_yaml(tag)}  # images: {counts[tag][0]:,}" for tag in tags]
+    lines += [f"  # - {_yaml(tag)}  # built in; images: {in_base[tag][0]:,}" for tag in list(in_base)[:_BUILT_IN_SHOWN]]
     return "\n".join(lines) + "\n"
 
 

@@ -28,7 +28,7 @@ class ServedHeads:
         workspace = Workspace.of(manifest)
         release = release or StoredRelease.require(workspace)
         tags = _choose_tags(manifest, release, asked)
-        base = open_base(manifest.model, workspace.root)
+        base = open_base(manifest.model, workspace.root, release.state.base)
         if identify(base, workspace.hashes).key != release.state.base.key:
             raise InputError(
                 f"model: {manifest.model} is not the base that release {release.number} was trained on, "

@@ -19,6 +19,7 @@ from jtp_dist.runtime import stop
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import files
 from jtp_dist.workspace.plans import STAGES, Stage, has_work
+from jtp_dist.workspace.records import QueueRecord
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,14 @@ class Queued:
     status: int  # The job's exit status if sbatch waited, negative if the wait was interrupted, and otherwise 0.
 
 
+def without_quiet(options: Sequence[str]) -> list[str]:
+    """Remove sbatch's --quiet, in all its spellings. It hides the job's ID, which the next job must wait for."""
+    words = (
+        re.sub(r"^(-[HOWsv]*)Q+", r"\1", word) for word in options if not re.fullmatch(r"--qu(i|ie|iet)?|-Q+", word)
+    )
+    return list(words)
+
+
 def require_sbatch() -> None:
     """Fail unless sbatch is on the PATH. Call this before planning, which may hash a library for hours."""
     if not shutil.which("sbatch"):
@@ -92,9 +101,13 @@ def jobs_for(opened: OpenedPlan, request: Request) -> list[Job]:
     return [_job(opened, request, stage, parts, last=stage == wanted[-1][0]) for stage, parts in wanted]
 
 
-def queue(jobs: Sequence[Job], waits: bool) -> list[Queued]:
+def queue(opened: OpenedPlan, jobs: Sequence[Job], waits: bool) -> list[Queued]:
     """Queue all of the jobs or none, since nothing would publish the arrays' work without the gather job."""
     queued: list[Queued] = []
+    record = opened.workspace.queue_record(opened.folder.id)
+    earlier = QueueRecord.read_if_intact(record)
+    if jobs:  # Beforehand, since the last sbatch may wait for its job.
+        QueueRecord(sequence=opened.planning.sequence).write(record)
     try:
         for job in jobs:
             stop.check()
@@ -103,6 +116,10 @@ def queue(jobs: Sequence[Job], waits: bool) -> list[Queued]:
     except (JtpDistError, OSError):
         if queued:
             _cancel(queued)
+        if earlier:
+            earlier.write(record)
+        else:
+            files.remove(record)
         raise
     if queued and queued[-1].status < 0:
         raise Stopped(f"stopped waiting, and the jobs go on. To cancel them: {shlex.join(cancel_command(queued))}")
@@ -176,6 +193,11 @@ def _sbatch(job: Job, after: str | None, waits: bool) -> Queued:
     done = _run(job.command(after), interruptible=waits)
     found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     stderr = "; ".join(done.stderr.strip().splitlines())
+    if not found and not done.returncode:
+        raise InputError(
+            f"sbatch succeeded but printed no job ID, so the {job.stage} job may be queued without those after it. "
+            "Look in squeue and cancel it, and check the options for sbatch."
+        )
     if not found or (done.returncode and not waits):
         raise InputError(
             f"the {job.stage} job was not queued: {stderr or 'sbatch printed no job ID'}. "

@@ -71,6 +71,8 @@ class Base:
     trunk_heads: int
     sizes: Sizes
     extents: dict[str, Extent]  # By unwrapped name.
+    address: str | None = None  # For a base from the Hub: its hf:// address, and the commit of this file.
+    commit: str | None = None
 
     @property
     def head_shape(self) -> tuple[int, int]:

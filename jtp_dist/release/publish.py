@@ -147,7 +147,7 @@ def _linked(old: Path, new: Path, content: bytes) -> bool:
     try:
         os.link(old, new)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV):
+        if error.errno not in (*files.UNSUPPORTED, errno.EMLINK, errno.EXDEV):
             raise
         return False
     return True

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jtp_dist.errors import RESUMABLE, JtpDistError, Stopped, explained
+from jtp_dist.errors import RESUMABLE, InputError, JtpDistError, Stopped, explained
 from jtp_dist.runtime import logs, progress, stop
 
 if TYPE_CHECKING:
@@ -28,6 +28,22 @@ TICK_SECONDS = 0.3
 SILENCE_SECONDS = 6 * 3600
 _OTHER_RANK = "an error on another rank"
 _FINAL_STATUSES = (1, 2)  # Exit statuses that a restart of the ranks would only repeat.
+
+
+def _under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def refuse_srun_tasks() -> None:
+    """Raise if srun started several copies of this process, which would each try to do the whole job."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    is_interactive = "SLURM_PTY_PORT" in os.environ  # Under `srun --pty`, only one task has the shell.
+    if tasks != "1" and not is_interactive and not _under_torchrun():
+        raise InputError(
+            f"srun started {tasks} tasks, and jtp-dist shares work only among torchrun's ranks. Use "
+            f"`srun -n 1 torchrun --standalone --nproc-per-node {tasks} -m jtp_dist ...`, launch/multinode.sbatch, or "
+            "`jtp-dist submit`. If each task has its own workspace, unset SLURM_STEP_NUM_TASKS."
+        )
 
 
 @dataclass(frozen=True)
@@ -81,7 +97,7 @@ class World:
 
     @classmethod
     def from_environment(cls) -> "World":
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        if not _under_torchrun():
             return cls()
         names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         rank, size, local_rank, local_ranks = (int(os.environ.get(name, default)) for name, default in names.items())

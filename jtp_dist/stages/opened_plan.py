@@ -90,7 +90,7 @@ class OpenedPlan:
     @property
     def base(self) -> Base:
         """The planned base. It is checked on every use, since its file may be replaced during a long run."""
-        base = open_base(self.manifest.model, self.workspace.root)
+        base = open_base(self.manifest.model, self.workspace.root, self.plan.base)
         if identify(base, self.workspace.hashes).key != self.plan.base.key:
             raise InputError(f"the base {base.path} is not the one of plan {self.folder.id}. Plan again.")
         return base

@@ -16,11 +16,12 @@ from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.model.base import Base
-from jtp_dist.model.locate import BaseId, identify, open_base
+from jtp_dist.model.locate import BaseId, choose_base, identify
 from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import files
+from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import Library, open_workspace, read_library
 from jtp_dist.workspace.paths import Workspace
@@ -53,7 +54,7 @@ class PlanOptions:
 def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
     began, tags = time.monotonic(), choose_tags(manifest, options.tags)
     workspace, max_seqlen = open_workspace(manifest), manifest.cache.max_seqlen
-    base = open_base(manifest.model, workspace.root, refresh=True)
+    base = choose_base(manifest.model, workspace.root, last_base(workspace))
     base_id, library = identify(base, workspace.hashes), read_library(manifest, tags)
     features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
     splitter, patches = Splitter(library.catalog, library.relations), patch_counts(library.catalog.shapes, max_seqlen)

@@ -25,6 +25,9 @@ T = TypeVar("T")
 DRAFT_PREFIX = ".draft-"
 RETRY_SECONDS = (0.1, 0.4, 1.6, 6.4)
 _LOCK_TRY_SECONDS = 1  # The shortest wait for a lock, since `is_locked` takes the lock for an instant.
+# What disks answer to a call that they lack. 524 is the kernel's own ENOTSUPP, which network disks let through.
+UNSUPPORTED = {errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, 524}
+_NO_LOCKS = {errno.ENOLCK, *UNSUPPORTED} - {errno.EPERM}
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ECONNRESET, errno.EBUSY}
 
 
@@ -149,9 +152,9 @@ def locked(path: Path, what: str, wait: float = math.inf) -> Iterator[None]:
             if time.monotonic() >= deadline:
                 raise Stopped(f"{what} is busy: another run holds {path}. Try again when it has ended.") from None
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+            if error.errno not in _NO_LOCKS:
                 raise
-            raise InputError(f"{path.parent} has no file locks. Mount it with flock, or use another disk.") from None
+            raise _no_locks(path, error) from None
         if not announced:
             log.info("waiting for another run to leave %s", what)
             announced = True
@@ -171,4 +174,42 @@ def is_locked(path: Path) -> bool:
         return False
     except BlockingIOError:
         return True
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise _no_locks(path, error) from None
     return False
+
+
+def _no_locks(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path.parent} has no file locks (flock gives error {error.errno}). Mount it with flock, or use another disk."
+    )
+
+
+def check_locks(folder: Path) -> None:
+    with draft(folder) as path, locked(path, str(folder)):
+        pass
+
+
+def check_links(folder: Path) -> None:
+    """Raise if `folder` cannot hold a symbolic link, and warn if it cannot hold a hard link."""
+    with draft(folder) as target, draft(folder) as symbolic, draft(folder) as hard:
+        target.touch()
+        if number := _refusal(os.symlink, target, symbolic):
+            raise InputError(
+                f"{folder} has no symbolic links (symlink gives error {number}), and publishing needs one. "
+                "Put the workspace on another disk. The pictures and cache.path may stay on this one."
+            )
+        if number := _refusal(os.link, target, hard):
+            log.warning("%s has no hard links (link gives error %d), so each release is a full copy", folder, number)
+
+
+def _refusal(link: Callable[[Path, Path], None], target: Path, path: Path) -> int | None:
+    try:
+        link(target, path)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return error.errno
+    return None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.model.locate import HASHES
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.keys import slug
@@ -48,7 +49,7 @@ class Workspace:
 
     @property
     def hashes(self) -> Path:
-        return self.root / "hashes"
+        return self.root / HASHES
 
     @property
     def demo(self) -> Path:
@@ -96,6 +97,7 @@ class Workspace:
         return sorted(int(name) for name in files.names_in(self.root / "releases") if name.isdecimal())
 
     def create(self) -> None:
+        """Make the folders, and check that their disks can do what the last stage needs."""
         try:
             for folder in (self.root, self.cache):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -103,6 +105,9 @@ class Workspace:
                     raise PermissionError(13, "Permission denied", folder)
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Set another workspace.") from None
+        files.check_locks(self.root)
+        files.check_locks(self.cache)
+        files.check_links(self.root)
         if not WorkspaceMarker.read_if_intact(self.marker):
             with self.locked():
                 if not WorkspaceMarker.read_if_intact(self.marker):

@@ -28,6 +28,8 @@ def main(args: argparse.Namespace, world: World) -> int:
         lines += [f"  extract  {_by_state(plan.extract)}", f"  train    {_by_state(plan.train)}"]
         lines.append(f"  gather   {f'done: release {plan.release}' if plan.release else 'waiting'}")
         lines += [f"  {error}" for error in plan.errors]
+    if current.preview:
+        lines.append(f"Plan {current.preview} is a preview: it was neither submitted nor started.")
     print(*map(terminal.printable, lines), sep="\n")
     return 0
 

@@ -50,7 +50,7 @@ def main(args: argparse.Namespace, world: World) -> int:
     jobs = slurm.jobs_for(opened, request)
     if not (args.json or args.plan):
         summary.show_plan(opened, as_json=False)
-    queued = [] if args.dry_run else slurm.queue(jobs, request.waits)
+    queued = [] if args.dry_run else slurm.queue(opened, jobs, request.waits)
     ids = [job.id for job in queued] or [f"{job.stage.upper()}_JOB" for job in jobs]
     commands = [job.command(after) for job, after in zip(jobs, [None, *ids], strict=False)]
     if args.json:
@@ -78,8 +78,8 @@ def _request(args: argparse.Namespace) -> slurm.Request:
         manifest=absolute(args.manifest, Path.cwd()),
         flags=[*workspace, *(f"--set={assignment}" for assignment in args.set)],
         device=args.device,
-        sbatch=args.sbatch_args,
-        gather_sbatch=args.gather_sbatch,
+        sbatch=slurm.without_quiet(args.sbatch_args),
+        gather_sbatch=args.gather_sbatch and slurm.without_quiet(args.gather_sbatch),
         at_once=args.at_once,
         max_restarts=args.max_restarts,
         no_train=args.no_train,

@@ -6,8 +6,8 @@
 # Paths are relative to this file. The results appear in <this file's name>.workspace/current, beside it.
 
 model: builtin:demo
-# model: hf://RedRocket/Hydra/models/hydra-3.5.safetensors
-# model: hf://RedRocket/JTP-3/models/jtp-3-hydra.safetensors
+# model: hf://RedRocket/Hydra@cfa9b0a1ffcf2b8df8553be7673210fd60fba23b/models/hydra-3.5.safetensors
+# model: hf://RedRocket/Hydra@cfa9b0a1ffcf2b8df8553be7673210fd60fba23b/models/jtp-3-hydra.safetensors
 
 sources:
   - {kind: demo}

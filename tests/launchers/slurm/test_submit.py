@@ -129,3 +129,40 @@ def test_a_bad_request_gets_one_message_before_anything_is_planned(job, monkeypa
     assert (result.status, len(result.stderr.splitlines())) == (2, 1)
     assert named in result.stderr
     assert not job.workspace.exists()
+
+
+@pytest.fixture
+def sbatch(job, monkeypatch):
+    """Put a fake sbatch with the given body on the PATH."""
+    monkeypatch.setenv("PATH", str(job.root))
+    return lambda body: program(job.root / "sbatch", body)
+
+
+@pytest.mark.slow
+def test_quiet_does_not_hide_the_jobs_ids(job, sbatch):
+    sbatch("any(word.startswith(('--qu', '-Q', '-HQ')) for word in sys.argv) or print(7)")
+    result = job.cli("submit", "--json", "--gather-sbatch=-HQ", "--", "--quiet", "-Q", "--qui", "--qos=low")
+    assert result.status == 0, result.stderr
+    assert [(queued["id"], queued["command"][3]) for queued in result.json["jobs"]] == [
+        *[("7", "--qos=low")] * 2,
+        ("7", "-H"),
+    ]
+
+
+@pytest.mark.slow
+def test_a_job_without_an_id_is_not_called_unqueued(job, sbatch):
+    sbatch("pass")
+    result = job.cli("submit")
+    assert (result.status, "may be queued" in result.stderr, "not queued" in result.stderr) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_status_shows_a_plan_as_waiting_only_once_it_is_queued(job, sbatch):
+    sbatch("sys.exit('no such partition')")
+    assert job.cli("submit").status == 2
+    assert job.cli("status", "--json").json["plans"] == []
+    sbatch("print(7)")
+    assert job.cli("submit").status == 0
+    job.plan()  # A preview of the same work does not take it off the queue.
+    status = job.cli("status", "--json").json
+    assert ([plan["train"] for plan in status["plans"]], status["preview"]) == ([["waiting"]], None)
