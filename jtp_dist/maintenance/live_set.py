@@ -135,10 +135,14 @@ def gathered_sequence(folder: PlanFolder) -> int:
     return gathered.sequence if gathered else 0
 
 
+def _sequence(folder: PlanFolder) -> int:
+    return folder.sequence or gathered_sequence(folder)  # The second stands in for a lost planning.json.
+
+
 def _plan_folders(workspace: Workspace) -> list[PlanFolder]:
     """Newest first. Unlike `PlanFolder.all`, this includes a folder that has lost its plan."""
     names = [name for name in files.names_in(workspace.root / "plans") if re.fullmatch(r"[0-9a-f]{16}", name)]
-    return sorted((PlanFolder(workspace.plan(name)) for name in names), key=lambda folder: -folder.sequence)
+    return sorted((PlanFolder(workspace.plan(name)) for name in names), key=_sequence, reverse=True)
 
 
 def _add_plans(live: LiveSet, workspace: Workspace, current: StoredRelease | None) -> None:
@@ -150,13 +154,15 @@ def _add_plans(live: LiveSet, workspace: Workspace, current: StoredRelease | Non
     for folder in folders:
         plan, planning = readable(Plan.read, folder.plan), readable(PlanningRecord.read, folder.planning)
         running = any(files.is_locked(folder.path / "locks" / name) for name in files.names_in(folder.path / "locks"))
-        superseded = folder.sequence < published
+        superseded = _sequence(folder) < published
         age = time.time() - (planning.time if planning else folder.path.stat().st_mtime)
         finished = folder.is_finished(plan) if plan else superseded and folder.release is not None
         is_latest = folder.gathered.exists() and bool(uncovered & plan.tags.keys() if plan else uncovered)
         if running or is_latest or not ((planning and finished) or (superseded and age > ABANDONED_SECONDS)):
             _add_plan(live, workspace, folder, plan)
             unseen -= plan.tags.keys() if plan else set()
+            if planning is None:
+                live.problems.append(f"{folder.planning} is lost or damaged, so its plan is kept. {RUN_AGAIN}.")
         if plan and folder.release is not None:
             uncovered -= plan.tags.keys()
         live.busy |= running

@@ -12,7 +12,7 @@ from tests.support import DEFAULTS, Job
 SETTINGS = DEFAULTS | {"gate": False, "max_positives": 14, "max_epochs": 1}
 OURS, OTHER = "ours/tags.workspace", "other/tags.workspace"
 RUN, PLAN_AGAIN = "Run the manifest", "Run `jtp-dist plan`"
-# The files to damage, and the advice that prune must give. None: nothing depends on the files, or a copy does as well.
+# The files to damage, and the advice that prune must give. None: other files tell prune as much.
 CASES = {
     f"{OURS}/current": RUN,
     f"{OURS}/releases": RUN,
@@ -26,11 +26,11 @@ CASES = {
     f"{OURS}/plans": RUN,
     f"{OURS}/plans/GATHERED": RUN,
     f"{OURS}/plans/GATHERED/plan.json": RUN,
-    f"{OURS}/plans/GATHERED/planning.json": None,
+    f"{OURS}/plans/GATHERED/planning.json": RUN,
     f"{OURS}/plans/GATHERED/gathered.json": None,
     f"{OURS}/plans/GATHERED/parts/*": None,
     f"{OURS}/plans/UNFINISHED/plan.json": RUN,
-    f"{OURS}/plans/UNFINISHED/planning.json": None,
+    f"{OURS}/plans/UNFINISHED/planning.json": RUN,
     f"{OURS}/selections/*": RUN,
     f"{OURS}/scans/images.json": "Scan again",
     "cache/*/*/index.json": RUN,
@@ -42,7 +42,7 @@ CASES = {
     f"{OTHER}/current": RUN,
     f"{OTHER}/releases/*/state.json": RUN,
     f"{OTHER}/plans/*/plan.json": RUN,
-    f"{OTHER}/plans/*/planning.json": RUN,
+    f"{OTHER}/plans/*/planning.json": None,
     f"{OTHER}/selections/*": RUN,
 }
 
@@ -160,6 +160,13 @@ def test_a_damaged_selection_spares_only_the_cache_and_only_until_the_next_run(s
     site.ours.add(500, ["stripes"])  # So the run does not write the same selection again.
     site.ours.run()
     assert (site.prune("--yes").stderr, site.unused.exists()) == ("", False)
+
+
+def test_the_last_plan_is_not_taken_for_abandoned_when_it_loses_its_planning(site, monkeypatch):
+    monkeypatch.setattr(live_set, "ABANDONED_SECONDS", 0)
+    files.remove(*site.find(f"{OURS}/plans/GATHERED/planning.json"))
+    site.prune("--yes")
+    assert site.find(f"{OURS}/plans/GATHERED/plan.json")
 
 
 def test_a_listing_makes_no_lock_files(site):
