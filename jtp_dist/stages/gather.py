@@ -118,7 +118,11 @@ class _Gathering:
         }
         if not verdict.held_because:
             self._heads[name] = new
-            decided |= {"head": planned.inputs.key, "restored": False, "reason": f"trained: {planned.why}"}
+            decided |= {
+                "head": planned.inputs.key,
+                "restored": False,
+                "reason": "its first head" if decision.head is None else f"trained again: {planned.why}",
+            }
         self._decisions[name] = decision.model_copy(update=decided)
         return TagReport(
             status="held" if verdict.held_because else "promoted",

@@ -17,7 +17,7 @@ from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.model.base import Base
-from jtp_dist.model.locate import BaseId, identify, open_base
+from jtp_dist.model.locate import BaseId, choose_base, identify
 from jtp_dist.runtime import logs, stop
 from jtp_dist.stages import checks
 from jtp_dist.stages.changes import LabelComparison, training_settings
@@ -25,6 +25,7 @@ from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.refresh import PlanOptions, Refresh
 from jtp_dist.storage import files
 from jtp_dist.training.task import epoch_counts
+from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import Library, open_workspace, read_library
 from jtp_dist.workspace.paths import Workspace
@@ -52,7 +53,8 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
     tags = choose_tags(manifest, options.tags)
     workspace = open_workspace(manifest)
     max_seqlen = manifest.cache.max_seqlen
-    base = open_base(manifest.model, workspace.root, refresh=True)
+    with logs.collected() as about_the_base:
+        base = choose_base(manifest.model, workspace.root, last_base(workspace))
     checks.check_implications(manifest.tags, base)
     base_id = identify(base, workspace.hashes)
     features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
@@ -103,7 +105,7 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             time=time.time(),
             seconds=round(time.monotonic() - began, 3),
             skipped=library.skipped,
-            warnings=warnings,
+            warnings=about_the_base + warnings,
         )
         return OpenedPlan(manifest, _freeze(workspace, frozen, content, planning), frozen)
 

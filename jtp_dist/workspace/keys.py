@@ -12,7 +12,7 @@ from jtp_dist.storage.documents import FrozenModel, digest
 # Raise it when the same inputs would train another head.
 TRAINER_VERSION = 2
 # The single-tag recipe, without a solve or a library sample, has a version of its own, so its heads outlast the others.
-_PLAIN_RECIPE_VERSION = 1
+PLAIN_RECIPE_VERSION = 1
 
 
 def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
@@ -35,8 +35,9 @@ class TagInputs(FrozenModel):
 
     def changes_since(self, earlier: "TagInputs") -> list[str]:
         """In words, apart from the images and the settings, of which a plan can say more."""
+        if self.trainer != earlier.trainer and self.features == earlier.features:
+            return ["the trainer is a new version"]
         words = {
-            "trainer": "the trainer is a new version",
             "features": "the features changed (the base, max_seqlen or cache.tag)",
             "pool": "the base's pool changed",
             "start": "its starting weights changed",
@@ -55,7 +56,7 @@ def tag_inputs(tag: Tag, recipes: list[Recipe], starts: list[Any], features: str
         shared["negatives_per_positive"] = tag.negatives_per_positive
     plain = not tag.library_negatives and not any(recipe.solve for recipe in recipes)
     return TagInputs(
-        trainer=_PLAIN_RECIPE_VERSION if plain else TRAINER_VERSION,
+        trainer=PLAIN_RECIPE_VERSION if plain else TRAINER_VERSION,
         features=features,
         pool=pool,
         start=digest(starts),

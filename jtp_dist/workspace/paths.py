@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.model.locate import HASHES
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.keys import slug
@@ -48,7 +49,7 @@ class Workspace:
 
     @property
     def hashes(self) -> Path:
-        return self.root / "hashes"
+        return self.root / HASHES
 
     @property
     def demo(self) -> Path:
@@ -66,11 +67,23 @@ class Workspace:
     def scans(self) -> Path:
         return self.root / "scans"
 
+    @property
+    def scan_record(self) -> Path:
+        return self.scans / "images.json"
+
+    @property
+    def cache_users(self) -> tuple[Path, Path]:
+        """Two folders with the same files, since the loss of an only copy would hide a workspace from `prune`."""
+        return self.cache / "workspaces", self.cache / "workspaces-copy"
+
     def features(self, feature_key: str) -> Path:
         return self.cache / feature_key
 
     def plan(self, plan_id: str) -> Path:
         return self.root / "plans" / plan_id
+
+    def queue_record(self, plan_id: str) -> Path:
+        return self.plan(plan_id) / "queued.json"
 
     def selection(self, selection_id: str) -> Path:
         return self.root / "selections" / f"{selection_id}.json"
@@ -88,6 +101,7 @@ class Workspace:
         return sorted(int(name) for name in files.names_in(self.root / "releases") if name.isdecimal())
 
     def create(self) -> None:
+        """Make the folders, and check that their disks can do what the last stage needs."""
         try:
             for folder in (self.root, self.cache):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -95,6 +109,9 @@ class Workspace:
                     raise PermissionError(13, "Permission denied", folder)
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}. Set another workspace.") from None
+        files.check_locks(self.root)
+        files.check_locks(self.cache)
+        files.check_links(self.root)
         if not WorkspaceMarker.read_if_intact(self.marker):
             with self.locked():
                 if not WorkspaceMarker.read_if_intact(self.marker):
@@ -113,11 +130,12 @@ class Workspace:
             yield
 
     def register_with_cache(self) -> None:
-        inside = self.cache.is_relative_to(self.root)
-        user = CacheUser(workspace=os.path.relpath(self.root, self.cache) if inside else str(self.root))
-        path = self.cache / "workspaces" / f"{digest(user.workspace)}.json"
-        if CacheUser.read_if_intact(path) != user:
-            user.write(path)
+        root, cache = self.root.resolve(), self.cache.resolve()
+        user = CacheUser(workspace=os.path.relpath(root, cache) if cache.is_relative_to(root) else str(self.root))
+        for folder in self.cache_users:
+            path = folder / f"{digest(user.workspace)}.json"
+            if CacheUser.read_if_intact(path) != user:
+                user.write(path)
 
     def next_sequence(self, at_least: int) -> int:
         """Take the next number, under `locked`. `at_least` is the current release's, in case the marker was lost."""

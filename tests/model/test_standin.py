@@ -128,7 +128,7 @@ def test_a_repo_is_taken_from_the_hubs_cache_and_a_missing_one_is_named(tmp_path
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "bert"}, "model_type is bert, not vit"),
+        ({"model_type": "bert"}, "model_type is bert, not siglip or vit"),
         ({"patch_size": 32}, "patch_size is 32, not 16"),
         ({"hidden_act": "relu"}, "hidden_act is relu"),
         ({"hidden_size": None}, "no positive hidden_size"),

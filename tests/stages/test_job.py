@@ -49,12 +49,12 @@ def test_a_quiet_night_adds_only_its_two_small_records_to_the_disk(job):
 
 
 def test_one_added_picture_extracts_one_picture_and_says_why_tags_train(job):
-    job.change(defaults=DEFAULTS | {"negatives_per_positive": 100, "gate": False})
+    job.change(defaults=DEFAULTS | {"retrain_after": 0, "gate": False})
     job.run()
     job.add(1000, ["stripes"])
     report = job.run()
     assert report["images"]["extracted"] == 1
-    assert report["tags"]["stripes"]["why"] == "its images or labels changed"
+    assert report["tags"]["stripes"]["why"] == "+1 positive"
     assert report["tags"]["stripes"]["change"] is not None
 
 
@@ -111,16 +111,16 @@ def test_the_served_head_is_the_validated_one(tmp_path, name, candidates):
     assert job.cli("verify").status == 0
 
     scores = rows(job.current / "scores.csv")
-    labels = np.array([row["label"] == "1" for row in scores])
-    probabilities = 1 / (1 + np.exp(-np.array([float(row["logit"]) for row in scores])))
-    for row, level in zip(served.validation, np.arange(1, 100) / 100, strict=True):
-        predicted = probabilities >= level
-        assert list(row) == [
-            sum(predicted & labels),
-            sum(predicted & ~labels),
-            sum(~predicted & ~labels),
-            sum(~predicted & labels),
-        ]
+    validation = checkpoint.split("validation")
+    assert [float(row["logit"]) for row in scores] == pytest.approx(validation.logits, abs=1e-6)
+    if checkpoint.candidate.solved_loss is None:
+        assert np.array_equal(checkpoint.calibration.logits, validation.logits)
+    # Each count lies between the hard counts of the checkpoint's scores, moved down and up by the kernel's reach.
+    scored, library = checkpoint.calibration, checkpoint.record.library
+    for column, label, size in ((0, 1, library.positive), (1, 0, library.negative)):
+        own, edges = scored.logits[scored.labels == label, None], np.log(np.arange(1, 100) / np.arange(99, 0, -1))
+        low, high = (size * (own + by * own.std() >= edges).mean(0) for by in (-1, 1))
+        assert (low - 1 <= served.validation[:, column]).all() and (served.validation[:, column] <= high + 1).all()
     tp, fp, _, fn = served.validation[round(tag["threshold"] * 100) - 1]
     assert tag["cti"] == pytest.approx(tp / (tp + fp + fn), abs=1e-5)
     assert rows(job.current / "calibration.csv") == [
@@ -131,7 +131,8 @@ def test_the_served_head_is_the_validated_one(tmp_path, name, candidates):
     if name == "jtp3":  # Training passes each attention head's query through RMS norm, and a client does not.
         queries = trained[0].reshape(base.sizes.attention_heads, -1)
         queries /= np.sqrt(np.square(queries).mean(1, keepdims=True) + 1e-5)
-    assert served.head == pytest.approx(trained, rel=2**-8)  # The rounding to bf16.
+    stepped = slice(None) if checkpoint.candidate.solved_loss is None else 0  # A solve replaces the output weights.
+    assert served.head[stepped] == pytest.approx(trained[stepped], rel=2**-8)  # The rounding to bf16.
     if candidates == []:  # A random start is far above the norm's epsilon, so its query is served at length 1.
         assert np.square(served.head[0]).mean() == pytest.approx(1, abs=0.02)
 

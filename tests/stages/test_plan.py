@@ -1,12 +1,12 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jtp_dist.data.split import TagSplits
 from jtp_dist.features.costs import balance
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Recipe, Tag
@@ -52,7 +52,7 @@ def test_settings_that_do_not_affect_the_weights_train_nothing(job):
     job.change(defaults=DEFAULTS | same, train={"pack": 1})
     assert {tag["action"] for tag in job.plan()["tags"].values()} == {"keep"}
     job.change(defaults=DEFAULTS | {"lr": 0.01})
-    assert {tag["why"] for tag in job.plan()["tags"].values()} == {"its settings changed"}
+    assert {tag["why"] for tag in job.plan()["tags"].values()} == {"its settings changed (lr)"}
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,17 @@ def test_settings_that_do_not_affect_the_weights_train_nothing(job):
         ((50, 50), (20, 20), {"batch": 4, "accumulate": 4}, None),
         ((8, 8), (1, 1), {"force": True}, None),
         ((7, 8), (1, 1), {"force": True}, "one step"),
+        ((50, 5000), (20, 500), {"library_negatives": 5000}, None),
+        ((33, 5000), (20, 500), {"library_negatives": 5000}, "99 training images"),
+        ((12, 5000), (0, 500), {"library_negatives": 5000, "force": True}, None),
+        ((2, 5000), (0, 500), {"library_negatives": 5000, "force": True}, "only 2 positive"),
         ((0, 80), (5, 20), {"force": True}, "needed for validation"),
     ],
 )
 def test_the_sanity_limits(train, validation, settings, words):
-    split = TagSplits([], "", None, False, [], [])
+    split = SimpleNamespace(capped=False, suggestions=[])
     counts = (Counts(positive=yes, negative=no) for yes, no in (train, validation))
-    reason = refusal(Tag(name="a", **settings), split, *counts, force=False)
+    reason = refusal(Tag(name="a", **{"library_negatives": 0} | settings), split, *counts, force=False)
     assert words in reason if words else reason is None
 
 
@@ -86,11 +90,12 @@ def test_no_part_exceeds_the_lightest_by_more_than_one_item(costs, parts):
     assert loads.max() - loads.min() <= max(costs, default=0)
 
 
-def test_the_recipe_as_written_is_always_the_first_candidate():
+def test_a_recipe_that_the_user_wrote_is_always_the_first_candidate():
     written = Recipe(lr=0.5, init_from_tag="wolf")
     tag = Tag(name="a", lr=0.5, init_from_tag="wolf")
     assert recipes_of(tag)[0] == written
-    assert written.model_copy(update={"solve": True}) in recipes_of(tag)
+    assert [recipe.solve for recipe in recipes_of(tag) if recipe.init_from_tag == "wolf"] == [False, True]
+    assert all(recipe.solve for recipe in recipes_of(Tag(name="a", max_epochs=3)))
     assert recipes_of(tag.model_copy(update={"candidates": ()})) == [written]
     own = (Recipe(lr=1e-4), Recipe(lr=0.5), Recipe(init_from_rank=2))
     assert recipes_of(tag.model_copy(update={"candidates": own})) == [

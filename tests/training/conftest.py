@@ -54,4 +54,4 @@ def each_library(libraries, request):
 def each_attention(request, monkeypatch):
     """Tiny images are gathered. This sends them the way of large ones too."""
     if request.param == "by_image":
-        monkeypatch.setattr("jtp_dist.kernels.pool_attention_cpu._FROM_NUMBERS", 0)
+        monkeypatch.setattr("jtp_dist.kernels.pool_attention_cpu._MIN_ELEMENTS", 0)

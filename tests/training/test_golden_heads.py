@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from jtp_dist.workspace.checkpoints import Checkpoint
-from jtp_dist.workspace.keys import TRAINER_VERSION
+from jtp_dist.workspace.keys import PLAIN_RECIPE_VERSION, TRAINER_VERSION
 from tests.support import FIXTURES, Job
 
 
@@ -27,14 +27,18 @@ def summary(path):
     }
 
 
+@pytest.mark.parametrize("defaults", [{}, {"candidates": [], "library_negatives": 0}], ids=["default", "plain"])
 @pytest.mark.parametrize("base", ["jtp3", "hydra35"])
-def test_the_default_training_changes_only_with_the_trainer_version(tmp_path, monkeypatch, base):
+def test_the_default_training_changes_only_with_the_trainer_version(tmp_path, monkeypatch, base, defaults):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # Every CPU then computes in float32.
     model = str(FIXTURES / "reference" / base / "base.safetensors")
-    job = Job(tmp_path, 220, model=model, tags=["stripes"], defaults={})
+    job = Job(tmp_path, 0, model=model, tags=["stripes"], defaults=defaults)
+    for number in range(280):
+        job.add(number, ["blue_square"] * (number % 3 == 0) + ["stripes"] * (number % 5 == 0))
     job.run("--device", "cpu")
     found = summary(job.current / "checkpoints" / "stripes.safetensors")
-    recording = FIXTURES / "golden" / f"trainer-{TRAINER_VERSION}-{base}.json"
+    version = f"plain-{PLAIN_RECIPE_VERSION}" if defaults else f"trainer-{TRAINER_VERSION}"
+    recording = FIXTURES / "golden" / f"{version}-{base}.json"
     if os.environ.get("JTP_DIST_RECORD") and not recording.exists():
         recording.write_text(json.dumps(found) + "\n")
     wanted = json.loads(recording.read_text())

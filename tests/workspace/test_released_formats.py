@@ -42,20 +42,33 @@ def test_its_release_opens_whole(stored):
         assert Checkpoint.read(path).head.tolist() == load_file(path)["head"].tolist()
 
 
-@pytest.mark.parametrize("way", ["as planned", "planned anew"])
-def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch, way):
+def unfinished_plan(workspace):
+    (plan,) = (path.name for path in (workspace / "plans").iterdir() if not (path / "gathered.json").exists())
+    return plan
+
+
+def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch):
     manifest, workspace = stored
-    before = snapshot(workspace / "current" / "extensions")
+    before, plan = snapshot(workspace / "current" / "extensions"), unfinished_plan(workspace)
     monkeypatch.setattr(Trunk, "load", never)
     monkeypatch.setattr(loop, "start_run", never)
-    if way == "as planned":
-        (plan,) = (path.name for path in (workspace / "plans").iterdir() if not (path / "gathered.json").exists())
-        for stage in ("extract", "train"):
-            assert cli(stage, manifest, "--plan", plan, "--part", 0).status == 0
-        result = cli("gather", manifest, "--plan", plan, "--json")
-    else:
-        result = cli(manifest, "--json", "--set", "defaults.library_negatives=0")
+    for stage in ("extract", "train"):
+        assert cli(stage, manifest, "--plan", plan, "--part", 0).status == 0
+    result = cli("gather", manifest, "--plan", plan, "--json")
     assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "unchanged", "stripes": "promoted"}
+    assert before.items() < snapshot(workspace / "current" / "extensions").items()
+    assert cli("verify", manifest).status == 0
+
+
+def test_a_newer_trainer_extracts_nothing_and_the_old_heads_can_be_had_back(stored, monkeypatch):
+    manifest, workspace = stored
+    before = snapshot(workspace / "current" / "extensions")
+    with monkeypatch.context() as patched:
+        patched.setattr(Trunk, "load", never)
+        report = cli(manifest, "--json").json
+    assert set(statuses(report).values()) == {"promoted"}
+    assert report["tags"]["red_circle"]["why"].startswith("the trainer is a new version")
+    assert cli("rollback", manifest, "--to", 1).status == 0
     assert before.items() < snapshot(workspace / "current" / "extensions").items()
     assert cli("verify", manifest).status == 0
 
@@ -73,6 +86,7 @@ def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch, w
 )
 def test_a_file_of_a_newer_format_is_refused_and_left_alone(stored, pattern):
     manifest, workspace = stored
+    resume = "train", manifest, "--plan", unfinished_plan(workspace), "--part", 0
     assert cli("plan", manifest).status == 0
     newer = {}
     for path in workspace.glob(pattern):
@@ -80,7 +94,7 @@ def test_a_file_of_a_newer_format_is_refused_and_left_alone(stored, pattern):
         newer[path] = re.sub(rb'("format":"?)[12]', rb"\g<1>9", content)
         assert newer[path] != content
         path.write_bytes(newer[path])
-    result = cli(manifest, "--set", "defaults.library_negatives=0")
+    result = cli(*resume) if pattern.startswith("runs") else cli(manifest)
     assert result.status == (1 if pattern.startswith("runs") else 2)  # A tag's own file fails only that tag.
     assert "has format 9" in result.stdout + result.stderr
     assert {path: path.read_bytes() for path in newer} == newer

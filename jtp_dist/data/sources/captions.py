@@ -33,7 +33,7 @@ class CaptionsSource(PathSource):
         if not paths:
             raise InputError(
                 f"no image in {root} has a caption, such as img.txt, img.caption or img.jpg.txt. "
-                'Add them, or use another "kind" of self.'
+                'Add them, or use another "kind" of source.'
             )
         texts = _read_captions(paths, self.encoding, listing)
         style: str = self.style

@@ -30,7 +30,7 @@ class FoldersSource(PathSource):
         if not any(places):
             raise InputError(
                 f"{root} has no images in <tag>/positive or <tag>/negative. "
-                'Give the folder that holds the tags\' folders, or use another "kind" of self.'
+                'Give the folder that holds the tags\' folders, or use another "kind" of source.'
             )
         owners = _owners({found[0] for found in places if found}, tag_names, root)
         spellings = Counter(map(normalise, tag_names))
