@@ -7,7 +7,7 @@ the threshold that a client takes from the file.
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -79,7 +79,7 @@ class Trial:
     def __init__(self, options: BenchOptions, manifest: Manifest, unseen: Source | None) -> None:
         self._options = options
         shared = manifest.cache.model_copy(update={"path": Workspace.of(manifest).cache})
-        self._manifest = manifest.model_copy(update={"cache": shared})
+        self.manifest = manifest.model_copy(update={"cache": shared})
         self._unseen: OpenedPlan | None = None
         if unseen:
             # With every negative in the sample, a tag's splits hold the whole library.
@@ -91,8 +91,13 @@ class Trial:
         assert report
         if report.failed:
             raise JtpDistError(f"bench quality: {report.failed[0]} failed: {report.tags[report.failed[0]].reason}")
+        return opened, self.outcomes(opened, report), report.parts[0].train_seconds
+
+    def outcomes(self, opened: OpenedPlan, report: Report, without: Collection[str] = ()) -> dict[str, Outcome]:
+        """Judge the current release's extension files on the unseen pictures, apart from those in `without`."""
         trainer = opened.trainer(opened.cache(LocalRank(self._options.device), PartProgress()))
         unseen = {tag: self._unseen_of(opened, tag, trainer.store) for tag in report.tags}
+        unseen = {tag: own.where([image not in without for image in own.images]) for tag, own in unseen.items()}
         features = trainer.features([image for own in unseen.values() for image in own.images])
         outcomes = {}
         for tag, reported in report.tags.items():
@@ -101,7 +106,7 @@ class Trial:
             logits = features.logits(trainer.pool().float32, head, unseen[tag].images)[:, 0].cpu().numpy()
             threshold = choose_threshold(file.validation) or NEVER
             outcomes[tag] = Outcome(replace(unseen[tag], logits=logits), threshold, reported.precision or 0)
-        return opened, outcomes, report.parts[0].train_seconds
+        return outcomes
 
     def regress(self, opened: OpenedPlan) -> tuple[dict[str, Outcome], float]:
         """On the mean features of a job's training and validation images together."""
@@ -127,9 +132,9 @@ class Trial:
     def _run(
         self, settings: dict[str, Any], no_train: bool = False, **changes: Any
     ) -> tuple[OpenedPlan, Report | None]:
-        tags = tuple(tag.model_copy(update=settings | {"gate": False}) for tag in self._manifest.tags)
+        tags = tuple(tag.model_copy(update=settings | {"gate": False}) for tag in self.manifest.tags)
         workspace = Path(tempfile.mkdtemp(dir=self._options.folder))
-        manifest = self._manifest.model_copy(update={"tags": tags, "workspace": workspace} | changes)
+        manifest = self.manifest.model_copy(update={"tags": tags, "workspace": workspace} | changes)
         # The sanity limits would refuse the smallest tags.
         return run_job(manifest, PlanOptions(force=True), World(), device=self._options.device, no_train=no_train)
 
@@ -161,23 +166,26 @@ def _jobs(options: BenchOptions) -> Iterator[tuple[str, Manifest, Source | None,
     if options.manifest:
         yield "quality", load_manifest(options.manifest), None, ()
         return
+    for library in clipart.LIBRARIES:
+        manifest, unseen = clipart_job(options, library, (*library.tags, *library.other_tags))
+        yield f"quality {library.name}", manifest, unseen, library.other_tags
+
+
+def clipart_job(options: BenchOptions, library: clipart.Library, tags: Sequence[str]) -> tuple[Manifest, Source]:
+    """A manifest for the library's seen pictures, and the source of its unseen ones."""
     clipart.build(options.libraries)
     model = options.model or options.libraries / "siglip-standin.safetensors"
     if not options.model and not model.exists():
         make_base(USUAL_SOURCE, model)
-    for library in clipart.LIBRARIES:
-        seen, unseen = (
-            CaptionsSource(path=options.libraries / library.name / third, style="commas")
-            for third in ("seen", "unseen")
-        )
-        manifest = Manifest(
-            model=str(model),
-            workspace=options.libraries,
-            sources=(seen,),
-            cache=CacheSettings(max_seqlen=library.max_seqlen),
-            tags=tuple(Tag(name=name) for name in (*library.tags, *library.other_tags)),
-        )
-        yield f"quality {library.name}", manifest, unseen, library.other_tags
+    folder = options.libraries / library.name
+    manifest = Manifest(
+        model=str(model),
+        workspace=options.libraries,
+        sources=(CaptionsSource(path=folder / "seen", style="commas"),),
+        cache=CacheSettings(max_seqlen=library.max_seqlen),
+        tags=tuple(Tag(name=name) for name in tags),
+    )
+    return manifest, CaptionsSource(path=folder / "unseen", style="commas")
 
 
 def _summary(by_tag: Sequence[Sequence[Outcome]]) -> dict[str, float]:

@@ -21,6 +21,7 @@ BENCHMARKS = {
     "plan": "jtp_dist.bench.scale:plan",
     "balance": "jtp_dist.bench.scale:balance",
     "quality": "jtp_dist.bench.quality:quality",
+    "nights": "jtp_dist.bench.nights:nights",
     "ranks": "jtp_dist.bench.ranks:ranks",
 }
 NAMES = tuple(BENCHMARKS)

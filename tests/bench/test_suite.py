@@ -1,15 +1,18 @@
 """The benchmarks run and check their answers. No timing is asserted."""
 
 import json
+import random
 import subprocess
 import sys
 
 import pytest
 
-from jtp_dist.bench import suite
+from jtp_dist.bench import clipart, suite
+from jtp_dist.data.sources.demo import draw
 from jtp_dist.errors import InputError, JtpDistError
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.trunk import Trunk
+from tests.support import Job
 
 
 def test_each_benchmark_reports_beside_its_baseline():
@@ -45,3 +48,26 @@ def test_an_unknown_name_is_refused_with_the_known_ones():
 def test_the_names_are_known_without_torch():
     code = "import sys; from jtp_dist.bench.suite import NAMES; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_quality_compares_the_three_methods_on_a_job_of_ones_own(tmp_path):
+    job = Job(tmp_path, 200, tags=["stripes"], defaults={"max_epochs": 3, "validation_samples": 10})
+    (result,) = suite.run(["quality"], quick=True, manifest=job.manifest)
+    assert min(result.extra["default_F1"], result.extra["regression_F1"]) > 0.9
+    assert result.ratio == result.extra["default_mAP"] / result.extra["recipe_mAP"] > 1
+
+
+def test_the_clipart_libraries_keep_their_unseen_pictures_apart(tmp_path, monkeypatch):
+    for number in range(24):
+        (folder := tmp_path / "png" / f"kind{number % 2}" / f"own{number}").mkdir(parents=True)
+        (folder / "picture.png").write_bytes(draw(("stripes",), random.Random(number)))
+    monkeypatch.setattr(clipart, "_SCENES", {"seen": 6, "unseen": 4})
+    clipart.build(tmp_path / "out", tmp_path / "png")
+
+    def pictures(library, third):
+        captions = [path.read_text().split(", ") for path in (tmp_path / "out" / library / third).glob("*.txt")]
+        return {label for caption in captions for label in caption if label.startswith("own")}
+
+    assert (len(pictures("whole", "seen")), len(pictures("whole", "unseen"))) == (16, 8)
+    for third in ("seen", "unseen"):
+        assert set() < pictures("scenes", third) <= pictures("whole", third)

@@ -28,7 +28,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=suite.LIBRARIES,
         metavar="DIR",
-        help="where quality keeps the clipart libraries and their cache (default: %(default)s)",
+        help="where quality and nights keep the clipart libraries and their cache (default: %(default)s)",
     )
     parser.add_argument("--model", type=Path, metavar="FILE", help="the base for those libraries (default: a stand-in)")
     parser.add_argument("--quick", action="store_true", help="use tiny sizes, only to check that the benchmarks run")

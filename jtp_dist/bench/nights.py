@@ -1,0 +1,141 @@
+"""Ten nights on which the clipart library grows by 1%, and what the label guard makes of sound and of broken labels.
+
+The library's features come from the cache of `bench quality`. New pictures get new bytes, so that they are extracted.
+"""
+
+import random
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from jtp_dist.bench import clipart, quality
+from jtp_dist.bench.result import BenchOptions, Result
+from jtp_dist.data.hashes import hash_file
+from jtp_dist.data.sources.table import TableSource
+from jtp_dist.errors import InputError
+from jtp_dist.launchers.torchrun import run_job
+from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.runtime.world import World
+from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages.plan import plan
+from jtp_dist.stages.refresh import PlanOptions
+from jtp_dist.storage import spreadsheet
+from jtp_dist.workspace.report import Report
+
+Labels = dict[str, set[str]]  # By file name.
+
+_NIGHTS = 10
+_GROWTH = 0.01
+_TIMED_PICTURES = 150
+_TRIALS = 3
+_SOLVE_ONLY: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0, "candidates": ()}
+
+
+class _Job:
+    """The library's pictures in a scratch folder, labelled by a table."""
+
+    def __init__(self, options: BenchOptions, manifest: Manifest, tags: tuple[str, ...]) -> None:
+        self._options = options
+        self._pictures = options.folder / "nights"
+        self._pictures.mkdir()
+        self._table = TableSource(path=options.folder / "nights.csv", images=self._pictures, style="commas")
+        self._manifest = manifest
+        self.tags = tags
+
+    def add(self, pictures: list[Path], as_new: bool) -> Labels:
+        labels = {}
+        for path in pictures:
+            name = f"{uuid.uuid4().hex}.png" if as_new else path.name
+            (self._pictures / name).write_bytes(path.read_bytes() + (name.encode() if as_new else b""))
+            labels[name] = set(path.with_suffix(".txt").read_text().split(", "))
+        return labels
+
+    def manifest(self, workspace: str, labels: Labels, **settings: Any) -> Manifest:
+        rows = [(name, ", ".join(sorted({"picture", *own}))) for name, own in labels.items()]
+        self._table.path.write_bytes(spreadsheet.dumps([("path", "tags"), *rows], for_people=False))
+        tags = tuple(Tag(name=name, force=True, **settings) for name in self.tags)
+        changes = {"workspace": self._options.folder / workspace, "sources": (self._table,), "tags": tags}
+        return self._manifest.model_copy(update=changes)
+
+    def run(self, workspace: str, labels: Labels, **settings: Any) -> tuple[OpenedPlan, Report, float]:
+        manifest = self.manifest(workspace, labels, **settings)
+        began = time.perf_counter()
+        opened, report = run_job(manifest, PlanOptions(), World(), device=self._options.device)
+        assert report
+        return opened, report, time.perf_counter() - began
+
+    def refused(self, workspace: str, labels: Labels, **settings: Any) -> float:
+        """The share of the tags whose labels a plan refuses."""
+        try:
+            opened = plan(self.manifest(workspace, labels, **settings), 1, PlanOptions())
+        except InputError:
+            return 1.0
+        return fmean(planned.action == "refuse" for planned in opened.plan.tags.values())
+
+    def seconds_to_extract(self, pictures: list[Path]) -> float:
+        """For each picture."""
+        labels = {name: set(self.tags[: at % 2]) for at, name in enumerate(self.add(pictures, as_new=True))}
+        manifest = self.manifest("nights-timed", labels)
+        opened, _ = run_job(manifest, PlanOptions(), World(), device=self._options.device, no_train=True)
+        record = opened.folder.record("extract", 0)
+        return record.seconds / len(record.extracted)
+
+
+def nights(options: BenchOptions) -> Iterator[Result]:
+    library = clipart.LIBRARIES[0]
+    manifest, unseen = quality.clipart_job(options, library, library.tags)
+    trial = quality.Trial(options, manifest, unseen)
+    job = _Job(options, trial.manifest, library.tags)
+    seen, spare = (sorted((options.libraries / library.name / third).glob("*.png")) for third in ("seen", "unseen"))
+    labels = job.add(seen, as_new=False)
+    _, first, cold = job.run("nights-grown", labels)
+    cold += first.images.cached * job.seconds_to_extract(seen[:_TIMED_PICTURES])
+
+    random.Random(0).shuffle(spare)
+    seconds, trained, added = [], [], set[str]()
+    for _ in range(_NIGHTS):
+        new = [spare.pop() for _ in range(round(_GROWTH * len(labels)))]
+        added.update(map(hash_file, new))
+        labels |= job.add(new, as_new=True)
+        grown, report, taken = job.run("nights-grown", labels)
+        seconds.append(taken)
+        trained.append(sum(tag.status != "unchanged" for tag in report.tags.values()))
+    extra: dict[str, Any] = {"cold_seconds": cold, "night_seconds": seconds, "tags_trained": trained}
+    extra["tags_failed_on_the_last_night"] = len(report.failed)
+    for name, (opened, own) in (("grown", (grown, report)), ("fresh", job.run("nights-fresh", labels)[:2])):
+        scores = [outcome.scores() for outcome in trial.outcomes(opened, own, without=added).values()]
+        extra |= {f"{name}_{key}": fmean(score[key] for score in scores) for key in ("F1", "mAP")}
+    sizes = {"images": first.images.total, "tags": len(library.tags), "nights": _NIGHTS}
+    extra |= _guard(job, labels)
+    yield options.result(
+        "nights", base=Path(manifest.model).stem, ratio=fmean(seconds) / cold, sizes=sizes, extra=extra
+    )
+
+
+def _guard(job: _Job, labels: Labels) -> dict[str, Any]:
+    """The share of the tags that is refused, under each change of the labels."""
+    noisy, by_night = labels, []
+    for night in range(4):
+        noisy = _shuffled(noisy, 0.05, random.Random(night))
+        by_night.append(job.refused("nights-grown", noisy))
+    honest = []
+    for seed in range(_TRIALS):
+        generator = random.Random(seed)
+        faulty = _shuffled(labels, 0.15, generator)
+        job.run(f"nights-faulty-{seed}", faulty, **_SOLVE_ONLY)
+        for share in (0.3, 1):
+            repaired = {name: labels[name] if generator.random() < share else faulty[name] for name in labels}
+            honest.append(job.refused(f"nights-faulty-{seed}", repaired, **_SOLVE_ONLY))
+    return {
+        "refused_when_shuffled": job.refused("nights-grown", _shuffled(labels, 1, random.Random(0))),
+        "refused_as_noise_grows": by_night,
+        "refused_after_corrections": fmean(honest),
+    }
+
+
+def _shuffled(labels: Labels, share: float, generator: random.Random) -> Labels:
+    names = generator.sample(list(labels), round(share * len(labels)))
+    return labels | {name: labels[other] for name, other in zip(names, names[1:] + names[:1], strict=True)}
