@@ -21,8 +21,9 @@ cache:
 
 defaults:
   max_positives: 2000
-  test_fraction: 0.1  # Report figures from images that no choice has seen.
+  test_fraction: 0.1  # Report metrics from images that no choice has seen.
 
+# List tags that the base lacks: clients keep the base's threshold for one that it has.
 tags:
-  - {name: arctic_fox, category: species, implies: [canid, canine, fox], hard_negatives: [fox, wolf]}
-  - {name: loona_(helluva_boss), category: character, init_from_tag: wolf}
+  - {name: my_species, category: species, implies: [canid, canine, fox], hard_negatives: [fox, wolf]}
+  - {name: my_character, category: character, init_from_tag: wolf}

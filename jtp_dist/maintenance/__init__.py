@@ -1,1 +1,1 @@
-"""Commands that look after a workspace: status, rollback and prune."""
+"""Commands that look after a workspace: status, history, rollback and prune."""

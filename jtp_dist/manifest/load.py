@@ -23,7 +23,7 @@ _SOURCES = {kind.model_fields["kind"].default: kind for kind in KINDS}
 _REQUIRED = {
     "model": "model: builtin:demo",
     "sources": "sources: [{kind: folders, path: train}]",
-    "tags": "tags: [arctic_fox]",
+    "tags": "tags: [my_character]",
 }
 
 
