@@ -68,13 +68,13 @@ def _active_rows(path: Path | None, warnings: list[str]) -> Iterator[tuple[str, 
     if path is None:
         return
     rows = Rows(path, _COLUMNS, required=[["antecedent"], ["consequent"]])
-    warnings += rows.warnings
     for cells in rows:
         antecedent, consequent, status = (normalise("" if cell is None else str(cell)) for cell in cells)
         if status not in ("active", "", "status") and not status.startswith(_INACTIVE):
             raise rows.error(f'the status "{status[:80]}" is unknown. Write "active", "pending" or "deleted".')
         if status in ("active", "") and antecedent and consequent and antecedent != consequent:
             yield antecedent, consequent, rows
+    warnings += rows.warnings
 
 
 def _ends_of_chains(aliases: dict[str, str]) -> dict[str, str]:

@@ -47,9 +47,10 @@ class Rows:
         self.headers: dict[str, str] = {}  # By role, for the columns that the table has.
         self.delimiter = ""
         self.line = 0  # The line on which the current row begins.
-        found = decoding.encoding_of(path, encoding)
-        self.warnings = [] if found in ("utf-8", encoding) else [decoding.encoding_warning(path, found)]
-        self._lines = decoding.read_lines(path, found)
+        self.warnings: list[str] = []  # Complete once all rows are read.
+        self._lines = decoding.read_lines(
+            path, encoding, lambda found: self.warnings.append(decoding.encoding_warning(path, found))
+        )
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         seen: list[str] = []

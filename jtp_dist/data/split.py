@@ -14,6 +14,8 @@ from jtp_dist.manifest.settings import Tag
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
+_NO_TEST = "it has too few positives for test_fraction to set any aside, so its metrics use no test images"
+_FEWEST_FAIR = 20  # Negatives of a split. With fewer, its metrics use the chosen ones too.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class TagSplits:
     digest: str
     positives: np.ndarray  # All that the sources have, also beyond max_positives.
     given: np.ndarray  # The negatives that a folder names.
+    ignored: np.ndarray
     curated: str  # A digest of the labels that folders give. Somebody chose each, so any change trains the tag.
     library: tuple[int, int]  # How many positives and negatives the sources have.
     prevalence: float | None  # The tag's share of the labelled library. Folders alone do not tell it.
@@ -41,6 +44,7 @@ class TagLabels:
     given: np.ndarray  # Negatives that a folder names. All are used.
     drawable: np.ndarray  # Other images that may be drawn as negatives.
     hard: np.ndarray
+    ignored: np.ndarray
     library: np.ndarray  # All images of the sources that negatives are drawn from, positives too.
     warnings: list[str]
 
@@ -72,7 +76,8 @@ def label(tag: Tag, catalog: Catalog, relations: Relations) -> TagLabels:
     for labelled, vocabulary in zip(catalog.labelled, catalog.vocabularies, strict=True):
         if not vocabulary.isdisjoint(names):
             library |= labelled
-    if positive.any() and not (library & free | given).any():
+    # A few pictures in a `negative` folder must not cost a tag its sample of the library.
+    if positive.any() and not (library & free).any() and (tag.library_negatives or not given.any()):
         library = np.logical_or.reduce(catalog.labelled)
         if (library & free).any():
             warnings.append("its negatives come from sources that never use the tag, so some may show it")
@@ -83,6 +88,7 @@ def label(tag: Tag, catalog: Catalog, relations: Relations) -> TagLabels:
         given=given & ~both,
         drawable=library & free,
         hard=catalog.mask(catalog.having, hard),
+        ignored=~kept,
         library=library,
         warnings=warnings,
     )
@@ -124,7 +130,7 @@ class Splitter:
             fair, hard = _draw_negatives(pool, count, labels.hard, most_hard=count // 2 if sample_end else count)
             splits.append((np.sort(positives[number]), np.sort(np.concatenate([given, fair, hard]))))
             # Beside a sample of the library, a folder's negatives are pictures that somebody chose.
-            unfair += [hard, given] if len(fair) else []
+            unfair += [hard, given] if len(fair) >= _FEWEST_FAIR else []
         named = [np.flatnonzero(mask) for mask in (labels.in_folders, labels.given)]
         found = int(np.count_nonzero(labels.positive))
         without = int(np.count_nonzero(negative))
@@ -134,11 +140,12 @@ class Splitter:
             digest=self._digest(images for pair in splits for images in pair),
             positives=np.flatnonzero(labels.positive),
             given=named[1],
+            ignored=np.flatnonzero(labels.ignored),
             curated=self._digest(named),
             library=(found, without),
             prevalence=found / (found + without) if labels.drawable.any() else None,
             capped=sum(map(len, positives)) < found,
-            warnings=labels.warnings,
+            warnings=labels.warnings + [_NO_TEST] * bool(tag.test_fraction and found and not len(splits[TEST][0])),
             suggestions=[] if found else nearest(normalise(tag.name), set[str]().union(*self._catalog.vocabularies)),
         )
 

@@ -21,8 +21,8 @@ from jtp_dist.features.shards import Sample, ShardWriter
 from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
-from jtp_dist.runtime import stop
-from jtp_dist.runtime.compute import choose_dtype, is_out_of_memory, take_device
+from jtp_dist.runtime import compute, stop
+from jtp_dist.runtime.compute import is_out_of_memory
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage import files
 
@@ -94,8 +94,8 @@ class Extractor:
     @classmethod
     def load(cls, base: Base, max_seqlen: int, settings: CacheSettings, local: LocalRank) -> "Extractor":
         """Load the trunk onto this rank's device."""
-        device, cores = take_device(local)
-        dtype = choose_dtype(device)
+        device, cores = compute.take_device(local)
+        dtype = compute.choose_dtype(device)
         log.debug("loading the trunk on %s in %s, with %d threads", device, dtype, torch.get_num_threads())
         trunk = Trunk.load(base, device, dtype)
         base.check_unchanged()

@@ -17,6 +17,10 @@ PATCH_NUMBERS = 768
 _WRAPPERS = ("module.", "backbone.", "_orig_mod.", "model.")
 
 
+class BaseChanged(InputError):
+    """The base's file was replaced during a run. This ends the run, and not only one tag."""
+
+
 def unwrapped(name: str) -> str:
     """A tensor's name without the prefixes that DistributedDataParallel, torch.compile and the like leave."""
     while name.startswith(_WRAPPERS):
@@ -81,7 +85,7 @@ class Base:
     def check_unchanged(self) -> None:
         """Weights are read when they are needed, and must still be the ones that the plan's keys were made from."""
         if _stamp(self.path) != self.stamp:
-            raise InputError(f"the base {self.path} changed during the run. Run the manifest again.")
+            raise BaseChanged(f"the base {self.path} changed during the run. Run the manifest again.")
 
     @classmethod
     def open(cls, path: Path) -> "Base":

@@ -44,7 +44,7 @@ class LabelChanges:
 
     positives: int  # Then.
     added: int  # Positives that it had not seen.
-    gone: int  # Positives whose files are gone, or that max_positives has displaced.
+    gone: int  # Positives that are gone or ignored, or that max_positives has displaced.
     unlabelled: int  # Positives of which the sources now say nothing.
     gained: int  # Negatives that are now positive.
     lost: int  # Positives that are now negative.
@@ -98,7 +98,7 @@ class LabelComparison:
         images, labels = (
             np.concatenate([then.arrays[f"{split}.{name}"] for split in SPLITS]) for name in ("images", "labels")
         )
-        numbers = self._numbers(images)
+        numbers = self._usable(images, today)
         was_positive = labels == 1
         now = self._labels(numbers, today)
         positives, negatives = (
@@ -123,7 +123,7 @@ class LabelComparison:
     def _average_precisions(self, then: Checkpoint, today: TagSplits) -> list[tuple[float, float]]:
         """Each with what chance gives, on the scored images that are still labelled."""
         name = then.calibration_name
-        now = self._labels(self._numbers(then.arrays[f"{name}.images"]), today)
+        now = self._labels(self._usable(then.arrays[f"{name}.images"], today), today)
         logits, labels = (then.arrays[f"{name}.{part}"][now >= 0] for part in ("logits", "labels"))
         return [
             (metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[now >= 0])
@@ -134,6 +134,11 @@ class LabelComparison:
         keys = _keys(hashes)
         places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
         return np.where(self._keys[places] == keys, places, -1)
+
+    def _usable(self, hashes: np.ndarray, today: TagSplits) -> np.ndarray:
+        """As `_numbers`, with the images that the tag now ignores as gone."""
+        numbers = self._numbers(hashes)
+        return np.where(np.isin(numbers, today.ignored), -1, numbers)
 
     def _labels(self, numbers: np.ndarray, today: TagSplits) -> np.ndarray:
         """1, 0, or -1 for an image that is gone or unlabelled."""

@@ -94,25 +94,37 @@ def built_in_warning(tag: Tag, base: Base) -> list[str]:
     ]
 
 
-def check_shrinking(today: Sequence[SourceCount], released: Sequence[SourceCount], accept_labels: bool) -> None:
-    """A source is matched by its kind and folder, or by its place in the list if it has moved."""
+def check_shrinking(
+    today: Sequence[SourceCount], released: Sequence[SourceCount], accept_labels: bool
+) -> list[SourceCount]:
+    """Raise if a source has lost half of the most that it has had, and else return today's with those peaks.
+
+    A source is matched by its kind and folder, or by its place in the list if it has moved.
+    """
     unmatched = dict(enumerate(released))
     places = {(source.kind, source.root) for source in today}
+    checked = list(today)
     for number, source in enumerate(today):
         same = [at for at, old in unmatched.items() if (old.kind, old.root) == (source.kind, source.root)]
         old = unmatched.pop(same[0]) if same else unmatched.get(number)
-        if old and not same and (old.kind != source.kind or (old.kind, old.root) in places):
+        if old is None or (not same and (old.kind != source.kind or (old.kind, old.root) in places)):
             continue
-        if old and 2 * source.images < old.images:
+        images = max(old.images, old.most_images)
+        labelled = 0 if accept_labels else max(old.labelled, old.most_labelled)
+        if 2 * source.images < images:
             raise InputError(
-                f"the source {source.root} has {source.images} images, and had {old.images} at the last release. "
+                f"the source {source.root} has {source.images} images, and had {images} in an earlier release. "
                 "Check its disk, or give --allow-shrink if that is meant."
             )
-        if old and old.labelled and 2 * (source.labelled or 0) < old.labelled and not accept_labels:
+        if 2 * source.labelled < labelled:
             raise InputError(
-                f"the source {source.root} has labels for {source.labelled} images, and had them for {old.labelled} at "
-                "the last release. Repair its table or captions, or give --allow-shrink if that is meant."
+                f"the source {source.root} has labels for {source.labelled} images, and had them for {labelled} in "
+                "an earlier release. Repair its table or captions, or give --allow-shrink if that is meant."
             )
+        peaks = {"most_images": max(images, source.images), "most_labelled": max(labelled, source.labelled)}
+        if (peaks["most_images"], peaks["most_labelled"]) != (source.images, source.labelled):
+            checked[number] = source.model_copy(update=peaks)
+    return checked
 
 
 def check_disk(workspace: Workspace, needed: int) -> None:

@@ -68,8 +68,8 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
         for warning in library.warnings:
             log.warning("%s", warning)
         release = StoredRelease.current(workspace)
-        if release and not options.allow_shrink:
-            checks.check_shrinking(library.sources, release.state.sources, options.accept_labels)
+        released = release.state.sources if release and not options.allow_shrink else []
+        sources = checks.check_shrinking(library.sources, released, options.accept_labels)
         replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
         store = FeatureStore(workspace.features(features), replaced)
         drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
@@ -87,7 +87,7 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             base=base_id,
             max_seqlen=max_seqlen,
             feature_key=features,
-            sources=library.sources,
+            sources=sources,
             selection=content_id(content),
             listed={tag.name: _export_settings(tag, base) for tag in manifest.tags},
             tags=_assign(drafted, parts),

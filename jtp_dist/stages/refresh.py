@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jtp_dist.data.split import TagSplits
+from jtp_dist.errors import InputError
 from jtp_dist.model.locate import BaseId
 from jtp_dist.stages.changes import DEFINITION, IMAGE_SETTINGS, LabelChanges, LabelComparison
 from jtp_dist.workspace.plans import PlannedTag
@@ -34,7 +35,12 @@ class Refresh:
         """`drafted` are the tags as a first run would plan them: each to be trained, or refused."""
         unpinned = [planned for planned in drafted if not planned.tag.pin]
         changes = {planned.tag.name: self._changes(planned, splits[planned.tag.name]) for planned in unpinned}
-        faults = self._label_faults(unpinned, changes)
+        faults = self._label_faults(unpinned, changes, splits)
+        if faults and not self.options.accept_labels and self.release and self.release.state.base.key != self.base.key:
+            # A release for the new base could keep no head, and so nothing to judge the labels by.
+            raise InputError(
+                f"the base changed, and the labels of {min(faults)} look broken: {faults[min(faults)]}. {_CURE}."
+            )
         decided = []
         for planned in drafted:
             name = planned.tag.name
@@ -64,13 +70,19 @@ class Refresh:
             return set()
         return {key for key in before | now if before.get(key) != now.get(key)}
 
-    def _label_faults(self, tags: Sequence[PlannedTag], changes: Mapping[str, LabelChanges | None]) -> dict[str, str]:
+    def _label_faults(
+        self, tags: Sequence[PlannedTag], changes: Mapping[str, LabelChanges | None], splits: Mapping[str, TagSplits]
+    ) -> dict[str, str]:
         """Why each tag's labels look broken. If most tags' do, no tag whose labels are new or changed is trusted."""
         faults = {}
         judged = [planned for planned in tags if not self._changed_settings(planned) & DEFINITION]
         for name in (planned.tag.name for planned in judged):
             own = changes[name]
-            if own and (fault := own.fault(self._decision(name).agreement, self.options.allow_shrink)):
+            if (
+                own
+                and (fault := own.fault(self._decision(name).agreement, self.options.allow_shrink))
+                and not self._suits_restored_head(name, splits[name])
+            ):
                 faults[name] = fault
         with_heads = sum(bool(self._decision(planned.tag.name).head) for planned in judged)
         if len(faults) > max(1, with_heads / 2):
@@ -79,6 +91,11 @@ class Refresh:
                 if changes[name] or not self._decision(name).head:
                     faults.setdefault(name, general)
         return faults
+
+    def _suits_restored_head(self, name: str, splits: TagSplits) -> bool:
+        """After a rollback of a head that learnt broken labels, their repair must not look like a second breakage."""
+        served = self.release.checkpoint(name) if self.release and self._decision(name).restored else None
+        return served is not None and not self.comparison.changes(served, splits).fault(1, self.options.allow_shrink)
 
     def _pinned(self, name: str, number: int) -> dict[str, Any]:
         served = self.release if self._decision(name).pinned == number else None

@@ -6,7 +6,7 @@ import io
 import os
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,23 +55,32 @@ codecs.register_error(_OR_WINDOWS_1252, _as_windows_1252)
 def read_text(path: str | Path, limit: int, setting: str | None = None) -> Text:
     """Read a file of at most `limit` bytes. `setting` is the encoding that the user gave for what is not UTF-8."""
     content = _read_bytes(path, limit)
-    encoding = _encoding([content], path, setting)
-    try:
-        text = content.decode(*_codec(encoding))
-    except UnicodeError:
-        raise _undecodable(path, encoding) from None
+    encoding = _encoding(content, path, setting)
+    text = _decode(content, encoding, path)
     return Text(text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), encoding)
 
 
-def encoding_of(path: Path, setting: str | None = None) -> str:
-    """Find the encoding of a file of any size. The first byte that is not UTF-8 may lie anywhere, so all are read."""
-    return _encoding((block.encode("latin-1") for block in _blocks(path, "latin-1", newline="")), path, setting)
+def read_lines(path: Path, setting: str | None = None, detected: Callable[[str], object] = str) -> Iterator[str]:
+    """Stream the lines of a file of any size, each with its "\\n".
+
+    The first byte that is not UTF-8 may lie anywhere. Its block decides the encoding, which is passed to `detected`.
+    """
+    encoding = "utf-8"
+    for number, block in enumerate(_blocks(path, "latin-1")):  # Latin-1 maps each byte to itself.
+        content = block.encode("latin-1")
+        if encoding == "utf-8":
+            # Only at a file's start is a zero byte a sign of UTF-16, or of binary content.
+            encoding = _encoding(content.replace(b"\0", b"") if number else content, path, setting)
+            if encoding not in ("utf-8", setting):
+                detected(encoding)
+            if number == 0 and encoding.startswith(("utf-16", "utf-32")):
+                yield from (line for text in _blocks(path, encoding) for line in _lines(text))
+                return
+        yield from _lines(_decode(content, encoding, path))
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Stream the lines of a file of any size, each with its "\n"."""
-    for block in _blocks(path, encoding):
-        yield from io.StringIO(block.replace("\ufeff", ""))  # Concatenated files have byte-order marks in the middle.
+def _lines(text: str) -> io.StringIO:
+    return io.StringIO(text.replace("\ufeff", ""), None)  # Concatenated files have byte-order marks in the middle.
 
 
 def encoding_warning(what: object, encoding: str) -> str:
@@ -95,10 +104,9 @@ def fold(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text.lower())
 
 
-def _encoding(blocks: Iterable[bytes], path: str | Path, setting: str | None) -> str:
-    """The encoding of a file, given in blocks of complete lines. The first block that is not UTF-8 decides."""
-    block = next((block for block in blocks if not _is_utf_8_text(block)), None)
-    if block is None:
+def _encoding(block: bytes, path: str | Path, setting: str | None) -> str:
+    """The encoding of a block of complete lines."""
+    if _is_utf_8_text(block):
         return "utf-8"
     if kind := next((kind for start, kind in _NOT_TEXT.items() if block.startswith(start)), None):
         raise NotText(f"{path} is {kind}.")
@@ -119,9 +127,11 @@ def _is_utf_8_text(content: bytes) -> bool:
     return valid and b"\0" not in content and not content.startswith(_NOT_TEXT_STARTS)
 
 
-def _codec(encoding: str) -> tuple[str, str]:
-    """Return the codec and the error handler with which an encoding is read."""
-    return ("utf-8", _OR_WINDOWS_1252) if encoding == "cp1252" else (encoding, "strict")
+def _decode(content: bytes, encoding: str, path: str | Path) -> str:
+    try:
+        return content.decode("utf-8", _OR_WINDOWS_1252) if encoding == "cp1252" else content.decode(encoding)
+    except UnicodeError:
+        raise _undecodable(path, encoding) from None
 
 
 def _read_bytes(path: str | Path, limit: int) -> bytes:
@@ -149,12 +159,12 @@ def _read_bytes(path: str | Path, limit: int) -> bytes:
     return content
 
 
-def _blocks(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
+def _blocks(path: Path, encoding: str) -> Iterator[str]:
     """Stream a file's text in blocks of complete lines, and unpack any gzip."""
     try:
         with files.retried(lambda: path.open("rb"), path) as stored:
             unpacked = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(_GZIP) else stored
-            text = io.TextIOWrapper(unpacked, *_codec(encoding), newline=newline)
+            text = io.TextIOWrapper(unpacked, encoding, newline="")
             while block := text.read(_BLOCK):
                 stop.check()
                 rest_of_line = text.readline(MAX_LINE)

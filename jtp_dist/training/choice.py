@@ -78,9 +78,13 @@ def choose(task: TagTask, finalists: Sequence[Finalist]) -> Finalist:
     if not task.can_validate:
         return favourite
     fair = task.fair[len(task.train.images) :]
+    labels = task.validation.labels[fair]
+    # Validation is richer in positives than the library, which would favour a head that no solve has shifted.
+    mixed = len({finalist.held_out is None for finalist in finalists}) > 1
+    weights = metrics.class_weights(labels, task.odds, 1) if mixed else 1
 
     def losses(finalist: Finalist) -> np.ndarray:
-        return metrics.losses(finalist.validation, task.validation.labels)[fair]
+        return weights * metrics.losses(finalist.validation[fair], labels)
 
     lowest = min(finalists, key=lambda finalist: losses(finalist).mean())
     if lowest is favourite:

@@ -12,7 +12,7 @@ from jtp_dist.errors import Damaged, Stopped
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.manifest.settings import TrainSettings
-from jtp_dist.model.base import Base
+from jtp_dist.model.base import Base, BaseChanged
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import machine
@@ -126,10 +126,9 @@ class PackTrainer:
         group = [task for task in group if not ((result := task.saved(RESULT)) and result.record.final)]
         if not group:
             return {}
-        self.base.check_unchanged()
         try:
             return self._train(group, watch)
-        except (Stopped, Damaged, OSError):
+        except (Stopped, Damaged, BaseChanged, OSError):
             raise
         except Exception as error:
             out_of_memory = is_out_of_memory(error)
@@ -159,4 +158,8 @@ class PackTrainer:
             names = ", ".join(task.tag.name for task in group)
             log.info("%s streams its features, which exceed the budget of %d MiB", names, self.budget >> 20)
         vectors = PooledVectors(self.pool(first.tag.precision), features)
-        return {name: reason for pack in packs for name, reason in train_pack(pack, vectors, watch).items()}
+        failures: dict[str, str] = {}
+        for pack in packs:
+            self.base.check_unchanged()
+            failures |= train_pack(pack, vectors, watch)
+        return failures

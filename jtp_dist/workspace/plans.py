@@ -63,7 +63,10 @@ class SourceCount(FrozenModel):
     kind: str
     root: Path
     images: int
-    labelled: int | None = None  # Format 1 did not count them.
+    labelled: int = 0  # Format 1 did not count them.
+    # If the source has shrunk since --allow-shrink was last given: its largest counts, so that small losses add up.
+    most_images: int = 0
+    most_labelled: int = 0
 
 
 class PlannedTag(FrozenModel):

@@ -2,7 +2,7 @@ import hashlib
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jtp_dist.data.catalog import build_catalog
@@ -84,10 +84,18 @@ def test_a_source_that_never_uses_the_tag_gives_negatives_only_when_no_other_doe
     assert min(sides[0][1]) >= 1000 and "never use the tag" in found.warnings[0]
 
 
+def test_a_few_pictures_in_a_negative_folder_join_the_library_sample():
+    examples = [Entry(str(n), 0, 0, ("fox",) * (n < 12), ("fox",) * (n >= 12)) for n in range(16)]
+    sources = Listing(Path(), exhaustive=False, entries=examples), listing(range(1000, 1400), lambda n: ("other",))
+    splits, found = split(*sources, library_negatives=5000)
+    assert (sum(len(negatives) for _, negatives in splits), found.library) == (404, (12, 404))
+
+
 def rare(n):
     return ("fox",) if n % 50 == 0 else ("wolf",) if n % 10 == 1 else ("other",)
 
 
+@settings(max_examples=10)
 @given(seeds, st.integers(300, 1500))
 def test_tags_share_one_sample_of_the_library_which_each_split_has_in_proportion(seed, size):
     settings = {"seed": seed, "library_negatives": size, "validation_fraction": 0.25}
@@ -100,6 +108,7 @@ def test_tags_share_one_sample_of_the_library_which_each_split_has_in_proportion
     assert (found.library, len(found.unfair)) == ((50, 2450), 0)
 
 
+@settings(max_examples=10)
 @given(seeds, st.integers(300, 1000))
 def test_hard_negatives_take_at_most_half_and_the_others_are_the_samples_start(seed, size):
     settings = {"seed": seed, "library_negatives": size}

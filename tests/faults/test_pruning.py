@@ -59,7 +59,7 @@ def test_an_overtaken_plan_is_kept_until_it_counts_as_abandoned(night, monkeypat
 def test_a_prune_that_is_killed_while_it_rewrites_a_shard_loses_no_image(first_night, tmp_path, point):
     job, unpruned = first_night.job, tmp_path / "unpruned"
     job.run()
-    fewer = {"gate": False, "max_positives": 8, "validation_samples": 4}
+    fewer = {"gate": False, "max_positives": 8, "validation_samples": 4, "library_negatives": 0}
     job.change(tags=[TAGS[0]], defaults=job.settings["defaults"] | fewer)
     job.run()
     shutil.copytree(job.workspace, unpruned, symlinks=True)

@@ -157,7 +157,7 @@ def test_a_stopped_or_locked_out_scan_writes_no_list(job, monkeypatch):
     monkeypatch.setattr(Findings, "judge", lambda *_, **__: stop.request("SIGTERM"))
     result = job.cli("scan")
     assert (result.status, "stopped by SIGTERM" in result.stderr) == (3, True)
-    assert not (job.workspace / "scans").exists()
+    assert [path.name for path in (job.workspace / "scans").rglob("*")] == ["images.json"]  # For prune.
 
 
 def test_a_scan_without_a_release_creates_nothing(tmp_path):

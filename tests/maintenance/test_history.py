@@ -62,10 +62,10 @@ def test_each_release_says_what_happened_and_quiet_nights_are_folded(job):
 
 
 def test_each_head_has_its_figures_and_why_it_came_also_for_a_tag_that_was_removed(job):
-    first = (1, "trained: it has no head yet")
+    first = (1, "its first head")
     assert heads(job, "stripes") == [
         first,
-        (5, "trained: its settings changed (seed)"),
+        (5, "trained again: its settings changed (seed)"),
         (6, "rolled back to release 4"),
     ]
     assert (heads(job, "red_circle"), heads(job, LONG), heads(job, "unseen")) == ([first], [first], [])
@@ -84,9 +84,10 @@ def test_the_figures_outlast_prune(job):
     before = job.cli("history", "--json").json["tags"]["stripes"]
     assert job.cli("prune", "--yes", "--keep", 1).status == 0
     result = job.cli("history")
-    assert "pruned" in happened(result)["1-7"] and "unknown: its release is pruned" in result.stdout
+    assert list(happened(result)) == ["1-4", "5", "6-7", "8"]  # Release 5 is rollback's target.
+    assert "pruned" in happened(result)["1-4"] and "unknown: its release is pruned" in result.stdout
     after = job.cli("history", "--json").json["tags"]["stripes"]
-    assert after == [before[0] | {"why": None}, before[1] | {"why": None}, before[2]]
+    assert after == [before[0] | {"why": None}, before[1], before[2]]
 
 
 def test_a_damaged_release_is_named_and_what_is_left_of_it_is_shown(job):

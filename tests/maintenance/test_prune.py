@@ -38,7 +38,7 @@ def test_prune_lists_first_and_leaves_what_the_next_night_needs(job):
 def test_mostly_dead_shards_are_rewritten(tmp_path):
     job = Job(tmp_path, 200, tags=["stripes"], defaults=DEFAULTS | {"gate": False})
     job.run()
-    job.change(defaults=DEFAULTS | {"gate": False, "max_positives": 20})
+    job.change(defaults=DEFAULTS | {"gate": False, "max_positives": 20, "library_negatives": 0})
     job.run()
     before = cache_bytes(job.workspace)
     assert "shard" in prune(job, "--yes")
@@ -110,7 +110,7 @@ def test_a_night_with_broken_labels_does_not_expose_the_served_heads_images(job)
 
 
 def test_what_scan_extracted_stays_until_its_folder_is_deleted(tmp_path):
-    job = Job(tmp_path, 200, tags=["stripes"], defaults=DEFAULTS | {"max_positives": 20})
+    job = Job(tmp_path, 200, tags=["stripes"], defaults=DEFAULTS | {"max_positives": 20, "library_negatives": 0})
     job.run()
     assert job.cli("scan", "--json").json["extracted"] > 100
     job.run()

@@ -260,7 +260,7 @@ def test_the_badge_and_the_filter_tell_restored_pinned_and_held_heads_from_new_a
         ("restored", "(rolled back to release 1)."),
         ("pinned", "(pinned to release 1)."),
         ("held", "(a newer head was held back: the new head's loss"),
-        ("waits", "(trained: it has no head yet). 1 change to its positives waits for retrain_after."),
+        ("waits", "(its first head). 1 change to its positives waits for retrain_after."),
     ],
 )
 def test_a_panel_says_which_release_its_head_is_from_and_why(visit, later, tag, words):

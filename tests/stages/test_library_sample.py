@@ -107,6 +107,11 @@ def test_prevalence_shifts_the_head_and_min_precision_raises_its_threshold(libra
     assert stricter["precision"] == 1 and stricter["threshold"] >= tag["threshold"] == stricter["client_threshold"]
 
 
+def test_a_recipe_of_the_users_does_not_win_by_ignoring_the_prevalence(library):
+    library.change(tags=[{"name": "stripes", "prevalence": 0.001, "lr": 0.01, "gate": False}])
+    assert library.run()["tags"]["stripes"]["start"].endswith("solved")
+
+
 def test_a_head_that_gives_more_wrong_tags_than_right_ones_is_warned_of_within_100_columns(library):
     for number in range(0, 600, 3):  # A third of the pictures with a blue square get a tag that nothing else shows.
         if number % 4 == 0:

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from jtp_dist.maintenance import rollback
-from tests.support import TAGS, Job, cli, statuses
+from tests.support import FIXTURES, TAGS, Job, cli, statuses
 
 SETTINGS = {"force": True, "validation_samples": 12, "solve": True, "query": "even", "max_epochs": 0, "candidates": []}
 UNCHANGED = dict.fromkeys(TAGS, "unchanged")
@@ -156,6 +156,51 @@ def test_a_redefined_tag_and_a_batch_of_honest_corrections_pass(job):
     report = job.run()
     assert statuses(report) == dict.fromkeys(TAGS, "promoted")
     assert report["tags"]["red_circle"]["why"] == "its settings changed (positive)"
+
+
+def test_broken_labels_do_not_slip_in_with_another_base(job):
+    heads = job.extensions()
+    job.write(shuffled(job.rows()))
+    job.change(model=str(FIXTURES / "reference" / "hydra35" / "base.safetensors"))
+    assert [job.cli("run").status for _ in range(2)] == [2, 2] and job.extensions() == heads
+
+
+def test_a_library_that_dwindles_is_compared_with_its_largest_size(job):
+    for count, status in ((180, 0), (105, 2)):
+        for path, _ in job.rows()[count:]:
+            (job.pictures / path).unlink()
+        job.write(job.rows()[:count])
+        result = job.cli("run")
+        assert result.status == status
+    assert "has 105 images, and had 300" in result.stderr
+    assert job.cli("run", "--allow-shrink").status == job.cli("run").status == 0
+
+
+def test_positives_that_get_an_ignored_label_have_not_lost_their_own(job):
+    job.change(tags=[{"name": "stripes", "ignore": "blurry", "gate": False}])
+    job.run()
+    rows = job.rows()
+    for tags in [tags for _, tags in rows if "stripes" in tags][:25]:
+        tags.append("blurry")
+    job.write(rows)
+    assert job.why() == {"stripes": "-25 positives"}
+
+
+def test_labels_that_were_accepted_by_mistake_can_be_repaired_after_a_rollback(job):
+    rows, heads = job.rows(), job.extensions()
+    job.write(shuffled(rows))
+    job.run("--accept-labels", "--set", "defaults.gate=false")
+    assert job.cli("rollback").status == 0
+    job.write(rows)
+    job.run()
+    assert job.extensions() == heads
+
+
+def test_unpinning_a_head_of_an_earlier_definition_is_no_broken_label(job):
+    redefined = {"name": "stripes", "positive": "red_circle"}
+    for tag in (redefined, redefined | {"pin": 1}, redefined):
+        job.change(tags=[tag])
+        assert statuses(job.run()) == {"stripes": "promoted"}
 
 
 def second_heads(job):

@@ -9,7 +9,7 @@ from jtp_dist.storage import decoding
 
 READERS = [
     lambda path: decoding.read_text(path, 2**20).text,
-    lambda path: "".join(decoding.read_lines(path, decoding.encoding_of(path))),
+    lambda path: "".join(decoding.read_lines(path)),
 ]
 
 
@@ -80,3 +80,9 @@ def test_what_is_not_text_is_refused_with_the_cause(tmp_path, read, content, cau
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "a")
+
+
+def test_a_zero_byte_deep_in_a_table_does_not_make_it_binary(tmp_path):
+    text = "fox, snow\n" * 20_000 + "café\0\n"
+    (tmp_path / "a").write_bytes(text.encode())
+    assert "".join(decoding.read_lines(tmp_path / "a")) == text

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from jtp_dist import metrics
 from jtp_dist.model.bases import hydra35, jtp3
 from jtp_dist.training.pooled import near_copies
-from jtp_dist.training.solve import LogisticSolve, platt_scaling
+from jtp_dist.training.solve import LogisticSolve, _minimise, platt_scaling
 
 WIDTH = 48
 
@@ -59,7 +59,9 @@ def test_left_out_scores_are_those_of_a_solve_without_the_image_and_its_copy(cou
     solve, copies = LogisticSolve(x, labels, 0.2), near_copies(x, count, np.arange(count))
     assert copies[:4, :3].tolist() == [[0, 3, -1], [1, -1, -1], [2, -1, -1], [3, 0, -1]]
     change = solve.change_without(x, copies)
+    z = F.pad((x - x.mean(0)) @ solve._whitening, (1, 0), value=1)  # The whitening is part of the penalty, and stays.
+    penalties = torch.tensor([1e-3] + [0.2] * (z.shape[1] - 1))
     for image in range(3):
         kept = ~torch.isin(torch.arange(count), copies[image])
-        wanted = LogisticSolve(x[kept], labels[kept], 0.2).scores(x)[image] - solve.scores(x)[image]
-        assert float(change[image]) == pytest.approx(float(wanted), rel=0.25, abs=0.02)
+        wanted = z[image] @ _minimise(z[kept], labels[kept], penalties) - solve.scores(x)[image]
+        assert float(change[image]) == pytest.approx(float(wanted), rel=0.15, abs=0.005)

@@ -83,14 +83,19 @@ def test_a_lucky_image_does_not_unseat_the_favourite_and_a_steady_gain_does(libr
     assert choose(task, finalists).number == chosen
 
 
-def test_a_query_that_has_learnt_noise_is_not_flattered_by_its_left_out_scores(each_library, tmp_path):
-    """The labels say nothing of the images, so no head can do better than the prior's loss, log 2."""
-    stepped = {"solve": True, "query_lr": 0.3, "optimizer": "adamw", "lr": 0.01, "max_steps": 400, "max_epochs": 50}
-    task = workload.task(tmp_path, "fox", each_library.images[:96], each_library.images[96:], patience=0, **stepped)
-    assert each_library.trainer().train([task], lambda _: True) == {}
-    candidate = task.saved(RESULT).candidate
-    assert candidate.history[-1].train_loss < 0.4
-    assert candidate.solved_loss > 0.62
+@pytest.mark.slow
+def test_the_left_out_loss_of_a_query_that_has_learnt_noise_is_corrected(each_library, tmp_path, monkeypatch):
+    """The labels say nothing of the images, so the true loss is the prior's, log 2."""
+
+    def error(folder):
+        stepped = {"solve": True, "query_lr": 0.3, "optimizer": "adamw", "lr": 0.01, "max_steps": 400, "max_epochs": 50}
+        task = workload.task(folder, "fox", each_library.images[:96], each_library.images[96:], patience=0, **stepped)
+        assert each_library.trainer().train([task], lambda _: True) == {}
+        return abs(np.log(2) - task.saved(RESULT).candidate.solved_loss)
+
+    corrected = error(tmp_path / "corrected")
+    monkeypatch.setattr("jtp_dist.training.solved_head._without_flattery", lambda scores, *_: scores)
+    assert corrected < min(0.1, error(tmp_path / "flattered") / 2)
 
 
 def test_an_epoch_has_every_positive_and_fresh_negatives_of_which_half_are_hard(library, tmp_path):

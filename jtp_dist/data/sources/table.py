@@ -77,8 +77,9 @@ class TableSource(PathSource):
         cells = iter(rows)  # This finds the header, so that a wrong table is refused before the walk.
         folders, skipped = images_under(root, tag_names)
         unlabelled = [Entry(f.prefix + name, size, mtime, None) for f in folders for name, size, mtime in f.images]
-        listing = Listing(root, skipped=skipped, warnings=rows.warnings)
+        listing = Listing(root, skipped=skipped)
         posts = _posts(rows, cells, Lookup(root, [entry.path for entry in unlabelled]), listing)
+        listing.warnings += rows.warnings
         if not posts:
             raise InputError(
                 f"no row of {self.path} names an image in {root}, such as {unlabelled[0].path}. "
