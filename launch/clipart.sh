@@ -3,6 +3,7 @@
 #
 #   launch/clipart.sh [jtp-dist's flags]
 #
+# It extracts about 5,000 pictures, which takes a CPU core half an hour.
 # JTP_DIST_RANKS sets the number of ranks (default: 2).
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
