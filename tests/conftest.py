@@ -14,12 +14,18 @@ torch.set_num_threads(1)
 # A test is also marked slow if it uses the fault harness, or if its ID holds one of these.
 SLOW = (
     "tests/bench/",
+    "tests/data/test_limits.py",
+    "tests/inference/test_evaluate.py",
+    "tests/inference/test_scan.py",
+    "tests/maintenance/test_history.py",
+    "tests/maintenance/test_prune",
+    "tests/stages/test_library_sample.py",
+    "tests/stages/test_nights.py",
     "test_page_in_chromium.py",
+    "test_the_demo_learns_its_eight_tags",
+    "test_the_stages_as_separate_commands",
     "test_the_python_example_runs",
-    "test_flipped_labels_rank_on_top",
-    "test_two_ranks_share_the_extraction",
     "test_a_sound_release_passes_on_a_device_that_rounds_otherwise",
-    "test_rows_without_an_image_take_no_memory",
 )
 
 

@@ -77,7 +77,7 @@ class _Job:
 
     def seconds_to_extract(self, pictures: list[Path]) -> float:
         """For each picture."""
-        labels = {name: set(self.tags[: at % 2]) for at, name in enumerate(self.add(pictures, as_new=True))}
+        labels = {name: set(self.tags * (at % 2)) for at, name in enumerate(self.add(pictures, as_new=True))}
         manifest = self.manifest("nights-timed", labels)
         opened, _ = run_job(manifest, PlanOptions(), World(), device=self._options.device, no_train=True)
         record = opened.folder.record("extract", 0)
