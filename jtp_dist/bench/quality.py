@@ -204,7 +204,7 @@ def _regression(seen: LabelledImages, unseen: LabelledImages, mean: Callable[[st
     fits = []
     for penalty in _PENALTIES:
         solve = LogisticSolve(x, torch.from_numpy(seen.labels).float(), penalty)
-        scores = (solve.scores(x) + solve.change_without(x, torch.arange(len(x))[:, None])).numpy()
+        scores = solve.left_out_scores(x)
         slope, bias = platt_scaling(scores, seen.labels)
         fits.append((slope * scores + bias, slope * solve.scores(unseen_x).numpy() + bias))
     left_out, logits = min(fits, key=lambda fit: metrics.losses(fit[0], seen.labels).mean())

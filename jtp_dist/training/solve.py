@@ -80,6 +80,11 @@ class LogisticSolve:
             change[rows] = torch.einsum("id,igd,ig->i", halves[rows], members, pull)
         return change
 
+    def left_out_scores(self, x: Tensor) -> np.ndarray:
+        """The scores of the training vectors `x`, each as though that image alone had been left out."""
+        alone = torch.arange(len(x), device=x.device)[:, None]
+        return (self.scores(x) + self.change_without(x, alone)).cpu().numpy()
+
     def outputs(self, architecture: Architecture, slope: float, bias: float) -> Tensor:
         """Output weights [rows, pooled] whose logit is slope · score + bias."""
         weights = slope * self._whitening @ self._weights[1:]

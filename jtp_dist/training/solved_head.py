@@ -75,7 +75,7 @@ def _without_flattery(scores: np.ndarray, unbiased: np.ndarray, labels: np.ndarr
 def left_out_logits(x: Tensor, labels: np.ndarray) -> np.ndarray:
     """Each image's logit from a solve on the others' pooled vectors, at the share of positives that `labels` has."""
     solve = LogisticSolve(x, torch.from_numpy(labels).to(x), _PENALTY_AFTER_LABELS)
-    scores = (solve.scores(x) + solve.change_without(x, torch.arange(len(x), device=x.device)[:, None])).cpu().numpy()
+    scores = solve.left_out_scores(x)
     slope, bias = platt_scaling(scores, labels)
     return slope * scores + bias
 

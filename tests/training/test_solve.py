@@ -22,7 +22,7 @@ def sample(count, gap=4.0, seed=0):
 def solved(x, labels, architecture=jtp3.ARCHITECTURE):
     """A function from vectors to the head's logits, and the head's left-out loss."""
     solve = LogisticSolve(x, labels, 0.2)
-    left_out = (solve.scores(x) + solve.change_without(x, torch.arange(len(x))[:, None])).numpy()
+    left_out = solve.left_out_scores(x)
     slope, bias = platt_scaling(left_out, labels.numpy())
     outputs = solve.outputs(architecture, slope, bias)
     return lambda x: architecture.logit(x @ outputs.T), metrics.losses(slope * left_out + bias, labels.numpy()).mean()
