@@ -11,7 +11,7 @@ from jtp_dist.manifest import values
 from jtp_dist.manifest.base import Settings
 from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
 from jtp_dist.manifest.overrides import override
-from jtp_dist.manifest.settings import STARTS, Manifest, Tag, TagSettings
+from jtp_dist.manifest.settings import STARTS, Manifest, Tag, TagRule, TagSettings
 from jtp_dist.storage import decoding
 
 log = logging.getLogger(__name__)
@@ -56,9 +56,15 @@ def load_manifest(path: str | Path, overrides: Sequence[str] = (), workspace: st
         given["workspace"] = values.path(written_workspace, "workspace")
     else:
         given["workspace"] = file.with_name(f"{file.stem}.workspace")
+    if given.get("corrections") is None:
+        given["corrections"] = file.with_name(f"{file.stem}.corrections.csv")
+    elif not given["corrections"].exists():
+        log.warning("corrections: %s does not exist yet, so no label is corrected", given["corrections"])
     given["model"] = _model(model)
     given["sources"] = [_source(source) for source in values.entries(sources, "sources")]
-    given["tags"] = _tags(tags, nodes.get("defaults", Node({}, root.origin, root.line)))
+    listed = _tags(tags, nodes.get("defaults", Node({}, root.origin, root.line)))
+    given["tags"] = [entry for entry in listed if isinstance(entry, Tag)]
+    given["rules"] = [entry for entry in listed if isinstance(entry, TagRule)]
     return values.validated(Manifest, given, nodes, root)
 
 
@@ -81,8 +87,8 @@ def _source(node: Node) -> Settings:
     return values.build(_SOURCES[name], node, "a source")
 
 
-def _tags(listed: Node, defaults: Node) -> list[Tag]:
-    """Validate each listed tag, with `defaults` merged in, and refuse a tag that is listed twice."""
+def _tags(listed: Node, defaults: Node) -> list[Tag | TagRule]:
+    """Validate each listed tag and rule, with `defaults` merged in, and refuse a tag that is listed twice."""
     entries = values.entries(listed, "tags")
     if len(entries) * defaults.size > MAX_MERGED_VALUES:
         raise defaults.error(
@@ -93,22 +99,28 @@ def _tags(listed: Node, defaults: Node) -> list[Tag]:
     seen: dict[str, Node] = {}
     for entry in entries:
         tag = _tag(entry, shared)
+        tags.append(tag)
+        if isinstance(tag, TagRule):
+            continue
         name = unicodedata.normalize("NFC", tag.name)
         if first := seen.get(name):
             raise entry.error(f'duplicate tag "{tag.name}", first given at {first.origin.at(first.line)}. Keep one.')
         seen[name] = entry
-        tags.append(tag)
     return tags
 
 
-def _tag(entry: Node, shared: dict[str, Any]) -> Tag:
-    """Validate one tag over the defaults in `shared`. A tag's own `init_from_` key replaces any default one."""
+def _tag(entry: Node, shared: dict[str, Any]) -> Tag | TagRule:
+    """Validate one tag or rule over the defaults in `shared`. Its own `init_from_` key replaces any default one."""
     nodes = entry.value if isinstance(entry.value, dict) else {"name": entry}
-    if "name" not in nodes:
+    model: type[Tag | TagRule] = Tag if "name" in nodes else TagRule
+    if "name" not in nodes and "match" not in nodes:
+        if nodes.keys() & (TagRule.model_fields.keys() - Tag.model_fields.keys()):
+            values.check_keys(TagRule, nodes)
+            raise entry.error('a rule needs "match"; write {match: "*", ...} to take every label')
         if len(nodes) > 1:
             values.check_keys(Tag, nodes)
         raise entry.error(f'YAML reads this as settings without a "name"; write {{name: TAG, lr: ...}}. {QUOTE_IT}')
-    own = values.to_python(Tag, nodes)
+    own = values.to_python(model, nodes)
     if any(own.get(start) is not None for start in STARTS):
         shared = {key: value for key, value in shared.items() if key not in STARTS}
-    return values.validated(Tag, shared | own, nodes, entry)
+    return values.validated(model, shared | own, nodes, entry)

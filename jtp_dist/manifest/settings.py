@@ -1,10 +1,14 @@
 """Every key of a manifest, with its type, limits and default. docs/manifest.md describes them."""
 
+import fnmatch
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
-from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
+from jtp_dist.data.labels import NAMESPACES, normalise
 from jtp_dist.data.sources import KINDS
 from jtp_dist.data.sources.base import Source
 from jtp_dist.manifest.base import Settings
@@ -12,6 +16,8 @@ from jtp_dist.manifest.base import Settings
 Category = Literal["general", "artist", "copyright", "character", "species", "meta", "lore"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+# A manifest's numbers arrive as text, which pydantic does not convert for a Literal.
+Bits = Annotated[Literal[16, 8, 4], BeforeValidator(lambda bits: int(bits) if str(bits).isdecimal() else bits)]
 
 if TYPE_CHECKING:
     AnySource = Source
@@ -23,6 +29,7 @@ class CacheSettings(Settings):
     """How features are extracted, and where they are cached."""
 
     max_seqlen: int = Field(default=1024, ge=64, le=2048)
+    bits: Bits = 16
     path: Path | None = None
     tag: str = ""
     batch: int | None = Field(default=None, ge=1)
@@ -39,6 +46,14 @@ class TrainSettings(Settings):
 
 class ReportSettings(Settings):
     thumbnails: bool = True
+
+
+class About(Settings):
+    """What the extensions and the model card say of their maker."""
+
+    title: str | None = None
+    author: str | None = None
+    license: str | None = None
 
 
 class Recipe(Settings):
@@ -152,6 +167,47 @@ class Tag(TagSettings):
         return _exportable(name)
 
 
+class TagRule(TagSettings):
+    """An entry of `tags` that makes a tag, with these settings, of each label that fits it."""
+
+    match: tuple[str, ...] = Field(min_length=1)
+    min_images: int = Field(default=1, ge=1)
+    exclude: tuple[str, ...] = ()
+    built_in: bool = False
+
+    @field_validator("match", "exclude", mode="before")
+    @classmethod
+    def _patterns_can_match(cls, value: Any) -> Any:
+        patterns = (value,) if isinstance(value, str) else value
+        for pattern in patterns:
+            namespace, _, rest = pattern.lower().partition(":")
+            if namespace in NAMESPACES and rest.strip().startswith(("*", "?", "[")):
+                raise ValueError(f'labels are read without the prefix "{namespace}:", so "{pattern}" cannot find them')
+        return patterns
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        match, exclude = (
+            "|".join(fnmatch.translate(normalise(pattern)) for pattern in patterns)
+            for patterns in (self.match, self.exclude)
+        )
+        return re.compile(f"(?!{exclude})(?:{match})" if exclude else match)
+
+    @cached_property
+    def _template(self) -> Tag:
+        given = self.model_fields_set & TagSettings.model_fields.keys()
+        return Tag(name="template", **{key: getattr(self, key) for key in given})
+
+    def fits(self, label: str, built_in: bool) -> bool:
+        """Whether the rule takes this normalised label, if enough images have it."""
+        return (self.built_in or not built_in) and self._pattern.match(label) is not None
+
+    def tag(self, name: str) -> Tag:
+        """Raises ValueError if no tag can have this name."""
+        implies = tuple(implied for implied in self.implies if implied != name)
+        return self._template.model_copy(update={"name": _exportable(name), "implies": implies})
+
+
 def _exportable(name: str) -> str:
     """Return a tag's name as exported. The clients split lists of tags at whitespace, and refuse a backslash."""
     name = "_".join(name.split())
@@ -165,11 +221,20 @@ class Manifest(Settings):
 
     model: str
     workspace: Path
+    about: About = About()
     sources: tuple[AnySource, ...] = Field(min_length=1)
     aliases: Path | None = None
     implications: Path | None = None
+    corrections: Path | None = None
     cache: CacheSettings = CacheSettings()
     train: TrainSettings = TrainSettings()
     report: ReportSettings = ReportSettings()
     defaults: TagSettings = TagSettings()
-    tags: tuple[Tag, ...] = Field(min_length=1)
+    tags: tuple[Tag, ...]  # The named entries of the key `tags`.
+    rules: tuple[TagRule, ...] = ()  # Its other entries.
+
+    @model_validator(mode="after")
+    def _has_a_tag(self) -> "Manifest":
+        if not self.tags and not self.rules:
+            raise ValueError("a manifest needs a tag or a rule")
+        return self

@@ -14,11 +14,11 @@ from pydantic import ValidationError
 
 from jtp_dist.manifest.base import Settings
 from jtp_dist.manifest.nodes import QUOTE_IT, Node
-from jtp_dist.manifest.settings import Recipe, TagSettings
+from jtp_dist.manifest.settings import Recipe, Tag, TagRule, TagSettings
 
 S = TypeVar("S", bound=Settings)
 
-_LABEL_LISTS = ("implies", "positive", "ignore", "hard_negatives")
+_LABEL_LISTS = ("implies", "positive", "ignore", "hard_negatives", "match", "exclude")
 _CURLY_QUOTED = re.compile("[“‘„].*[”’“]")
 
 
@@ -97,6 +97,8 @@ def check_keys(model: type[Settings], nodes: dict[str, Node]) -> None:
             continue
         if model is Recipe and key in _types(TagSettings):
             raise node.error(f'a candidate cannot set "{key}": a tag\'s candidates share it. Set it on the tag.')
+        if model in (Tag, TagSettings) and key in _types(TagRule):
+            raise node.error(f'"{key}" belongs in a rule: an entry of "tags" that has "match" and no "name"')
         if ":" in key:
             raise node.error(f'unknown key "{key}"; put a space after the colon')
         if model is not TagSettings and "lr" not in known and key in _types(TagSettings):
@@ -139,7 +141,8 @@ def build(model: type[S], node: Node, what: str) -> S:
 @functools.cache
 def _types(model: type[Settings]) -> dict[str, tuple[Any, ...]]:
     """Map each key of `model` to its annotation, followed by the annotation's type arguments."""
-    return {key: (field.annotation, *get_args(field.annotation)) for key, field in model.model_fields.items()}
+    fields = {key: field for key, field in model.model_fields.items() if key != "rules"}  # They are written in `tags`.
+    return {key: (field.annotation, *get_args(field.annotation)) for key, field in fields.items()}
 
 
 def _value(key: str, node: Node, types: tuple[Any, ...]) -> Any:

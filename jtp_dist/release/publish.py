@@ -95,7 +95,8 @@ def _serves_the_same(draft: ReleaseDraft, before: StoredRelease) -> bool:
     """Whether every head is the one of the release before, with the same metadata and threshold."""
     promoted = any(tag.status == "promoted" for tag in draft.report.tags.values())
     same_settings = all(draft.state.listed[name] == before.state.listed.get(name) for name in draft.heads)
-    return not promoted and same_settings and draft.state.base.title == before.state.base.title
+    same_metadata = (draft.state.base.title, draft.state.about) == (before.state.base.title, before.state.about)
+    return not promoted and same_settings and same_metadata
 
 
 def _with_history(

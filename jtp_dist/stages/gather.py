@@ -56,9 +56,8 @@ class _Gathering:
         if self._before and self._before.state.sequence > self._sequence:
             log.warning("plan %s is older than the current release's, whose heads stay", self._opened.folder.id)
             return self._before.state
-        shared = {
-            name: getattr(self._plan, name) for name in ("base", "max_seqlen", "feature_key", "sources", "listed")
-        }
+        names = ("base", "max_seqlen", "bits", "feature_key", "about", "sources", "listed", "by_rule")
+        shared = {name: getattr(self._plan, name) for name in names}
         return ReleaseState(sequence=self._sequence, previous=None, changed_in=0, tags={}, **shared)
 
     def draft(self, warnings: list[str]) -> ReleaseDraft:

@@ -57,7 +57,9 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
         base = choose_base(manifest.model, workspace.root, last_base(workspace))
     checks.check_implications(manifest.tags, base)
     base_id = identify(base, workspace.hashes)
-    features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
+    features = feature_key(
+        base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag, manifest.cache.bits
+    )
     library = read_library(manifest, tags)
     patches = patch_counts(library.catalog.shapes, max_seqlen)
     splitter = Splitter(library.catalog, library.relations)
@@ -86,7 +88,9 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
             parts=parts,
             base=base_id,
             max_seqlen=max_seqlen,
+            bits=manifest.cache.bits,
             feature_key=features,
+            about=manifest.about,
             sources=sources,
             selection=content_id(content),
             listed={tag.name: _export_settings(tag, base) for tag in manifest.tags},

@@ -15,8 +15,9 @@ TRAINER_VERSION = 2
 PLAIN_RECIPE_VERSION = 1
 
 
-def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
-    return digest(trunk, trunk_heads, asdict(preprocessing), PREPROCESSING_VERSION, cache_tag)
+def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str, bits: int = 16) -> str:
+    narrowed = [] if bits == 16 else [bits]  # Caches of 16 bits keep the key that they had before there was a choice.
+    return digest(trunk, trunk_heads, asdict(preprocessing), PREPROCESSING_VERSION, cache_tag, *narrowed)
 
 
 class TagInputs(FrozenModel):
@@ -38,7 +39,7 @@ class TagInputs(FrozenModel):
         if self.trainer != earlier.trainer and self.features == earlier.features:
             return ["the trainer is a new version"]
         words = {
-            "features": "the features changed (the base, max_seqlen or cache.tag)",
+            "features": "the features changed (the base, max_seqlen, cache.bits or cache.tag)",
             "pool": "the base's pool changed",
             "start": "its starting weights changed",
         }

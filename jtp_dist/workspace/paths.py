@@ -64,6 +64,16 @@ class Workspace:
         return self.root / "rollback.json"
 
     @property
+    def written(self) -> Path:
+        """The folder of the record of which tags `predict` wrote into caption files."""
+        return self.root / "written"
+
+    @property
+    def review(self) -> Path:
+        """The folder of the review page's state."""
+        return self.root / "review"
+
+    @property
     def scans(self) -> Path:
         return self.root / "scans"
 

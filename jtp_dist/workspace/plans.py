@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from jtp_dist.manifest.settings import Category, Recipe, Tag
+from jtp_dist.manifest.settings import About, Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel
@@ -104,10 +104,13 @@ class Plan(Document):
     parts: int
     base: BaseId
     max_seqlen: int
+    bits: int = 16
     feature_key: str
+    about: About = About()
     sources: list[SourceCount]
     selection: str
     listed: dict[str, ExportSettings]  # Every tag of the manifest, also those that --tags left out.
+    by_rule: dict[str, int] = {}  # Those that a rule chose, each with that rule's min_images.
     tags: dict[str, PlannedTag]
     extract: list[str]  # By part: encoded image numbers.
     replaced_shards: list[str]  # The shards that --rebuild-cache replaces.

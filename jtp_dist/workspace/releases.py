@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import About
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.locate import BaseId
 from jtp_dist.storage.documents import Document, FrozenModel
@@ -51,9 +52,12 @@ class ReleaseState(Document):
     changed_in: int  # The last release, up to this one, whose heads differ from those before it.
     base: BaseId
     max_seqlen: int
+    bits: int = 16
     feature_key: str
+    about: About = About()
     sources: list[SourceCount]
     listed: dict[str, ExportSettings]
+    by_rule: dict[str, int] = {}  # The listed tags that a rule chose, each with that rule's min_images.
     tags: dict[str, Decision]
 
     @property
