@@ -10,33 +10,43 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from jtp_dist.cli import output
+from jtp_dist.cli import hints, output
 from jtp_dist.errors import InputError, Stopped, explained
-from jtp_dist.manifest.values import suggestion
 from jtp_dist.runtime import logs, stop
 from jtp_dist.runtime.world import World, refuse_srun_tasks
 from jtp_dist.version import VERSION
 
-COMMANDS = {
-    "run": "Run all stages: plan, extract, train, gather. This is the default command",
-    "init": "Print a manifest for the labelled images in a folder, or else the demo",
-    "plan": "Check the manifest and show what a run would do",
-    "extract": "Extract the features of one part of a plan",
-    "train": "Train the tags of one part of a plan",
-    "gather": "Collect a plan's trained heads, and publish them as a release",
-    "submit": "Plan, and queue the other stages on SLURM",
-    "status": "Show the current release, and what is done, running, failed or waiting",
-    "history": "List the releases, and each tag's figures over them",
-    "rollback": "Publish an earlier release's heads again",
-    "prune": "List or delete the cache, runs and releases that are no longer needed",
-    "predict": "Print the current release's probabilities for images, as CSV",
-    "verify": "Score the published files as a client would, and compare with scores.csv",
-    "evaluate": "Compare releases or resolutions, on held-out images or a labelled folder",
-    "scan": "Score every source image, and list likely missing tags and suspect labels",
-    "bench": "Run the benchmarks, each beside its baseline",
-    "make-base": "Build a base from a public SigLIP or ViT, to stand in for a published base",
-    "single": "Train one tag from folders, with the single-tag trainer's flags",
+_GROUPS = {
+    "everyday commands": {
+        "init": "Print a manifest for the labelled images in a folder, or else the demo",
+        "plan": "Check the manifest and show what a run would do",
+        "run": "Train the tags that need it, and publish a release. This is the default command",
+        "predict": "Tag images: print their tags, or add them to caption files",
+    },
+    "checking heads and labels": {
+        "history": "List the releases, and each tag's figures over them",
+        "evaluate": "Compare releases or resolutions, on held-out images or a labelled folder",
+        "scan": "Score every source image, and list likely missing tags and suspect labels",
+        "verify": "Score the published files as a client would, and compare with scores.csv",
+    },
+    "upkeep": {
+        "status": "Show the current release, and what is done, running, failed or waiting",
+        "rollback": "Publish an earlier release's heads again",
+        "prune": "List or delete the cache, runs and releases that are no longer needed",
+    },
+    "on a cluster, stage by stage": {
+        "submit": "Plan, and queue the other stages on SLURM",
+        "extract": "Extract the features of one part of a plan",
+        "train": "Train the tags of one part of a plan",
+        "gather": "Collect a plan's trained heads, and publish them as a release",
+    },
+    "other commands": {
+        "single": "Train one tag from folders, with the single-tag trainer's flags",
+        "make-base": "Build a base from a public SigLIP or ViT, to stand in for a published base",
+        "bench": "Run the benchmarks, each beside its baseline",
+    },
 }
+COMMANDS = {name: text for group in _GROUPS.values() for name, text in group.items()}
 _ON_EVERY_RANK = ("run", "scan")  # Under torchrun, rank 0 runs any other command alone.
 _NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these commands at once.
 _ONLY_PRINT = ("predict", "bench")  # These stop when their reader exits. The others finish, with their own status.
@@ -54,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # Tags and file names print in any locale.
             stream.reconfigure(encoding="utf-8", errors=errors)
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"] if words[1:2] != ["help"] else ["--help"]
     overview = not words or words[0] in ("-h", "--help", "--version")
     name = words.pop(0) if words and words[0] in COMMANDS else "run"
     if overview or name not in _ON_EVERY_RANK or {"-h", "--help"} & set(words):
@@ -88,15 +100,12 @@ def _run(name: str, words: list[str], world: World) -> int:
         sbatch_args = words[words.index("--") + 1 :]
         words = words[: words.index("--")]
     try:
-        if (
-            name == "run"
-            and words
-            and words[0].isalpha()
-            and not os.path.exists(words[0])
-            and (hint := suggestion(words[0], COMMANDS))
-        ):
-            raise InputError(f'"{words[0]}" is neither a manifest nor a command{hint}')
-        args = parser_of(name).parse_intermixed_args(words, argparse.Namespace(sbatch_args=sbatch_args))
+        if name == "run":
+            hints.check_command(words, COMMANDS)
+        parser = parser_of(name)
+        hints.check_words(name, words, parser)
+        args = parser.parse_intermixed_args(words, argparse.Namespace(sbatch_args=sbatch_args))
+        hints.check_manifest(getattr(args, "manifest", None))
         if name in _ON_EVERY_RANK:
             refuse_srun_tasks()
         status: int = args.main(args, world)
@@ -115,18 +124,24 @@ def _run(name: str, words: list[str], world: World) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10} {text}" for name, text in COMMANDS.items())
+    commands = "\n\n".join(
+        "\n".join([f"{title}:", *(f"  {name:<10} {text}" for name, text in group.items())])
+        for title, group in _GROUPS.items()
+    )
     return f"""\
 usage: jtp-dist MANIFEST [flags]
        torchrun --nproc-per-node 8 -m jtp_dist MANIFEST [flags]
        jtp-dist COMMAND ...
 
-Train and refresh JTP-3 and Hydra 3.5 tag extensions. To try it: jtp-dist init > tags.yaml && jtp-dist tags.yaml
+Train and refresh JTP-3 and Hydra 3.5 tag extensions, and tag a library with them.
 
-commands:
+  jtp-dist init pictures > tags.yaml                         without a folder: the demo
+  jtp-dist tags.yaml                                         trains a head for each tag
+  jtp-dist predict tags.yaml new_pictures --write captions   adds their tags to caption files
+
 {commands}
 
-`jtp-dist COMMAND --help` lists a command's flags, and `jtp-dist --version` prints the version.
+`jtp-dist help COMMAND` lists a command's flags, and `jtp-dist --version` prints the version.
 
 exit status:
   0  done

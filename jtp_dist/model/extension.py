@@ -25,10 +25,18 @@ class Extension:
     head: np.ndarray  # [rows, pooled]
     validation: np.ndarray  # [99, 4]: tp, fp, tn, fn
 
-    def dumps(self, version: int, architecture: Architecture, title: str, attention_heads: int) -> bytes:
-        """The file for a base with this title."""
+    def dumps(
+        self,
+        version: int,
+        architecture: Architecture,
+        title: str,
+        attention_heads: int,
+        extra: Mapping[str, str] | None = None,
+    ) -> bytes:
+        """The file for a base with this title. `extra` is further metadata, from `provenance`."""
         validation = self.validation.astype(np.int32 if version == 1 else np.float32)
         metadata = {
+            **(extra or {}),
             "modelspec.sai_model_spec": "1.0.0",
             "modelspec.architecture": architecture.name,
             "modelspec.implementation": _IMPLEMENTATION.format(version),
@@ -68,6 +76,13 @@ class Extension:
         implies = metadata.get("classifier.label.implies", "").split()
         head = head_from(arrays, base)
         return cls(tag=tag, category=category, implies=implies, head=head, validation=arrays["validation"])
+
+
+def provenance(about: Mapping[str, str | None], max_seqlen: int, base_sha256: str | None = None) -> dict[str, str]:
+    """The metadata that says whose a head is, and what it was trained on. `about` is the manifest's, as a mapping."""
+    known = {f"modelspec.{key}": value for key, value in about.items()}
+    known |= {"classifier.max_seqlen": str(max_seqlen), "classifier.base.sha256": base_sha256}
+    return {key: value for key, value in known.items() if value}
 
 
 def head_from(arrays: Mapping[str, np.ndarray], base: Base) -> np.ndarray:

@@ -1,10 +1,11 @@
+import re
 import sys
 
 import pytest
 
 import jtp_dist
 from jtp_dist.cli.main import COMMANDS
-from tests.support import cli, process
+from tests.support import FIXTURES, cli, command, process
 
 
 def test_every_command_has_help_that_imports_no_torch():
@@ -18,6 +19,19 @@ def test_every_command_has_help_that_imports_no_torch():
     assert result.stdout.count("usage: jtp-dist") == len(COMMANDS)
 
 
+def test_help_lists_every_command_with_the_everyday_ones_first():
+    overview = cli("help")
+    assert (overview.status, overview.stdout) == (0, cli("--help").stdout)
+    listed = re.findall(r"^  ([a-z-]+) +[A-Z]", overview.stdout, re.MULTILINE)
+    assert listed == list(COMMANDS)
+    assert listed[:4] == ["init", "plan", "run", "predict"]
+
+
+def test_help_takes_a_command():
+    assert "--positive" in process(command("help", "predict")).stdout
+    assert 'did you mean "predict"' in cli("help", "predcit").stderr
+
+
 def test_version():
     assert cli("--version").stdout == f"jtp-dist {jtp_dist.__version__}\n"
 
@@ -28,7 +42,17 @@ def test_version():
         (["absent.yaml"], "absent.yaml"),
         (["plan"], "MANIFEST"),
         (["plan", "tags.yaml", "--parts", "0"], "--parts"),
-        (["tags.yaml", "--forse"], "--forse"),
+        (["tags.yaml", "--forse"], 'no flag --forse; did you mean "--force"?'),
+        (["plan", "--work=elsewhere"], 'did you mean "--workspace"?'),
+        (["status", "tags.yaml", "--zzz"], "no flag --zzz. See jtp-dist status --help"),
+        (["--verison"], '"--version"'),
+        (["make_base"], '"make-base"'),
+        (["tag", "tags.yaml"], '"predict"'),
+        (["zzz"], "neither a manifest nor a command. See jtp-dist --help"),
+        (["tags.yaml", "status"], "jtp-dist status tags.yaml"),
+        ([FIXTURES], f"jtp-dist init {FIXTURES} > tags.yaml"),
+        (["plan", FIXTURES], "jtp-dist init"),
+        (["train", "tags.yaml"], "jtp-dist run MANIFEST"),
         (["stauts", "tags.yaml"], '"status"'),
         (["bench", "stp"], "step"),
     ],
