@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jtp_dist.errors import InputError
-from jtp_dist.runtime import machine
+from jtp_dist.runtime import gpu, machine
 from jtp_dist.runtime.world import LocalRank
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -17,8 +17,8 @@ _CACHE_LINE = 64
 
 def choose_device(requested: str, local_rank: int = 0) -> torch.device:
     """Resolve --device. `auto` and `cuda` give a node's ranks its GPUs in turn, so extra ranks share a GPU."""
-    if requested == "auto":
-        requested = "cuda" if torch.cuda.is_available() else "cpu"
+    if requested == "auto":  # The count comes from the driver, and includes GPUs that torch cannot use.
+        requested = "cuda" if torch.cuda.device_count() else "cpu"
     try:
         device = torch.device(requested)
     except RuntimeError:
@@ -31,8 +31,14 @@ def choose_device(requested: str, local_rank: int = 0) -> torch.device:
     if (device.index or 0) >= count:
         raise InputError(f"--device {requested}: torch sees {count} CUDA devices here. Give --device auto or cpu.")
     device = torch.device("cuda", local_rank % count if device.index is None else device.index)
-    torch.cuda.set_device(device)
+    gpu.prepare(device)
     return device
+
+
+def enter_device(device: torch.device) -> None:
+    """Make `device` this thread's current one. A new thread starts on GPU 0, and would take memory there."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
@@ -44,6 +50,13 @@ def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     else:
         native = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def choose_trunk_dtype(device: torch.device) -> torch.dtype:
+    """As `choose_dtype`, but fp16 on GPUs such as the T4, whose tensor cores lack bf16. The trunk has no gradients."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7:
+        return torch.float16
+    return choose_dtype(device)
 
 
 def share_threads(cores: int, local_ranks: int) -> None:
@@ -60,6 +73,17 @@ def take_device(local: LocalRank) -> tuple[torch.device, int]:
     return choose_device(local.device, local.local_rank), cores
 
 
+def memory_share(local: LocalRank, device: torch.device) -> int:
+    """Return the bytes of its device's memory that this rank may count on."""
+    if device.type != "cuda":
+        return machine.memory() // local.local_ranks
+    if local.device.startswith("cuda:"):
+        ranks = local.local_ranks
+    else:
+        ranks = len(range(device.index, local.local_ranks, torch.cuda.device_count()))
+    return gpu.memory_share(device, ranks)
+
+
 def free_memory() -> None:
     """Give the memory of tensors that nothing refers to back to the system or the GPU's driver."""
     gc.collect()
@@ -70,7 +94,10 @@ def free_memory() -> None:
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy an array to the device, without waiting for the work that is queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # Pinning uses the thread's current GPU.
+        return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def large_zeros(rows: int, columns: int, device: torch.device, dtype: torch.dtype) -> Tensor:
