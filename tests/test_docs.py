@@ -25,6 +25,8 @@ SECTIONS = {
     "`cache`": [settings.CacheSettings],
     "`train`": [settings.TrainSettings],
     "`report`": [settings.ReportSettings],
+    "`about`": [settings.About],
+    "A rule": [settings.TagRule],
     "A tag": [settings.Tag],
 }
 
@@ -42,10 +44,13 @@ def test_the_manifests_page_has_every_key_with_its_default(heading):
     section = text_of("docs/manifest.md").split(f"\n## {heading}\n")[1].split("\n## ")[0]
     documented = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", section, re.MULTILINE))
     fields = {key: field for model in SECTIONS[heading] for key, field in model.model_fields.items()}
+    elsewhere = settings.TagSettings.model_fields if heading == "A rule" else ["rules"]  # Rules stand under `tags`.
+    fields = {key: field for key, field in fields.items() if key not in elsewhere}
     assert documented.keys() == fields.keys()
     for key, field in fields.items():
         cell = documented[key].strip()
-        if key in ("kind", "workspace") or isinstance(field.default, BaseModel):  # The loader supplies or demands them.
+        # The loader supplies or demands these.
+        if key in ("kind", "workspace", "corrections") or isinstance(field.default, BaseModel):
             continue
         if field.is_required() or field.default is None:
             assert cell == ("required" if field.is_required() else "none"), key
@@ -65,7 +70,8 @@ def test_whole_manifests_in_the_docs_load(page, tmp_path):
     for block in blocks(page.read_text(encoding="utf-8"), "yaml"):
         if block.startswith("model:"):
             (tmp_path / "tags.yaml").write_text(block, encoding="utf-8")
-            assert jtp_dist.load_manifest(tmp_path / "tags.yaml").tags
+            manifest = jtp_dist.load_manifest(tmp_path / "tags.yaml")
+            assert manifest.tags or manifest.rules
 
 
 @each_page
@@ -107,4 +113,5 @@ def test_the_python_page_has_every_promised_name():
 @pytest.mark.parametrize("name", ["tags", "clipart", "e621"])
 def test_the_shipped_manifests_load(name, monkeypatch):
     monkeypatch.setenv("E621_DATA", "/data")
-    assert jtp_dist.load_manifest(ROOT / "manifests" / f"{name}.yaml").tags
+    manifest = jtp_dist.load_manifest(ROOT / "manifests" / f"{name}.yaml")
+    assert manifest.tags or manifest.rules

@@ -36,11 +36,12 @@ class BaseId(FrozenModel):
     resize: str
     address: str | None = None  # For a base from the Hub: the manifest's address, and the commit that it led to.
     commit: str | None = None
+    sha256: str | None = None  # Of the whole file. Earlier versions did not record it.
 
     @property
     def key(self) -> str:
         """A head works on every base with the same key."""
-        return digest(self.model_dump(exclude={"title", "address", "commit"}, by_alias=True))
+        return digest(self.model_dump(exclude={"title", "address", "commit", "sha256"}, by_alias=True))
 
     def preprocessing(self, max_seqlen: int) -> Preprocessing:
         return Preprocessing(max_seqlen, self.background, self.resize)
@@ -49,6 +50,7 @@ class BaseId(FrozenModel):
 class _BaseHashes(Document):
     stamp: tuple[int, int, int]  # Size, and the times of the last write and of the last change of any kind.
     hashes: tuple[str, str]
+    sha256: str | None = None
 
 
 def open_base(model: str, workspace: Path, recorded: BaseId | None = None) -> Base:
@@ -122,8 +124,8 @@ def identify(base: Base, hashes_folder: Path) -> BaseId:
     path = hashes_folder / f"base-{digest(base.path)}.json"
     stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     known = _BaseHashes.read_if_intact(path)
-    if known is None or known.stamp != stamp:
-        known = _BaseHashes(stamp=stamp, hashes=base.hash_weights())
+    if known is None or known.stamp != stamp or known.sha256 is None:
+        known = _BaseHashes(stamp=stamp, hashes=base.hash_weights(), sha256=base.hash_file())
         known.write(path)
     return BaseId(
         title=base.title,
@@ -136,6 +138,7 @@ def identify(base: Base, hashes_folder: Path) -> BaseId:
         resize=base.resize,
         address=base.address,
         commit=base.commit,
+        sha256=known.sha256,
     )
 
 
