@@ -1,6 +1,7 @@
 """What every kind of source returns: its image files, and their labels."""
 
 from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,15 +17,58 @@ class Entry(NamedTuple):
     negative_for: tuple[str, ...] = ()  # Labels for which the source names the image as a negative.
     post: str | None = None  # The id of the booru post, made unique across sources.
     parent: str | None = None  # The parent post's id. Linked posts form one group, even if the parent has no image.
+    unknown: tuple[str, ...] = ()  # Labels for which the image is neither a positive nor a possible negative.
+
+
+class Example(NamedTuple):
+    """How one list of labels was split, for the user to check."""
+
+    where: str  # A caption's path, or a table's line.
+    text: str
+    labels: tuple[str, ...]
+
+
+class Skipped(Counter[str]):
+    """Counts the files and rows that were skipped by reason, such as "videos", and can name each of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: dict[str, list[str]] = {}
+        self._on_demand: dict[str, Callable[[], Iterable[str]]] = {}
+
+    def add(self, reason: str, *names: str) -> None:
+        """Record files by their paths relative to the listing's root."""
+        if names:
+            self[reason] += len(names)
+            self._names.setdefault(reason, []).extend(names)
+
+    def add_on_demand(self, reason: str, count: int, names: Callable[[], Iterable[str]]) -> None:
+        """Record things that are too many to keep, such as a table's rows. `names` finds them again."""
+        if count:
+            self[reason] = count
+            self._on_demand[reason] = names
+
+    def discard(self, reason: str, used: Collection[str]) -> None:
+        """Take back the files that turned out to be of use, such as captions. `used` should be a set or a dict."""
+        names = self._names.pop(reason, [])
+        del self[reason]
+        self.add(reason, *(name for name in names if name not in used))
+
+    def named(self) -> Iterator[tuple[str, str]]:
+        """Yield the reason and the name of everything that was skipped. This may read a table again."""
+        for reason in self:
+            names = self._on_demand[reason]() if reason in self._on_demand else self._names.get(reason, ())
+            yield from ((reason, name) for name in names)
 
 
 @dataclass
 class Listing:
-    """The images of one source, with counts of what was skipped and warnings for the user."""
+    """The images of one source, with what was skipped and warnings for the user."""
 
     root: Path
     # Whether a labelled image that lacks a label may be drawn as a negative for it. False for `folders`.
     exhaustive: bool = True
     entries: list[Entry] = field(default_factory=list)
-    skipped: Counter[str] = field(default_factory=Counter)  # By reason, such as "system files" or "videos".
+    skipped: Skipped = field(default_factory=Skipped)
     warnings: list[str] = field(default_factory=list)
+    example: Example | None = None  # None for a source whose labels are folder names.

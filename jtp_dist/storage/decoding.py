@@ -54,7 +54,11 @@ codecs.register_error(_OR_WINDOWS_1252, _as_windows_1252)
 
 def read_text(path: str | Path, limit: int, setting: str | None = None) -> Text:
     """Read a file of at most `limit` bytes. `setting` is the encoding that the user gave for what is not UTF-8."""
-    content = _read_bytes(path, limit)
+    return decode(_read_bytes(path, limit), path, setting)
+
+
+def decode(content: bytes, path: str | Path, setting: str | None = None) -> Text:
+    """Turn a whole file's bytes into text without a byte-order mark. `path` names the file in errors."""
     encoding = _encoding(content, path, setting)
     text = _decode(content, encoding, path)
     return Text(text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), encoding)

@@ -1,0 +1,92 @@
+"""Catch wanted labels that hide inside other labels, because a list was not split as its writer meant."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain
+
+from jtp_dist.data.labels import normalise
+from jtp_dist.data.listing import Listing
+from jtp_dist.data.relations import Relations
+
+# The share of a label's images in which it must be hidden. Real labels such as `steins;gate` explain a smaller one.
+_COMMON = 0.02
+_TAGS_NAMED = 3
+# The most parts that a hidden label spans, as `dr._who_(series)` spans several.
+_LONGEST_SPAN = 4
+
+# Hyphens, apostrophes and full stops within a word (`t-shirt`, `fox's`, `d.va`) are part of the word.
+_MARK = re.compile(
+    r"""[,;|/\\:#*"`“”«»()\[\]{}<>=~·•，、；。｜／：！？]+|[.!?+']+(?![^\W_])|(?<![^\W_])['+]+|_-+_|^-_"""
+)
+# `bow_(weapon)` is neither a bow nor a weapon. The number in `fox_(0.93)` is no such qualifier.
+_QUALIFIER = re.compile(r"(?<=[^\W_])_\((?!0\.\d+\)|[\d.]+%)[^(),;|]+\)")
+_SEPARATORS = ",;|/\\#>·•，、；｜／"
+_WORD = re.compile(r"[\w-]*")
+
+
+def catch_hidden_labels(listing: Listing, wanted: Collection[str], relations: Relations) -> None:
+    """Where a wanted label is often hidden, warn, and mark those images as unknown for the label.
+
+    `wanted` holds the canonical labels that the manifest names or its rules match. Those are never taken apart.
+    """
+    wanted = frozenset(wanted)
+    counts = Counter(chain.from_iterable(entry.labels or () for entry in listing.entries))
+    hiding = {
+        label: inner
+        for label in counts
+        if not _WORD.fullmatch(label)
+        and relations.canonical(label) not in wanted
+        and (inner := relations.expand(_parts(label)) & wanted)
+    }
+    if not hiding or not listing.exhaustive:
+        return
+
+    images: dict[str, list[int]] = {}
+    for index, entry in enumerate(listing.entries):
+        if entry.labels and (outer := hiding.keys() & entry.labels):
+            for label in frozenset[str]().union(*(hiding[label] for label in outer)) - relations.expand(entry.labels):
+                images.setdefault(label, []).append(index)
+    in_the_open = Counter[str]()
+    for label, count in counts.items():
+        for implied in relations.expand([label]) & wanted:
+            in_the_open[implied] += count
+    common = sorted(
+        (label for label, found in images.items() if len(found) >= _COMMON * (len(found) + in_the_open[label])),
+        key=lambda label: (-len(images[label]), label),
+    )
+    unknown: dict[int, list[str]] = {}
+    for label in common:
+        for index in images[label]:
+            unknown.setdefault(index, []).append(label)
+    for index, labels in unknown.items():
+        entry = listing.entries[index]
+        listing.entries[index] = entry._replace(unknown=(*entry.unknown, *labels))
+    if common:
+        entry = listing.entries[images[common[0]][0]]
+        example = next(label for label in entry.labels or () if common[0] in hiding.get(label, ()))
+        names = ", ".join(f'"{label}"' for label in common[:_TAGS_NAMED])
+        more = f" and {len(common) - _TAGS_NAMED:,} more" if len(common) > _TAGS_NAMED else ""
+        listing.warnings.append(
+            f"{listing.root}: {len(unknown):,} image(s) have {names}{more} only inside another label, such as "
+            f'"{example[:200]}" for {entry.path}, so they are neither positives nor negatives. {_cure(example)}'
+        )
+
+
+def _parts(label: str) -> Iterator[str]:
+    """Yield the stretches of a label that begin and end at punctuation or at the label's ends."""
+    masked = _QUALIFIER.sub(lambda found: "x" * len(found[0]), label)
+    marks = [found.span() for found in _MARK.finditer(masked)]
+    starts = [0, *(end for _, end in marks)]
+    ends = [*(start for start, _ in marks), len(label)]
+    for number, start in enumerate(starts if marks else ()):
+        for end in ends[number : number + _LONGEST_SPAN]:
+            yield normalise(label[start:end].strip("_"))
+
+
+def _cure(example: str) -> str:
+    own = 'If it is another thing, list it under the tag\'s "hard_negatives".'
+    mark = next((letter for letter in example if letter in _SEPARATORS), None)
+    if mark is None:
+        return f'If that label means the tag, list both under the tag\'s "positive". {own}'
+    return f"If {mark} separates labels, set \"separator\" on the source: '{mark}', or a list of all separators. {own}"
