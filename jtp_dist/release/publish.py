@@ -12,7 +12,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.model.bases import ARCHITECTURES
-from jtp_dist.model.extension import THRESHOLDS, Extension
+from jtp_dist.model.extension import THRESHOLDS, Extension, provenance
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import Calibration, calibrate
 from jtp_dist.release.html import page
@@ -166,11 +166,15 @@ def _head_files(
 ) -> Iterator[tuple[str, bytes]]:
     base = state.base
     architecture = ARCHITECTURES[base.architecture]
+    extra = provenance(dict(state.about), state.max_seqlen, base.sha256)
     for name, head in heads.items():
         export, table = state.listed[name], calibrations[name].table
         file = Extension(tag=name, category=export.category, implies=export.implies, head=head.head, validation=table)
         for version in state.extension_versions(name):
-            yield extension_name(name, version), file.dumps(version, architecture, base.title, base.attention_heads)
+            yield (
+                extension_name(name, version),
+                file.dumps(version, architecture, base.title, base.attention_heads, extra),
+            )
         yield checkpoint_name(name), head.dumps()
 
 

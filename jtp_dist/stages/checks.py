@@ -127,10 +127,10 @@ def check_shrinking(
     return checked
 
 
-def check_disk(workspace: Workspace, needed: int) -> None:
+def check_disk(workspace: Workspace, needed: int, advice: str = "") -> None:
     if needed > (free := shutil.disk_usage(workspace.cache).free):
         log.warning(
             "the cache will not fit: it needs %.1f MiB more, and the disk of %s has %.1f MiB free. "
-            "Free some space, set cache.path, or lower cache.max_seqlen.",
-            *(needed / 2**20, workspace.cache, free / 2**20),
+            "%sFree some space, set cache.path, or lower cache.max_seqlen.",
+            *(needed / 2**20, workspace.cache, free / 2**20, advice),
         )

@@ -14,7 +14,7 @@ from jtp_dist.stages.train import score_baseline
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.plans import STAGES, GatherRecord, PartRecord, PlannedTag
 from jtp_dist.workspace.releases import Decision, ReleaseState, StoredRelease
-from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport
+from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport, add_phases
 
 if TYPE_CHECKING:
     from jtp_dist.training.packs import PackTrainer
@@ -187,6 +187,10 @@ class _Gathering:
             extract_seconds=extract.seconds,
             train_seconds=train.seconds,
             error=train.error or extract.error,
+            phases=add_phases(extract.phases, train.phases),
+            device=train.device or extract.device,
+            dtype=train.dtype or extract.dtype,
+            backend=train.backend,
         )
 
 

@@ -21,12 +21,13 @@ from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
-from jtp_dist.runtime import logs
+from jtp_dist.runtime import logs, phases
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Selection, Stage, decode_numbers
+from jtp_dist.workspace.report import add_phases
 
 if TYPE_CHECKING:
     from jtp_dist.training.packs import PackTrainer
@@ -45,6 +46,9 @@ class PartProgress:
     unavailable: dict[str, str] = field(default_factory=dict)
     trained: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    device: str | None = None
+    dtype: str | None = None
+    backend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -176,6 +180,7 @@ class OpenedPlan:
         path, done = self.folder.record_path(stage, part), PartProgress()
         with files.locked(self.folder.lock(stage, part), f"{stage} part {part}"), logs.collected() as warnings:
             before, began = self.folder.record(stage, part), time.monotonic()
+            phases.take()  # What this process did earlier is not this part's.
 
             def record(finished: bool, error: str | None) -> None:
                 PartRecord(
@@ -187,6 +192,10 @@ class OpenedPlan:
                     trained=done.trained,
                     failures=done.failures,
                     warnings=list(dict.fromkeys(before.warnings + warnings)),
+                    phases=add_phases(before.phases, phases.take()),
+                    device=done.device or before.device,
+                    dtype=done.dtype or before.dtype,
+                    backend=done.backend or before.backend,
                 ).write(path)
 
             record(False, "it was killed")

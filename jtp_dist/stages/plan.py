@@ -57,9 +57,7 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
         base = choose_base(manifest.model, workspace.root, last_base(workspace))
     checks.check_implications(manifest.tags, base)
     base_id = identify(base, workspace.hashes)
-    features = feature_key(
-        base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag, manifest.cache.bits
-    )
+    features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
     library = read_library(manifest, tags)
     patches = patch_counts(library.catalog.shapes, max_seqlen)
     splitter = Splitter(library.catalog, library.relations)

@@ -15,9 +15,8 @@ TRAINER_VERSION = 2
 PLAIN_RECIPE_VERSION = 1
 
 
-def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str, bits: int = 16) -> str:
-    narrowed = [] if bits == 16 else [bits]  # Caches of 16 bits keep the key that they had before there was a choice.
-    return digest(trunk, trunk_heads, asdict(preprocessing), PREPROCESSING_VERSION, cache_tag, *narrowed)
+def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
+    return digest(trunk, trunk_heads, asdict(preprocessing), PREPROCESSING_VERSION, cache_tag)
 
 
 class TagInputs(FrozenModel):
@@ -29,24 +28,28 @@ class TagInputs(FrozenModel):
     start: str
     images: str
     settings: str
+    bits: int = 16  # The default stays out of the key, which is older than this field.
 
     @property
     def key(self) -> str:
-        return digest(self.model_dump())
+        return digest(self.model_dump(exclude_defaults=True))
 
     def changes_since(self, earlier: "TagInputs") -> list[str]:
         """In words, apart from the images and the settings, of which a plan can say more."""
         if self.trainer != earlier.trainer and self.features == earlier.features:
             return ["the trainer is a new version"]
         words = {
-            "features": "the features changed (the base, max_seqlen, cache.bits or cache.tag)",
+            "features": "the features changed (the base, max_seqlen or cache.tag)",
             "pool": "the base's pool changed",
             "start": "its starting weights changed",
         }
-        return [text for name, text in words.items() if getattr(self, name) != getattr(earlier, name)]
+        changes = [text for name, text in words.items() if getattr(self, name) != getattr(earlier, name)]
+        return changes + ["cache.bits was raised"] * (self.bits > earlier.bits)
 
 
-def tag_inputs(tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str) -> TagInputs:
+def tag_inputs(
+    tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str, bits: int = 16
+) -> TagInputs:
     """`starts` names each recipe's starting weights by content, and `images` is the digest of the tag's split."""
     # Defaults are left out, so that a setting added later changes no key. A changed default raises TRAINER_VERSION.
     own = [recipe.model_dump(exclude={"init_from_file"}, exclude_defaults=True) for recipe in recipes]
@@ -63,6 +66,7 @@ def tag_inputs(tag: Tag, recipes: list[Recipe], starts: list[Any], features: str
         start=digest(starts),
         images=images,
         settings=digest(own, shared),
+        bits=bits,
     )
 
 

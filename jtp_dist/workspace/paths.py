@@ -48,6 +48,10 @@ class Workspace:
         return self.root / "locks" / "run.lock"
 
     @property
+    def captions_lock(self) -> Path:
+        return self.root / "locks" / "captions.lock"
+
+    @property
     def hashes(self) -> Path:
         return self.root / HASHES
 

@@ -150,6 +150,10 @@ class PartRecord(Document):
     trained: list[str] = []
     failures: dict[str, str] = {}
     warnings: list[str] = []
+    phases: dict[str, float] = {}
+    device: str | None = None
+    dtype: str | None = None
+    backend: str | None = None
 
 
 @dataclass(frozen=True)

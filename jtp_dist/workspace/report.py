@@ -1,13 +1,15 @@
 """report.json. docs/formats.md describes each field."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from jtp_dist.errors import Damaged
+from jtp_dist.runtime.phases import PHASES
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import FrozenModel, newer_field, refuse_newer
 from jtp_dist.workspace.checkpoints import Counts
@@ -104,12 +106,22 @@ class Images(FrozenModel):
     skipped: dict[str, int] = {}
 
 
+def add_phases(*timed: Mapping[Any, float]) -> dict[str, float]:
+    """The total seconds of each phase that occurs, in the order of a run."""
+    occurring = (phase for phase in PHASES if any(phase in seconds for seconds in timed))
+    return {phase: round(sum(seconds.get(phase, 0) for seconds in timed), 3) for phase in occurring}
+
+
 class PartReport(FrozenModel):
     extracted: int
     seconds: float
     extract_seconds: float
     train_seconds: float
     error: str | None = None
+    phases: dict[str, float] = {}  # Seconds. Those of threads add up, so they may exceed `seconds`.
+    device: str | None = None  # None for a part without work.
+    dtype: str | None = None
+    backend: str | None = None  # Of the pool's attention. None for a part that trained nothing.
 
 
 class Report(FrozenModel):
@@ -135,6 +147,11 @@ class Report(FrozenModel):
         served = [tag for tag in self.tags.values() if tag.extension]
         names = ("precision", "recall", "average_precision") if served else ()
         return {name: fmean(getattr(tag, name) for tag in served) for name in names}
+
+    @property
+    def phases(self) -> dict[str, float]:
+        """The seconds of each phase, over all parts."""
+        return add_phases(*(part.phases for part in self.parts))
 
     def dumps(self) -> bytes:
         return json.dumps(self.model_dump()).encode() + b"\n"
