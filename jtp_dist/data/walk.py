@@ -2,6 +2,7 @@
 
 import errno
 import os
+import struct
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 CLASS_FOLDERS = ("positive", "negative")
 OTHER_FILES = "other files"
+TIMES = struct.Struct("<QQ")  # mtime and ctime in nanoseconds. Packed, since a library has millions.
 # Folders that all link to each other have more paths than can be listed. The limit allows a link from each tag.
 MAX_PATHS_TO_A_FOLDER = 10_000
 
@@ -33,10 +35,26 @@ _BROKEN_LINK = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 _Identity = tuple[int, int]  # Device and inode.
 
 
+class Stamp(NamedTuple):
+    """What shows that a file has changed, without reading it."""
+
+    size: int
+    times: bytes
+
+
 class File(NamedTuple):
     name: str
     size: int
-    mtime_ns: int
+    times: bytes
+
+
+def times_of(status: os.stat_result) -> bytes:
+    """Pack a file's mtime and ctime. A copy can keep the mtime of the file that it replaces, but never its ctime."""
+    return TIMES.pack(status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64)
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, times_of(status))
 
 
 class Folder(NamedTuple):
@@ -113,7 +131,7 @@ def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Counter[str]]:
 
 def _skip_by_name(name: str, prefix: str, parent: _Content) -> str | None:
     """Return the reason to skip a folder without listing it, or None. Such folders are often unreadable."""
-    if name.startswith(".") or name.lower() in _SYSTEM_FOLDERS:
+    if _is_system_folder(name):
         return "system folders"
     if name == "_cache":
         return "folders of the single-tag trainer"
@@ -140,27 +158,56 @@ def _scan(path: str) -> _Content:
     for entry in entries:
         stop.check()
         name = entry.name
-        suffix = name.rpartition(".")[2].lower() if "." in name else ""
         try:
             if entry.is_symlink():
                 entry.stat()
             if entry.is_dir():
                 content.folders.append((name, _identity(entry.stat())))
-            elif name.startswith(".") or name.lower() in _SYSTEM_FILES or not entry.is_file():
-                content.skipped["system files"] += 1
-            elif suffix in IMAGE_SUFFIXES:
-                status = entry.stat()
-                content.images.append(File(name, status.st_size, status.st_mtime_ns))
-            elif suffix in _VIDEO_SUFFIXES:
-                content.skipped["videos"] += 1
+            elif reason := _skip_file(name) if entry.is_file() else "system files":
+                content.skipped[reason] += 1
+                if reason == OTHER_FILES:
+                    content.others.append(name)
             else:
-                content.others.append(name)
-                content.skipped[OTHER_FILES] += 1
+                status = entry.stat()
+                content.images.append(File(name, status.st_size, times_of(status)))
         except OSError as error:
             if error.errno not in _BROKEN_LINK:
                 raise
             content.skipped["broken links" if entry.is_symlink() else "files that vanished"] += 1
     return content
+
+
+def _skip_file(name: str) -> str | None:
+    """Return the reason to skip a file, or None for an image."""
+    lower = name.lower()
+    stem, _, suffix = lower.rpartition(".")
+    if name.startswith(".") or lower in _SYSTEM_FILES:
+        return "system files"
+    if stem and suffix in IMAGE_SUFFIXES:
+        return None
+    return "videos" if stem and suffix in _VIDEO_SUFFIXES else OTHER_FILES
+
+
+def folders_of_members(
+    prefix: str, members: Iterable[tuple[str, int]], times: bytes, skipped: Counter[str]
+) -> list[Folder]:
+    """Sort an archive's members, each a path and a size, into folders as a walk would. Adds to `skipped`."""
+    folders: dict[str, Folder] = {}
+    for path, size in members:
+        *parents, name = path.split("/")
+        inner = prefix + path.removesuffix(name)
+        folder = folders.get(inner) or folders.setdefault(inner, Folder(inner, [], []))
+        if reason := "system files" if any(map(_is_system_folder, parents)) else _skip_file(name):
+            skipped[reason] += 1
+            if reason == OTHER_FILES:
+                folder.others.append(name)
+        else:
+            folder.images.append(File(name, size, times))
+    return list(folders.values())
+
+
+def _is_system_folder(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
 def _identity(status: os.stat_result) -> _Identity:

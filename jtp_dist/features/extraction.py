@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from jtp_dist.data.hashes import hash_bytes
 from jtp_dist.data.images import decoder
 from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.data.images.grid import PATCH
+from jtp_dist.data.images.reading import read_picture
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.features.shards import Sample, ShardWriter
 from jtp_dist.manifest.settings import CacheSettings
@@ -24,7 +25,6 @@ from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import compute, stop
 from jtp_dist.runtime.compute import is_out_of_memory
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.storage import files
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,11 +43,11 @@ class Unavailable(Exception):
 class ImageFile:
     path: Path
     hash: str | None = None  # What its bytes must hash to, if that is known.
+    hashes_folder: Path | None = field(default=None, compare=False)  # The workspace's, which has the tars' indexes.
 
     def read(self) -> bytes:
         try:
-            decoder.check_file_size(files.retried(self.path.stat, self.path).st_size)
-            content = files.read_bytes(self.path)
+            content = read_picture(self.path, self.hashes_folder)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
             raise Unavailable(f"could not be read ({error.strerror})") from None
         if self.hash and hash_bytes(content) != self.hash:

@@ -122,16 +122,15 @@ def upright_size(image: pyvips.Image) -> tuple[int, int]:
     return (image.width, image.height) if orientation(image) >= 5 else (image.height, image.width)
 
 
-def measure(path: Path) -> tuple[int, int]:
+def measure(content: bytes | Path) -> tuple[int, int]:
     """Read the upright (height, width) from a file's header. A bad file gives (0, 0), and decoding reports why."""
     try:
-        with path.open("rb", buffering=0) as file, _vips_lock.shared():
-            loader = _identify(file.read(_HEAD_BYTES)).loader
-            file.seek(0)
+        content = content.read_bytes() if isinstance(content, Path) else content
+        with _vips_lock.shared():
+            loader = _identify(content[:_HEAD_BYTES]).loader
             if isinstance(loader, str):
-                # By descriptor: libvips takes only UTF-8 names, and reads `[...]` in one as options.
-                return upright_size(pyvips.Operation.call(loader, pyvips.Source.new_from_descriptor(file.fileno())))
-            header = loader(file)
+                return upright_size(pyvips.Operation.call(loader, pyvips.Source.new_from_memory(content)))
+            header = loader(io.BytesIO(content))
             return header.height, header.width
     except (Rejected, *_FAILURES):
         return 0, 0

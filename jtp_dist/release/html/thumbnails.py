@@ -7,6 +7,8 @@ from pathlib import Path
 
 from jtp_dist.data.hashes import hash_bytes
 from jtp_dist.data.images import decoder
+from jtp_dist.data.images.reading import locate
+from jtp_dist.errors import InputError
 from jtp_dist.runtime import machine, stop
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
@@ -21,23 +23,23 @@ def thumbnails_of(paths: Mapping[str, str], workspace: Workspace) -> dict[str, b
 
     def one(image: str) -> bytes | None:
         stop.check()
-        return _thumbnail(image, Path(paths[image]), workspace.thumbnail(image))
+        return _thumbnail(image, Path(paths[image]), workspace)
 
     with ThreadPoolExecutor(min(machine.cores(), _MOST_THREADS)) as threads:
         return {image: made for image, made in zip(paths, threads.map(one, paths), strict=True) if made}
 
 
-def _thumbnail(image: str, path: Path, kept: Path) -> bytes | None:
+def _thumbnail(image: str, path: Path, workspace: Workspace) -> bytes | None:
+    kept = workspace.thumbnail(image)
     try:
-        status = path.stat()
-        if stored := _stored(kept, status.st_ctime_ns):
+        location = locate(path, workspace.hashes)
+        if stored := _stored(kept, location.file.stat().st_ctime_ns):
             return stored
-        decoder.check_file_size(status.st_size)
-        content = files.read_bytes(path)
+        content = location.read()
         if hash_bytes(content) != image:
             return None
         made = decoder.thumbnail(content)
-    except (OSError, decoder.Rejected) as error:
+    except (OSError, MemoryError, InputError, decoder.Rejected) as error:
         log.debug("no thumbnail of %s: %s", path, error)
         return None
     files.write_bytes(kept, made)
