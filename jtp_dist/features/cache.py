@@ -82,7 +82,7 @@ class FeatureCache:
         extractor = Extractor.load(self.open_base(), self.max_seqlen, self.manifest.cache, self.local)
         paths = self.paths()
         wanted = (ImageFile(Path(paths[image]), image) for image in images)
-        writer = ShardWriter(self.store.folder)
+        writer = ShardWriter(self.store.folder, self.store.bits)
         try:
             with writer:
                 extractor.write(wanted, writer, record_failure, lambda count: progress.advance(_EXTRACTED, count))

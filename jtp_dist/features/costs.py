@@ -5,9 +5,10 @@ import heapq
 import numpy as np
 
 from jtp_dist.data.images.grid import grid
+from jtp_dist.features.samples import FULL, WIDTHS, sample_bytes
 from jtp_dist.model.architecture import Sizes
 
-_SAMPLE_OVERHEAD = 4096  # Tar headers, the sample's JSON member, and its line in the index.
+_SAMPLE_OVERHEAD = 2560  # Tar headers and padding, the sample's JSON member, and its rows in the index.
 
 
 def balance(costs: np.ndarray, parts: int) -> np.ndarray:
@@ -28,5 +29,13 @@ def extraction_costs(patches: np.ndarray, width: int) -> np.ndarray:
     return patches * (1 + patches / (6 * width))
 
 
-def cache_bytes(patches: np.ndarray, sizes: Sizes) -> int:
-    return int(patches.sum()) * (2 * sizes.width + 4 * sizes.attention_heads) + len(patches) * _SAMPLE_OVERHEAD
+def cache_bytes(patches: np.ndarray, sizes: Sizes, bits: int = FULL) -> int:
+    return int((sample_bytes(patches, sizes.width, sizes.attention_heads, bits) + _SAMPLE_OVERHEAD).sum())
+
+
+def advice_on_bits(patches: np.ndarray, sizes: Sizes, bits: int, free: int) -> str:
+    """A sentence that names the greatest width below `bits` at which these images fit into `free` bytes, if any."""
+    for fewer in (width for width in WIDTHS if width < bits):
+        if (needed := cache_bytes(patches, sizes, fewer)) <= free:
+            return f"With cache.bits: {fewer} it would fit, in {needed / 2**20:.1f} MiB. "
+    return ""

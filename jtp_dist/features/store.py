@@ -1,18 +1,25 @@
 """The features of one feature key: which images the cache has, where, and which it rejected."""
 
 import logging
+import re
 from collections.abc import Collection, Iterable
+from itertools import compress
 from pathlib import Path
+
+import numpy as np
 
 from jtp_dist.data.images.decoder import decoder_version
 from jtp_dist.errors import Damaged
-from jtp_dist.features import shards
-from jtp_dist.features.shards import INDEX, TAR, Index, Sample, Slot
+from jtp_dist.features.index import INDEX, ROW, Images, Slot, SlotTable, raw_hashes
+from jtp_dist.features.samples import FULL, Sample
+from jtp_dist.features.shards import TAR, read_sample, rebuild_index
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document
 
 log = logging.getLogger(__name__)
+
+_REMEMBERED = 2**15  # Images whose slots are kept as objects: room for a library sample, which every tag asks for.
 
 
 class Rejection(Document):
@@ -20,19 +27,28 @@ class Rejection(Document):
     reason: str
 
 
-class FeatureStore:
-    """A view of the cache as it was at the last `refresh`. Any number of processes may read and add to it."""
+def shard_names(folder: Path) -> list[str]:
+    return [name for name in files.names_in(folder) if re.fullmatch(r"[0-9a-f]{32}", name)]
 
-    def __init__(self, folder: Path, ignored: Collection[str] = ()) -> None:
-        """`ignored` names the shards that --rebuild-cache replaces."""
-        self.folder, self._ignored = folder, set(ignored)
-        self._indexes: dict[str, Index] = {}
-        self._places: dict[str, tuple[str, Slot]] = {}
+
+class FeatureStore:
+    """A view of the cache as it was at the last `refresh`. Any number of processes may read and add to it.
+
+    It has the images that are cached at `bits` or more, and serves them all at `bits`.
+    """
+
+    def __init__(self, folder: Path, ignored: Collection[str] = (), bits: int = FULL, read_only: bool = False) -> None:
+        """`ignored` names the shards that --rebuild-cache replaces. `read_only` passes over what needs repair."""
+        self.folder = folder
+        self.bits = bits
         self.rejected: dict[str, str] = {}
+        self._ignored = set(ignored)
+        self._read_only = read_only
+        self._tables: dict[str, SlotTable] = {}
         self.refresh()
 
     def __contains__(self, image: str) -> bool:
-        return image in self._places
+        return self._places.find(image) is not None
 
     def slot(self, image: str) -> Slot:
         return self._places[image][1]
@@ -40,20 +56,30 @@ class FeatureStore:
     def shard_of(self, image: str) -> str:
         return self._places[image][0]
 
+    def has(self, images: Images) -> np.ndarray:
+        return self._places.search(images) >= 0
+
+    def patches(self, images: Images) -> np.ndarray:
+        """Each image's number of patches, or 0 if the store lacks it."""
+        return self._places.column("patches", images).astype(np.int64)
+
+    def blank(self, images: Images) -> np.ndarray:
+        return self._places.column("blank", images)
+
     def missing(self, images: Iterable[str]) -> list[str]:
-        return [image for image in images if image not in self._places and image not in self.rejected]
+        asked = list(images)
+        return [image for image in compress(asked, (~self.has(asked)).tolist()) if image not in self.rejected]
 
     def shards(self) -> list[str]:
-        return [name for name in files.names_in(self.folder) if len(name) == 32 and name not in self._ignored]
+        return [name for name in shard_names(self.folder) if name not in self._ignored]
 
     def refresh(self) -> None:
-        self._indexes = {name: index for name in self.shards() if (index := self._index(name))}
-        self._places = {}
-        for name, index in sorted(self._indexes.items(), key=lambda item: self._written(item[0])):  # The newest wins.
-            self._places.update((image, (name, slot)) for image, slot in index.images.items())
+        opened = {name: found for name in self.shards() if (found := self._open(name))}
+        self._tables = {name: opened[name][1] for name in sorted(opened, key=lambda name: -opened[name][0])}
+        self._places = _Places({name: table for name, table in self._tables.items() if table.bits >= self.bits})
         rejected = self.folder / "rejected"
-        rejections = {Path(name).stem: rejected / name for name in files.names_in(rejected)}
-        found = {image: Rejection.read_if_intact(path) for image, path in rejections.items() if image not in self}
+        names = [name for name in files.names_in(rejected) if re.fullmatch(r"[0-9a-f]{32}\.json", name)]
+        found = {name[:32]: Rejection.read_if_intact(rejected / name) for name in names if name[:32] not in self}
         self.rejected = {image: r.reason for image, r in found.items() if r and r.decoder == decoder_version()}
 
     def reject(self, image: str, reason: str) -> None:
@@ -62,7 +88,7 @@ class FeatureStore:
     def read(self, image: str) -> Sample:
         name, slot = self._places[image]
         try:
-            return shards.read_sample(self.folder / name, image, slot)
+            return read_sample(self.folder / name, image, slot, self.bits)
         except FileNotFoundError:
             raise Damaged(f"{self.folder / name / TAR} is gone") from None
 
@@ -73,10 +99,10 @@ class FeatureStore:
             self.refresh()
             damaged = [image for image in unchecked if image in self and not self._is_intact(image)]
             for name in {self.shard_of(image) for image in damaged}:
-                lost = {image for image in damaged if self.shard_of(image) == name}
-                intact = {image: slot for image, slot in self._indexes.pop(name).images.items() if image not in lost}
+                lost = raw_hashes([image for image in damaged if self.shard_of(image) == name])
+                table = self._tables.pop(name)
                 if (self.folder / name / TAR).exists():
-                    Index(images=intact).write(self.folder / name / INDEX)
+                    table.where(~np.isin(table.rows["image"], lost)).write(self.folder / name)
             unchecked = damaged  # Another shard may hold a second copy.
 
     def _is_intact(self, image: str) -> bool:
@@ -88,29 +114,74 @@ class FeatureStore:
             return False
         return True
 
-    def _written(self, name: str) -> int:
-        try:
-            return (self.folder / name / TAR).stat().st_mtime_ns
-        except FileNotFoundError:  # Pruned just now.
-            return 0
-
-    def _index(self, name: str) -> Index | None:
+    def _open(self, name: str) -> tuple[int, SlotTable] | None:
+        """When a shard was written, and its samples. A lost or outdated index is repaired."""
         folder = self.folder / name
         try:
-            size = files.retried((folder / TAR).stat, folder / TAR).st_size
-            stored = self._indexes.get(name) or Index.read_if_intact(folder / INDEX)
+            tar = files.retried((folder / TAR).stat, folder / TAR)
+            if self._read_only:
+                return tar.st_mtime_ns, SlotTable.read(folder).within(tar.st_size)
+            stored = self._tables.get(name) or files.if_intact(lambda at: SlotTable.read(at, keep_array=True), folder)
             if stored is None:
                 log.warning("%s is lost; rebuilding it from the shard", folder / INDEX)
-            index = stored or shards.build_index(folder)
-        except FileNotFoundError:
-            if folder.exists():
+            table = stored or rebuild_index(folder)
+        except (FileNotFoundError, Damaged):
+            if folder.exists() and not self._read_only:
                 log.warning("%s is gone; making its images again", folder / TAR)
                 files.remove(folder)
             return None
-        intact = {image: slot for image, slot in index.images.items() if slot.offset + slot.size <= size}
-        if lost := len(index.images) - len(intact):
+        intact = table.within(tar.st_size)
+        if lost := len(table.rows) - len(intact.rows):
             log.warning("%s is truncated; making %d images again", folder / TAR, lost)
-            index = Index(images=intact)
-        if index is not stored:
-            index.write(folder / INDEX)
-        return index
+        if intact is not stored:
+            intact.write(folder)
+        return tar.st_mtime_ns, intact
+
+
+class _Places:
+    """Each image's shard and slot, as arrays in the order of the hashes. Of several copies, the first table's wins."""
+
+    def __init__(self, tables: dict[str, SlotTable]) -> None:
+        self._tables = list(tables.items())
+        self._starts = np.cumsum([0, *(len(table.rows) for table in tables.values())])
+        hashes = self._joined("image")
+        self._order = np.argsort(hashes, kind="stable")
+        self._hashes = hashes[self._order]
+        self._columns = {name: self._joined(name) for name in ("patches", "blank")}
+        self._found: dict[str, tuple[str, Slot]] = {}
+
+    def __getitem__(self, image: str) -> tuple[str, Slot]:
+        if place := self.find(image):
+            return place
+        raise KeyError(image)
+
+    def find(self, image: str) -> tuple[str, Slot] | None:
+        if place := self._found.get(image):
+            return place
+        wanted = bytes.fromhex(image)
+        at = self._hashes.searchsorted(wanted)
+        if self._hashes[at : at + 1].tobytes() != wanted:
+            return None
+        number = self._starts.searchsorted(self._order[at], "right") - 1
+        name, table = self._tables[number]
+        if len(self._found) >= _REMEMBERED:
+            self._found = {}
+        place = self._found[image] = name, table.slot(self._order[at] - self._starts[number])
+        return place
+
+    def search(self, images: Images) -> np.ndarray:
+        """Each image's row in the tables end to end, or -1."""
+        wanted = raw_hashes(images)
+        if not len(self._hashes):
+            return np.full(len(wanted), -1)
+        at = self._hashes.searchsorted(wanted).clip(max=len(self._hashes) - 1)
+        return np.where(self._hashes[at] == wanted, self._order[at], -1)
+
+    def column(self, name: str, images: Images) -> np.ndarray:
+        rows = self.search(images)
+        values = np.zeros(len(rows), ROW[name])
+        values[rows >= 0] = self._columns[name][rows[rows >= 0]]
+        return values
+
+    def _joined(self, name: str) -> np.ndarray:
+        return np.concatenate([np.zeros(0, ROW[name]), *(table.rows[name] for _, table in self._tables)])

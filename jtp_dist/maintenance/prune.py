@@ -10,7 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from jtp_dist.errors import Damaged, InputError, explained
-from jtp_dist.features.shards import INDEX, TAR, Index, ShardWriter
+from jtp_dist.features.index import INDEX, Index
+from jtp_dist.features.shards import TAR, ShardWriter
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.maintenance.live_set import RUN_AGAIN, LiveSet, live_set_of, readable
 from jtp_dist.runtime import stop
