@@ -1,14 +1,23 @@
 """Choose the backend of the pool's attention for a device."""
 
+import itertools
 import logging
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from jtp_dist.errors import InputError
+from jtp_dist.kernels.agreement import require_near
 from jtp_dist.kernels.ragged import Ragged, TorchRagged
 
 log = logging.getLogger(__name__)
+
+# The batch that a backend is checked on: out of order, of one patch, and on both sides of a tile's edge.
+_STARTS = [97, 0, 1, 70]
+_LENGTHS = [160, 1, 69, 27]
+_LONGEST = 160
+_CANDIDATES = (1, 2, 5)  # On the published bases these take tiles of 32, 64 and 128 queries, the last with a remainder.
 
 
 @cache
@@ -28,23 +37,31 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, wid
     return TritonRagged
 
 
-def compare(backend: type[Ragged], device: torch.device, dtype: torch.dtype, width: int, m: int) -> None:
-    """Raise AssertionError unless `backend` agrees with TorchRagged on a small random batch with `m` queries."""
+def compare(backend: type[Ragged], device: torch.device, dtype: torch.dtype, width: int, heads: int) -> None:
+    """Raise AssertionError unless `backend` agrees with plain products, for each size of tile and type that a job uses.
+
+    Features of type `dtype` are multiplied in that type for steps, and in float32 for the published scores.
+    """
     generator = torch.Generator().manual_seed(0)
 
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
 
-    starts, lengths = torch.tensor([[97, 0, 1, 70], [96, 1, 69, 27]], device=device)
-    batch = (random(193, width), starts, lengths, 96)
-    tested = backend(*batch)
-    reference = TorchRagged(*batch)
-    inside = (torch.arange(96, device=device) < lengths[:, None])[..., None]
-    w = random(2, m, width) / width**0.5
-    p = random(4, 96, m) * inside / 8
-    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
-    for actual, expected in (
-        (tested.scores(w) * inside, reference.scores(w) * inside),
-        (tested.pool(p), reference.pool(p)),
-    ):
-        torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+    x = random(_STARTS[0] + _LONGEST, width).to(dtype)
+    key_scale = random(len(x), heads).exp()
+    tested = backend(x, *torch.tensor([_STARTS, _LENGTHS], device=device), _LONGEST)
+    for computed, candidates in itertools.product(dict.fromkeys([dtype, torch.float32]), _CANDIDATES):
+        w = random(2, candidates * heads, width).to(computed)
+        p = random(len(_STARTS), candidates * heads, _LONGEST).to(computed)
+        for image, length in enumerate(_LENGTHS):
+            p[image, :, length:] = 0
+        scores, scaled, pooled = tested.scores(w), tested.scaled_scores(w, key_scale), tested.pool(p)
+        for image, (start, length) in enumerate(zip(_STARTS, _LENGTHS, strict=True)):
+            patches = x[start : start + length].float()
+            plain = w[image // 2].float() @ patches.T
+            scale = key_scale[start : start + length].T.repeat(candidates, 1)
+            require_near(scores[image, :, :length], plain, computed, "the scores")
+            require_near(scaled[image, :, :length], plain * scale, computed, "the scaled scores")
+            require_near(pooled[image], p[image, :, :length].float() @ patches, computed, "the weighted sum")
+            if not scaled[image, :, length:].isneginf().all():
+                raise AssertionError("the padding is not masked")

@@ -19,14 +19,8 @@ class Batch:
 
     @cached_property
     def scale(self) -> Tensor:
-        """The batch's key scales: [images, longest, 1, heads]."""
-        return self.key_scale.index_select(0, self.ragged.rows.flatten()).view(self.count, self.ragged.longest, 1, -1)
-
-    @cached_property
-    def bias(self) -> Tensor:
-        """The attention mask, which is 0 on an image's patches and -inf on padding: [images, longest, 1, 1]."""
-        padding = self.ragged.rows >= (self.ragged.starts + self.ragged.lengths)[:, None]
-        return torch.where(padding, -torch.inf, 0.0)[:, :, None, None]
+        """The batch's key scales: [images, 1, heads, longest]."""
+        return self.ragged.gather(self.key_scale)[:, None]
 
     def attend(self, u: Tensor) -> Tensor:
         """Compute Σ softmax(key_scale · (x · u)) x over each image's patches, in u's dtype.
@@ -37,15 +31,15 @@ class Batch:
         return _Attend.apply(u, self)
 
     def weights(self, u: Tensor) -> Tensor:
-        """Return the attention weights of the queries u: float32 [images, longest, candidates, heads]."""
-        return torch.addcmul(self.bias, self.scores(u), self.scale).softmax(1)
+        """Return the attention weights of the queries u: float32 [images, candidates, heads, longest]."""
+        return self.ragged.scaled_scores(u.flatten(1, 2), self.key_scale).softmax(2).unflatten(1, u.shape[1:3])
 
     def mean(self, scaled: bool = False) -> Tensor:
         """Return each image's mean patch: float32 [images, 1, width].
 
         With `scaled`, patches are first multiplied by each attention head's key scale, giving [images, heads, width].
         """
-        weights = self.bias.softmax(1) * (self.scale if scaled else 1)
+        weights = self.ragged.mask.softmax(1)[:, None, None] * (self.scale if scaled else 1)
         return self.pool(weights.to(self.ragged.x.dtype))[:, 0].float()
 
     def images(self) -> list[Tensor]:
@@ -54,10 +48,10 @@ class Batch:
         return [self.ragged.x[start : start + length] for start, length in spans]
 
     def scores(self, w: Tensor) -> Tensor:
-        return self.ragged.scores(w.flatten(1, 2)).unflatten(2, w.shape[1:3])
+        return self.ragged.scores(w.flatten(1, 2)).unflatten(1, w.shape[1:3])
 
     def pool(self, p: Tensor) -> Tensor:
-        return self.ragged.pool(p.flatten(2)).unflatten(1, p.shape[2:])
+        return self.ragged.pool(p.flatten(1, 2)).unflatten(1, p.shape[1:3])
 
 
 def softmax_backward(gradient: Tensor, p: Tensor, dim: int) -> Tensor:
@@ -78,6 +72,6 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         batch = ctx.batch
         p = ctx.p
-        score_gradient = softmax_backward(batch.scores(gradient).float(), p, 1).mul_(batch.scale)
+        score_gradient = softmax_backward(batch.scores(gradient).float(), p, 3).mul_(batch.scale)
         by_image = batch.pool(score_gradient.to(gradient.dtype))
         return by_image.unflatten(0, (ctx.groups, -1)).sum(1).to(gradient.dtype), None

@@ -95,13 +95,13 @@ class LoopRagged(Ragged):
         ]
 
     def scores(self, w):
-        scores = self.x.new_full((len(self.starts), self.longest, w.shape[1]), 7, dtype=torch.float32)
+        scores = self.x.new_full((len(self.starts), w.shape[1], self.longest), 7, dtype=torch.float32)
         for number, x in enumerate(self.images()):
-            scores[number, : len(x)] = x @ w[number * len(w) // len(scores)].double().T
+            scores[number, :, : len(x)] = w[number * len(w) // len(scores)].double() @ x.T
         return scores
 
     def pool(self, p):
-        return torch.stack([own[: len(x)].double().T @ x for own, x in zip(p, self.images(), strict=True)]).float()
+        return torch.stack([own[:, : len(x)].double() @ x for own, x in zip(p, self.images(), strict=True)]).float()
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
