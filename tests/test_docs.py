@@ -56,7 +56,7 @@ def test_the_manifests_page_has_every_key_with_its_default(heading):
             assert cell == ("required" if field.is_required() else "none"), key
         else:
             written = yaml.load(cell.strip("`"), yaml.BaseLoader)
-            assert TypeAdapter(field.annotation).validate_python(written) == field.default, key
+            assert TypeAdapter(field.rebuild_annotation()).validate_python(written) == field.default, key
 
 
 def test_the_formats_page_has_every_field_of_the_report():

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jtp_dist.errors import InputError
@@ -57,6 +58,11 @@ def add_plan(parser: argparse.ArgumentParser, part: bool) -> None:
         parser.add_argument(
             "--part", type=at_least(0), metavar="K", help="the part's number, from 0 (default: SLURM_ARRAY_TASK_ID)"
         )
+
+
+def add_base_data(parser: argparse.ArgumentParser) -> None:
+    text = "the folder with JTP-3's -tags.csv and -val.csv (default: the data folder that came with the base)"
+    parser.add_argument("--base-data", type=Path, metavar="DIR", help=text)
 
 
 def add_wait(parser: argparse.ArgumentParser) -> None:

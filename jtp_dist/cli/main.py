@@ -22,6 +22,7 @@ _GROUPS = {
         "plan": "Check the manifest and show what a run would do",
         "run": "Train the tags that need it, and publish a release. This is the default command",
         "predict": "Tag images: print their tags, or add them to caption files",
+        "export": "Write a folder to share, or one merged model file for other tagging apps",
     },
     "checking heads and labels": {
         "history": "List the releases, and each tag's figures over them",
@@ -138,6 +139,7 @@ Train and refresh JTP-3 and Hydra 3.5 tag extensions, and tag a library with the
   jtp-dist init pictures > tags.yaml                         without a folder: the demo
   jtp-dist tags.yaml                                         trains a head for each tag
   jtp-dist predict tags.yaml new_pictures --write captions   adds their tags to caption files
+  jtp-dist export tags.yaml shared --merged                  writes a model file for other apps
 
 {commands}
 

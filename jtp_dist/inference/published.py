@@ -7,7 +7,7 @@ from jtp_dist.errors import InputError
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
-from jtp_dist.model.locate import identify, open_base
+from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.release.calibration import Calibration, calibrate
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
@@ -20,6 +20,7 @@ class ServedHeads:
     manifest: Manifest
     release: StoredRelease
     base: Base
+    base_id: BaseId  # Of today's file, whose weights are the release's.
     tags: list[str]  # The requested tags, in the release's order. Each has a head.
 
     @classmethod
@@ -29,12 +30,13 @@ class ServedHeads:
         release = release or StoredRelease.require(workspace)
         tags = _choose_tags(manifest, release, asked)
         base = open_base(manifest.model, workspace.root, release.state.base)
-        if identify(base, workspace.hashes).key != release.state.base.key:
+        base_id = identify(base, workspace.hashes)
+        if base_id.key != release.state.base.key:
             raise InputError(
                 f"model: {manifest.model} is not the base that release {release.number} was trained on, "
                 f'"{release.state.base.title}". Name that base, or run the manifest to train heads for this one.'
             )
-        return cls(manifest, release, base, tags)
+        return cls(manifest, release, base, base_id, tags)
 
     @property
     def max_seqlen(self) -> int:

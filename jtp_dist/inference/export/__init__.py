@@ -1,0 +1,1 @@
+"""`export`: a release as a folder that is fit to share."""

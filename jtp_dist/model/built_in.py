@@ -1,0 +1,156 @@
+"""What the clients know of a base's own tags: their categories, implications and validation tables.
+
+Hydra 3.5 holds all of it in its file. JTP-3 has two CSV files, which lie in the client's `data` folder.
+"""
+
+import logging
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from jtp_dist import metrics
+from jtp_dist.data.rows import Rows
+from jtp_dist.errors import InputError
+from jtp_dist.model.base import Base, unwrapped
+from jtp_dist.storage import tensorfile
+
+log = logging.getLogger(__name__)
+
+# In the order of their numbers in <name>-tags.csv.
+CATEGORIES = ("general", "artist", "contributor", "copyright", "character", "species", "invalid", "meta", "lore")
+TAGS_COLUMNS = ("tag", "category", "implications")
+VALIDATION_COLUMNS = ("tag", "threshold", "tp", "fp", "tn", "fn")
+VALIDATION = "validation"
+# The older client's default without a calibration file, which it writes as 0.5 on its scale of -1 to 1.
+UNCALIBRATED = 0.75
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagFacts:
+    category: str = "general"
+    implies: tuple[str, ...] = ()
+    table: np.ndarray | None = None  # [rows, 5]: a threshold, and tp, fp, tn and fn at that threshold.
+
+    def calibrated(self) -> tuple[float, float | None] | None:
+        """The clients' threshold with its CTI, or None if they never give the tag."""
+        if self.table is None:
+            return UNCALIBRATED, None
+        row = metrics.best_f1_row(self.table[:, 1:])
+        if row is None:
+            return None
+        threshold, tp, fp, _, fn = self.table[row].tolist()
+        return threshold, tp / (tp + fp + fn)
+
+
+@dataclass(frozen=True)
+class BuiltInTags:
+    tags: dict[str, TagFacts]  # In the order of the base's rows.
+    in_file: bool  # Whether the base's file holds the facts.
+    lacking: list[str]  # The CSV files that were not found.
+
+    @classmethod
+    def read(cls, base: Base, folder: Path | None = None) -> "BuiltInTags":
+        """`folder` holds the CSV files. Without it they are sought near the base's file, or beside it on the Hub."""
+        arrays, metadata = tensorfile.views(np.memmap(base.path, mode="r").data)
+        if stored := [array for name, array in arrays.items() if unwrapped(name) == VALIDATION]:
+            tables = tensorfile.from_bf16(stored[0]) if stored[0].dtype == np.uint16 else stored[0]
+            if tables.shape[::2] != (len(base.labels), 4):
+                raise InputError(f"model: the validation tensor of {base.path} does not fit its tags: {tables.shape}.")
+            lines = filter(None, map(str.split, metadata["classifier.labels"].split("\n")))
+            tags = {
+                name: TagFacts(category=[*rest, "general"][0], implies=tuple(rest[1:]), table=with_thresholds(table))
+                for (name, *rest), table in zip(lines, tables, strict=True)
+            }
+            return cls(tags, True, [])
+
+        names = [f"{base.path.stem}-{kind}.csv" for kind in ("tags", "val")]
+        tags_file, validation_file = found = [_find(base, name, folder) for name in names]
+        described = _read_descriptions(tags_file) if tags_file else {}
+        validated = _read_tables(validation_file) if validation_file else {}
+        for path, rows in ((tags_file, described), (validation_file, validated)):
+            if path and (missing := [name for name in base.labels if name not in rows]):
+                raise InputError(
+                    f'{path} lacks {len(missing):,} of the tags of "{base.title}", such as "{missing[0]}". '
+                    "Give the folder with that base's own file as --base-data."
+                )
+        tags = {}
+        for name in base.labels:
+            category, implies = described.get(name, ("general", base.implications.get(name, ())))
+            tags[name] = TagFacts(category=category, implies=implies, table=validated.get(name))
+        return cls(tags, False, [name for name, path in zip(names, found, strict=True) if path is None])
+
+    def warn_of_lacking(self, more: str = "") -> None:
+        losses = {"-tags.csv": "imply no others", "-val.csv": f"get a threshold of {UNCALIBRATED}"}
+        if lost := [loss for suffix, loss in losses.items() if any(name.endswith(suffix) for name in self.lacking)]:
+            log.warning(
+                "without %s, the base's own tags %s%s. Give the client's data folder as --base-data",
+                *(" and ".join(self.lacking), " and ".join(lost), more),
+            )
+
+
+def with_thresholds(table: np.ndarray) -> np.ndarray:
+    """A table [rows, 4] of evenly spaced thresholds, in the form of `TagFacts.table`."""
+    return np.column_stack([metrics.thresholds(len(table)), table])
+
+
+def read_calibration(path: Path) -> dict[str, tuple[float, str]]:
+    """Read the older client's calibration file: each tag's threshold, and its CTI as it is written."""
+    rows = Rows(path, {name: (name,) for name in ("tag", "threshold", "cti")}, [["tag"], ["threshold"]])
+    return {str(tag).strip(): (_threshold(at, rows), str(cti).strip()) for tag, at, cti in rows if tag}
+
+
+def _find(base: Base, name: str, folder: Path | None) -> Path | None:
+    places = [folder, folder / "data"] if folder else [base.path.parent, base.path.parent.parent / "data"]
+    if found := next((place / name for place in places if (place / name).is_file()), None):
+        return found
+    if folder:
+        raise InputError(f"--base-data: {folder} has no {name}. Give the client's folder, or its data folder.")
+    if base.address is None:
+        return None
+    from jtp_dist.model.hub import HubFile
+
+    file = HubFile.parse(base.address)
+    try:
+        return replace(
+            file, revision=base.commit, name=str(PurePosixPath(file.name).parent.parent / "data" / name)
+        ).download()
+    except InputError as error:
+        log.warning("%s", str(error).partition(". Check")[0].removeprefix("model: "))
+        return None
+
+
+def _read_descriptions(path: Path) -> dict[str, tuple[str, tuple[str, ...]]]:
+    rows = Rows(path, {name: (name,) for name in TAGS_COLUMNS}, [[name] for name in TAGS_COLUMNS])
+    numbered = {str(number): name for number, name in enumerate(CATEGORIES)}
+    described = {}
+    for tag, category, implies in ([str(cell).strip() for cell in cells] for cells in rows):
+        if tag and category not in numbered:
+            raise rows.error(f'the category "{category[:80]}" is not a number from 0 to {len(CATEGORIES) - 1}.')
+        if tag:
+            described[tag] = numbered[category], tuple(implies.split())
+    return described
+
+
+def _read_tables(path: Path) -> dict[str, np.ndarray]:
+    rows = Rows(path, {name: (name,) for name in VALIDATION_COLUMNS}, [[name] for name in VALIDATION_COLUMNS])
+    numbers = defaultdict[str, array](lambda: array("d"))
+    for tag, threshold, *counts in rows:
+        if tag:
+            try:
+                numbers[str(tag).strip()].extend([_threshold(threshold, rows), *map(int, counts)])
+            except ValueError:
+                raise rows.error("tp, fp, tn and fn must be whole numbers.") from None
+    tables = {tag: np.array(own).reshape(-1, 5) for tag, own in numbers.items()}
+    return {tag: table[table[:, 0].argsort(kind="stable")] for tag, table in tables.items()}
+
+
+def _threshold(cell: str, rows: Rows) -> float:
+    try:
+        if 0 <= float(cell) <= 1:
+            return float(cell)
+    except ValueError:
+        pass
+    raise rows.error(f'the threshold "{str(cell)[:80]}" is not a number from 0 to 1, written like 0.45.')

@@ -1,0 +1,65 @@
+"""A base with further heads in it, for the apps that load one model file and no extension."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jtp_dist.model.base import Base, unwrapped
+from jtp_dist.model.built_in import VALIDATION, TagFacts
+from jtp_dist.runtime import stop
+from jtp_dist.storage import tensorfile
+
+_OUTDATED = ("modelspec.hash_sha256",)
+
+
+def write_merged(
+    base: Base, heads: Mapping[str, np.ndarray], tags: Mapping[str, TagFacts], extra: Mapping[str, str], path: Path
+) -> None:
+    """Write exactly the base's tensors, with a row added or replaced for each head [rows, pooled].
+
+    `tags` are all tags of the new file: the base's in their order, and then the added ones. The title stays, since the
+    clients match extensions by the title, and every extension of the base also works on this file.
+    """
+    content = np.memmap(base.path, mode="r")
+    with base.path.open("rb") as file:
+        extents, metadata = tensorfile.read_header(file, len(content))
+    arrays, _ = tensorfile.views(content.data)
+    stored_names = {unwrapped(name): name for name in arrays}
+    numbers = {tag: number for number, tag in enumerate(tags)}
+
+    def merge(name: str, rows: np.ndarray, axis: int) -> None:
+        """Put in `rows`, which has one entry for each head along `axis`."""
+        old = np.moveaxis(arrays[stored_names[name]], axis, 0)
+        new = np.zeros((len(tags), *old.shape[1:]), old.dtype)
+        new[: len(old)] = old
+        rows = tensorfile.to_bf16(rows) if old.dtype == np.uint16 else rows
+        new[[numbers[tag] for tag in heads]] = np.moveaxis(rows, axis, 0)
+        arrays[stored_names[name]] = np.moveaxis(new, 0, axis)
+
+    stacked = np.stack(list(heads.values()))
+    outputs = base.architecture.built_in_outputs
+    merge("attn_pool.q", stacked[:, 0].reshape(len(heads), base.sizes.attention_heads, -1).swapaxes(0, 1), 1)
+    merge(outputs.name, outputs.to_stored(stacked[:, 1:]), 0)
+    lines = list(tags)
+    if VALIDATION in stored_names:
+        merge(VALIDATION, np.stack([np.asarray(tags[tag].table)[:, 1:] for tag in heads]), 0)
+        lines = [" ".join([tag, facts.category, *facts.implies]) for tag, facts in tags.items()]
+    kept = {key: value for key, value in metadata.items() if key not in _OUTDATED}
+
+    header: dict[str, object] = {"__metadata__": {**kept, **extra, "classifier.labels": "\n".join(lines)}}
+    order = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # Widest first, so all stay aligned.
+    offset = 0
+    for name in order:
+        span = [offset, offset + arrays[name].nbytes]
+        header[name] = {"dtype": extents[name].dtype, "shape": arrays[name].shape, "data_offsets": span}
+        offset = span[1]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:  # One tensor at a time, since a base takes a gigabyte.
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in order:
+            stop.check()
+            file.write(arrays[name].tobytes())
+    base.check_unchanged()
