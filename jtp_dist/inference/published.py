@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jtp_dist.errors import InputError
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.release.calibration import Calibration, calibrate
 from jtp_dist.workspace.checkpoints import Checkpoint
+from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, checkpoint_name
 from jtp_dist.workspace.report import BadImage
@@ -42,6 +44,12 @@ class ServedHeads:
     def max_seqlen(self) -> int:
         """The resolution at which the release was trained, which the manifest may have changed since."""
         return self.release.state.max_seqlen
+
+    def feature_store(self, bits: int, read_only: bool = False) -> FeatureStore:
+        """The cache for the release's base and resolution, under today's `cache.tag`."""
+        base = self.release.state.base
+        key = feature_key(base.trunk, base.trunk_heads, base.preprocessing(self.max_seqlen), self.manifest.cache.tag)
+        return FeatureStore(self.release.workspace.features(key), bits=bits, read_only=read_only)
 
     def checkpoint(self, tag: str) -> Checkpoint:
         return intact_checkpoint(self.release, tag)

@@ -26,25 +26,37 @@ _SCORED = "images scored"
 
 
 class Scorer:
-    def __init__(self, published: ServedHeads, heads: Sequence[np.ndarray], device: str) -> None:
-        """Each head is [rows, pooled]."""
-        self._published, self._local = published, LocalRank(device)
-        self._device, _ = compute.take_device(self._local)
-        self._weights = Weights(published.base, self._device)
+    def __init__(
+        self, published: ServedHeads, heads: Sequence[np.ndarray], device: str | LocalRank, built_in: Sequence[int] = ()
+    ) -> None:
+        """Each head is [rows, pooled]. `built_in` are rows of the base, whose logits follow those of all `heads`."""
+        self._published = published
+        self._local = LocalRank(device) if isinstance(device, str) else device
+        self.device, _ = compute.take_device(self._local)
+        self._weights = Weights(published.base, self.device)
         self._pool = UnfoldedPool(Pool(self._weights, torch.float32))
-        self._heads = torch.from_numpy(np.stack(heads)).to(self._device)
+        self._heads = torch.from_numpy(np.stack(heads)).to(self.device)
+        self._built_in: tuple[UnfoldedPool, Tensor] | None = None
+        if built_in:  # These thousands of heads cost as much as the trunk, so they run in its type, as in the clients.
+            dtype = compute.choose_dtype(self.device)
+            pool = self._pool if dtype == torch.float32 else UnfoldedPool(Pool(self._weights, dtype))
+            self._built_in = pool, self._weights.built_in_heads[list(built_in)]
+        self._extractor: tuple[int, Extractor] | None = None  # With its resolution.
 
     @property
     def trunk_types(self) -> list[torch.dtype]:
         """The types that extraction may have run the trunk in. This device's own comes first."""
-        return list(dict.fromkeys([compute.choose_dtype(self._device), torch.float32, torch.bfloat16]))
+        return list(dict.fromkeys([compute.choose_dtype(self.device), torch.float32, torch.bfloat16]))
 
     def features(
         self, wanted: Iterable[ImageFile], failed: Failed, max_seqlen: int
     ) -> Iterator[tuple[ImageFile, Tensor]]:
         """Each readable file's features [patches, width], in order, as extraction would cache them."""
-        extractor = Extractor.load(self._published.base, max_seqlen, self._published.manifest.cache, self._local)
-        for batch, features, _ in extractor.features(wanted, failed):
+        if self._extractor is None or self._extractor[0] != max_seqlen:
+            self._extractor = None  # Two trunks need not fit at once.
+            settings = self._published.manifest.cache
+            self._extractor = max_seqlen, Extractor.load(self._published.base, max_seqlen, settings, self._local)
+        for batch, features, _ in self._extractor[1].features(wanted, failed):
             for image, own in zip(batch, features.split([image.patches for image in batch]), strict=True):
                 yield image.file, own
 
@@ -70,7 +82,11 @@ class Scorer:
 
     def logits(self, features: Tensor, heads: Sequence[int] | None = None) -> np.ndarray:
         """One image under the heads with these numbers, or under all."""
-        return self._pool.logits(self._heads if heads is None else self._heads[list(heads)], features).cpu().numpy()
+        logits = self._pool.logits(self._heads if heads is None else self._heads[list(heads)], features)
+        if self._built_in and heads is None:
+            pool, built_in = self._built_in
+            logits = torch.cat([logits, pool.logits(built_in, features)])
+        return logits.cpu().numpy()
 
     def score(
         self, users: Mapping[ImageFile, Sequence[int]], extract: Extract
