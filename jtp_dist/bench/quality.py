@@ -25,6 +25,7 @@ from jtp_dist.data.sources.base import Source
 from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.errors import JtpDistError
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.features.upload import upload_sample
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
@@ -115,7 +116,7 @@ class Trial:
 
         @cache
         def mean(image: str) -> Tensor:
-            return torch.from_numpy(store.read(image).features).view(torch.bfloat16).float().mean(0)
+            return upload_sample(store.read(image), torch.device("cpu"))[0].float().mean(0)
 
         outcomes = {}
         for tag in opened.plan.tags:

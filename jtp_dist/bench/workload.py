@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from jtp_dist.bench.result import BenchOptions
-from jtp_dist.features.shards import Sample, ShardWriter
+from jtp_dist.features.samples import Sample
+from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.architecture import EPS, Sizes

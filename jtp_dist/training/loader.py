@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from jtp_dist.features.extraction import prefetch
-from jtp_dist.features.shards import Sample
+from jtp_dist.features.samples import Sample
+from jtp_dist.features.upload import upload_sample
 from jtp_dist.kernels import pool_attention_cpu
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
@@ -133,7 +134,6 @@ class FeatureLoader:
         for number, sample in zip(numbers, samples, strict=True):
             stop.check()
             starts[number], end = at, at + len(sample.features)
-            self._x[at:end] = upload(sample.features.view(np.int16), device).view(torch.bfloat16)
-            self._key_scale[at:end] = upload(sample.key_scale, device)
+            self._x[at:end], self._key_scale[at:end] = upload_sample(sample, device)
             at = end
         return starts

@@ -137,6 +137,7 @@ class TagRun:
             base=task.base,
             architecture=pool.architecture.name,
             seed=task.tag.seed,
+            bits=task.bits,
             images=digest(task.images),
             final=False,
             epoch=self.epoch,

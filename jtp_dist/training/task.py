@@ -35,6 +35,7 @@ class TagTask:
     test: LabelledImages
     complete: bool  # False if an image's file was unavailable. The tag is then trained again on the next run.
     library: Counts | None = None  # The images of each class that the head will meet.
+    bits: int = 16  # Of each cached number.
     unfair: frozenset[str] = frozenset()  # Negatives that were chosen for being hard.
 
     @property

@@ -69,6 +69,7 @@ class CheckpointRecord(Document):
     base: str
     architecture: str
     seed: int
+    bits: int = 16  # Of each cached number that it was trained and scored on.
     images: str  # A digest of the images that it had, since rejected and unavailable ones are dropped.
     final: bool  # False if an image was unavailable, or training is unfinished: the tag is then trained again.
     epoch: int  # The finished epochs behind `state`.
