@@ -101,7 +101,10 @@ def rendered(job, folder, copies=None, thumbnails=True):
     """The job's page, or one with so many copies of its first tag, each with another average precision."""
     workspace = Workspace.of(load_manifest(job.manifest))
     release = StoredRelease.require(workspace)
-    report, heads = release.report(), release.checkpoints()
+    report = release.report()
+    heads = {
+        name: report_page.head_details(report.tags[name], release.checkpoint(name)) for name in release.state.heads
+    }
     if copies:
         figures = {f"tag_{n}": {"average_precision": (n * 7 + 3) % copies / copies} for n in range(copies)}
         tags = {name: report.tags["<b>"].model_copy(update=own) for name, own in figures.items()}
@@ -375,15 +378,38 @@ def test_no_width_makes_the_page_scroll_sideways_or_squeezes_the_names(visit):
         assert page.locator(".details td").first.bounding_box()["width"] > 0.9 * width
 
 
-def test_a_thousand_tags_are_sorted_filtered_and_opened_and_only_then_drawn(visit, job, tmp_path):
-    page = visit(rendered(job, tmp_path, copies=1000))
-    assert (page.locator(ROWS).count(), page.locator("svg, img").count()) == (1000, 0)
+def test_of_many_tags_a_few_are_laid_out_and_all_are_sorted_filtered_and_linked(visit, job, tmp_path):
+    path = rendered(job, tmp_path, copies=1200)
+    page = visit(path)
+    assert (page.locator(ROWS).count(), page.locator("svg, img").count()) == (500, 0)
     sort_by(page, "AP")
-    assert page.locator(f"{ROWS} th").first.text_content() == "tag_571"  # 571 · 7 + 3 = 4000.
+    assert page.locator(f"{ROWS} th").first.text_content() == "tag_171"  # 171 · 7 + 3 = 1200.
+    sort_by(page, "AP")
+    assert page.locator(f"{ROWS} th").first.text_content() == "tag_1028"  # 1028 · 7 + 3 = 6 · 1200 - 1.
+    for shown in (1000, 1200):
+        page.click("#more")
+        assert page.locator(ROWS).count() == shown
+    assert not page.is_visible("#more")
     page.fill("#search", "tag_999")
-    assert page.text_content("#count") == "1 of 1000 tags"
-    page.click(f"{ROWS}:not([hidden])")
+    assert page.text_content("#count") == "1 of 1,200 tags"
+    page.click(ROWS)
     assert page.locator(".panel svg").count() == 2
+    assert visit(path, "tag_1199").locator(".open th").text_content() == "tag_1199"
+
+
+def test_thumbnails_go_to_the_tags_that_changed_and_others_are_not_called_gone(visit, job, tmp_path, monkeypatch):
+    monkeypatch.setattr(report_page, "_MOST_PICTURED", 1)
+    page = visit(rendered(job, tmp_path), ">_<")
+    assert page.locator(".gallery button").count() > page.locator(".gallery img").count()
+    assert page.locator(".absent").count() == 0
+
+
+def test_the_phases_are_shown_with_the_device_type_and_backend(visit, job):
+    (part,), phases = job.report()["parts"], visit().locator("#phases")
+    shown = phases.locator(".bars span").all_text_contents()
+    assert "steps" in shown
+    assert dict(zip(shown[::2], shown[1::2], strict=True)) == {k: f"{v:.1f} s" for k, v in part["phases"].items()}
+    assert f"1 part on cpu, in {part['dtype']}, with the {part['backend']} backend" in phases.text_content()
 
 
 def test_the_table_shows_without_javascript(visit):

@@ -20,6 +20,8 @@ from jtp_dist.workspace.report import Metrics, Report, TagReport
 
 # Each tag shows this many false positives and as many misses. The more tags, the fewer, to bound the page's size.
 _MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
+_MOST_PICTURED = 1000  # Tags whose mistakes have thumbnails.
+_ROWS_AT_ONCE = 500  # A browser takes seconds to lay out a table of 10,000 rows.
 _MOST_LISTED = 1000  # Files of one kind. report.json has them all.
 _SLOWEST = 10
 _MOST_HEADS = 8  # Of a tag's history. The command `history` has them all.
@@ -29,14 +31,23 @@ _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 def render(
     report: Report,
     changed_in: int,
-    heads: Mapping[str, Checkpoint],
+    heads: Mapping[str, Mapping[str, Any] | Checkpoint],
     paths: Mapping[str, str],
     thumbnails: Workspace | None,
 ) -> bytes:
-    """`paths` are those of held-out images, by hash. `thumbnails` is where they are kept, or None to show none."""
+    """`heads` has each served tag's `head_details`, and `paths` those of held-out images, by hash.
+
+    `thumbnails` is where they are kept, or None to show none.
+    """
+    heads = {n: head_details(report.tags[n], h) if isinstance(h, Checkpoint) else h for n, h in heads.items()}
     most = min(_MOST_MISTAKES, max(_FEWEST_MISTAKES, _MISTAKES_IN_ALL // max(len(heads), 1)))
-    details = [_details(tag, heads.get(name), paths, most) for name, tag in report.tags.items()]
-    shown = {mistake["image"] for tag in details for kind in tag.get("mistakes", ()) for mistake in kind["worst"]}
+    pictured = _pictured(report) if thumbnails else set()
+    details = [
+        _details(tag, heads.get(name), paths, most) | {"pictured": name in pictured}
+        for name, tag in report.tags.items()
+    ]
+    kinds = (kind for tag in details if tag["pictured"] for kind in tag.get("mistakes", ()))
+    shown = {mistake["image"] for kind in kinds for mistake in kind["worst"]}
     pictures = thumbnails_of({image: paths[image] for image in sorted(shown)}, thumbnails) if thumbnails else {}
     timed = [(name, tag.seconds) for name, tag in report.tags.items() if tag.seconds]
     errors = [f"part {number} did not finish: {part.error}" for number, part in enumerate(report.parts) if part.error]
@@ -49,12 +60,38 @@ def render(
         notices=errors + report.warnings,
         means=report.means,
         slowest=sorted(timed, key=lambda entry: -entry[1])[:_SLOWEST],
+        machines=Counter((part.device, part.dtype, part.backend) for part in report.parts if part.device),
         details=details,
         pictures={image: base64.b64encode(content).decode() for image, content in pictures.items()},
         with_pictures=thumbnails is not None,
         most_listed=_MOST_LISTED,
+        rows_at_once=_ROWS_AT_ONCE,
     )
     return page.encode()
+
+
+def head_details(tag: TagReport, head: Checkpoint) -> dict[str, Any]:
+    """What the page needs of a checkpoint, as plain JSON. It holds while the tag's threshold and prevalence do."""
+    if tag.measured_on is None or tag.threshold is None:
+        return {}
+    sample = head_metrics.measured_sample(head, tag.prevalence)
+    tp, fp, _, _ = sample.table_at(metrics.thresholds(THRESHOLDS)).round(2).T.tolist()
+    # Metrics without test images may also count training images, whose files a release does not name.
+    held_out = head.fair("test") if tag.measured_on == "test" else head.split("validation")
+    return {
+        "library": sample.library.model_dump(),
+        "tp": tp,
+        "fp": fp,
+        "chosen": head.record.chosen,
+        "candidates": [_candidate(candidate, head.record.candidates) for candidate in head.record.candidates],
+        "mistakes": _mistakes(held_out, tag.threshold),
+    }
+
+
+def _pictured(report: Report) -> set[str]:
+    """The tags that a reader is most likely to open: those that this run changed, and then those that rank worst."""
+    served = [(t.status == "unchanged", t.average_precision, name) for name, t in report.tags.items() if t.extension]
+    return {name for *_, name in sorted(served)[:_MOST_PICTURED]}
 
 
 def _is_quiet(report: Report, changed_in: int) -> bool:
@@ -63,7 +100,7 @@ def _is_quiet(report: Report, changed_in: int) -> bool:
     return changed_in != report.release and unchanged and not report.images.extracted
 
 
-def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], most: int) -> dict[str, Any]:
+def _details(tag: TagReport, head: Mapping[str, Any] | None, paths: Mapping[str, str], most: int) -> dict[str, Any]:
     words = {
         "status": tag.status,
         "reason": _showable(tag.reason),
@@ -72,25 +109,21 @@ def _details(tag: TagReport, head: Checkpoint | None, paths: Mapping[str, str], 
         "waiting": tag.waiting,
         "warnings": [_showable(warning) for warning in tag.warnings],
     }
-    if head is None or tag.measured_on is None or tag.threshold is None:
+    if not head:
         return words
-    sample = head_metrics.measured_sample(head, tag.prevalence)
-    tp, fp, _, _ = sample.table_at(metrics.thresholds(THRESHOLDS)).round(2).T.tolist()
-    # Metrics without test images may also count training images, whose files a release does not name.
-    held_out = head.fair("test") if tag.measured_on == "test" else head.split("validation")
     facts = {*Metrics.model_fields, "train", "validation", "test", "measured_on", "epoch", "steps", "extension"}
     facts.add("client_threshold")
+
+    def with_paths(worst: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [mistake | {"path": _showable(paths[mistake["image"]])} for mistake in worst[:most]]
+
     return {
         **words,
         **tag.model_dump(include=facts),
-        "library": sample.library.model_dump(),
-        "tp": tp,
-        "fp": fp,
+        **head,
         "history": [entry.model_dump(exclude={"head"}) for entry in tag.history[-_MOST_HEADS:]],
         "heads": len(tag.history),
-        "chosen": head.record.chosen,
-        "candidates": [_candidate(candidate, head.record.candidates) for candidate in head.record.candidates],
-        "mistakes": _mistakes(held_out, tag.threshold, paths, most),
+        "mistakes": [kind | {"worst": with_paths(kind["worst"])} for kind in head["mistakes"]],
     }
 
 
@@ -109,15 +142,15 @@ def _candidate(candidate: CandidateHistory, candidates: list[CandidateHistory]) 
     }
 
 
-def _mistakes(split: LabelledImages, threshold: float, paths: Mapping[str, str], most: int) -> list[dict[str, Any]]:
+def _mistakes(split: LabelledImages, threshold: float) -> list[dict[str, Any]]:
     """False positives, then misses: how many there are, and the most confident."""
     images, labels, logits = split.images, split.labels, split.logits
     probabilities, kinds = metrics.probabilities(logits), []
     for label, confidence in ((0, logits), (1, -logits)):
         wrong = np.flatnonzero((labels == label) & ((probabilities >= threshold) != labels))
         worst = [
-            {"image": images[at], "path": _showable(paths[images[at]]), "probability": _rounded(probabilities[at])}
-            for at in wrong[np.argsort(-confidence[wrong], kind="stable")[:most]]
+            {"image": images[at], "probability": _rounded(probabilities[at])}
+            for at in wrong[np.argsort(-confidence[wrong], kind="stable")[:_MOST_MISTAKES]]
         ]
         kinds.append({"count": len(wrong), "of": int((labels == label).sum()), "worst": worst})
     return kinds

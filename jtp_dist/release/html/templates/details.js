@@ -125,7 +125,7 @@ function thresholdsCard(tag) {
   return card("Thresholds", "as expected in the library", chart.node, slider, legend, counts);
 }
 
-function mistakesCard(title, labelled, { count, of, worst }) {
+function mistakesCard(title, labelled, { count, of, worst }, pictured) {
   if (pictures === undefined) pictures = stored("pictures");
   const path = html("code", { class: "path" });
   const tiles = worst.map((mistake) => {
@@ -133,7 +133,7 @@ function mistakesCard(title, labelled, { count, of, worst }) {
     const tile = html(
       "button", { title: mistake.path },
       picture && html("img", { src: `data:image/webp;base64,${picture}`, alt: name }),
-      pictures && !picture && html("div", { class: "absent" }, "gone or changed"),
+      pictured && !picture && html("div", { class: "absent" }, "gone or changed"),
       html("b", {}, fixed(mistake.probability, 3)),
       html("span", { class: "faint" }, name),
     );
@@ -171,8 +171,8 @@ function panel(number) {
       html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${tag.measured_on} images alone.`),
       html(
         "div", { class: "columns" },
-        mistakesCard("Tagged wrongly", `${tag.measured_on} negatives`, tag.mistakes[0]),
-        mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1]),
+        mistakesCard("Tagged wrongly", `${tag.measured_on} negatives`, tag.mistakes[0], tag.pictured),
+        mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1], tag.pictured),
       ),
       historyCard(tag),
       html("small", {}, html("code", {}, tag.extension)),

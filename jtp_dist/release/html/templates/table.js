@@ -1,6 +1,9 @@
 const table = document.getElementById("tags"), body = table.tBodies[0], headers = [...table.tHead.rows[0].cells];
 const search = document.getElementById("search"), filters = [...document.querySelectorAll("#filters button")];
-const rows = [...body.rows], opened = new Map();  // From a tag's row to that of its details.
+const more = document.getElementById("more"), rowsAtOnce = Number(more.dataset.rows);
+const rows = [...body.rows, ...(body.querySelector("template")?.content.children ?? [])];
+const opened = new Map();  // From a tag's row to that of its details.
+let sorted = rows, limit = rowsAtOnce;  // Only the first `limit` rows that pass the filters are in the document.
 const nameOf = (row) => row.cells[0].textContent;
 // Tags are written with underscores, and typed with either.
 const loosely = (text) => text.toLowerCase().replaceAll("_", " ");
@@ -22,14 +25,19 @@ function toggle(row) {
   row.querySelector("button").setAttribute("aria-expanded", open);
 }
 
-function filter() {
+function matching() {
   const wanted = loosely(search.value.trim()), kind = filters.find((button) => button.ariaPressed === "true").dataset.filter;
-  rows.forEach((row, at) => {
-    row.hidden = !texts[at].includes(wanted) || !row.dataset.kinds.includes(kind);
-    if (opened.has(row)) opened.get(row).hidden = row.hidden;
-  });
-  const shown = rows.filter((row) => !row.hidden).length;
-  document.getElementById("count").textContent = shown < rows.length ? `${shown} of ${rows.length} tags` : "";
+  return sorted.filter((row) => texts[row.dataset.number].includes(wanted) && row.dataset.kinds.includes(kind));
+}
+
+function show(most) {
+  const found = matching(), counted = (number) => number.toLocaleString("en");
+  limit = most;
+  body.replaceChildren();  // At once: taking rows out of a laid-out table one by one is slow.
+  body.append(...found.slice(0, limit).flatMap((row) => (opened.has(row) ? [row, opened.get(row)] : [row])));
+  document.getElementById("count").textContent = found.length < rows.length ? `${counted(found.length)} of ${counted(rows.length)} tags` : "";
+  more.hidden = found.length <= limit;
+  more.textContent = `Show more: ${counted(found.length - limit)} are left`;
 }
 
 // The first click puts the worst first. Tags without a figure come last either way.
@@ -42,17 +50,21 @@ function sortBy(header) {
   known.sort((a, b) => sign * (column ? a.value - b.value : names.compare(a.value, b.value)));
   for (const other of headers) other.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", direction);
-  body.replaceChildren();  // At once: taking rows out of a laid-out table one by one is slow.
-  body.append(...[...known, ...unknown].flatMap(({ row }) => (opened.has(row) ? [row, opened.get(row)] : [row])));
+  sorted = [...known, ...unknown].map(({ row }) => row);
+  show(rowsAtOnce);
 }
 
 function openLinkedTag() {
   const name = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("tag");
   const row = rows.find((row) => nameOf(row) === name);
   if (!row) return;
-  if (row.hidden) {
+  if (!matching().includes(row)) {
     search.value = "";
     filters[0].click();
+  }
+  if (!body.contains(row)) {  // Too far down the list, so it is found by its name.
+    search.value = name;
+    show(Math.max(rowsAtOnce, matching().indexOf(row) + 1));
   }
   if (!opened.has(row)) toggle(row);
   if (row.getBoundingClientRect().bottom > innerHeight - 200 || row.getBoundingClientRect().top < 0) row.scrollIntoView();
@@ -68,10 +80,12 @@ for (const header of headers) header.onclick = () => sortBy(header);
 for (const button of filters) {
   button.onclick = () => {
     for (const other of filters) other.setAttribute("aria-pressed", other === button);
-    filter();
+    show(rowsAtOnce);
   };
 }
-search.oninput = filter;
+search.oninput = () => show(rowsAtOnce);
+more.onclick = () => show(limit + rowsAtOnce);
+show(rowsAtOnce);
 addEventListener("resize", () => opened.forEach((details) => (details.cells[0].colSpan = shownColumns())));
 addEventListener("hashchange", openLinkedTag);
 addEventListener("DOMContentLoaded", openLinkedTag);
