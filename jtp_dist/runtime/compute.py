@@ -19,6 +19,7 @@ def choose_device(requested: str, local_rank: int = 0) -> torch.device:
     """Resolve --device. `auto` and `cuda` give a node's ranks its GPUs in turn, so extra ranks share a GPU."""
     if requested == "auto":  # The count comes from the driver, and includes GPUs that torch cannot use.
         requested = "cuda" if torch.cuda.device_count() else "cpu"
+        gpu.warn_of_a_cpu_build()
     try:
         device = torch.device(requested)
     except RuntimeError:

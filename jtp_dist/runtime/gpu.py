@@ -1,14 +1,28 @@
 """What a process checks and sets before it uses a GPU, and how it tells a broken GPU from a failed tag."""
 
+import logging
 import socket
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from jtp_dist.errors import RESUMABLE, InputError, Stopped
 
+log = logging.getLogger(__name__)
+
+DEVICE_FILES = Path("/dev")
 # While this much of a rank's share is free, the whole share counts, so that a job forms the same packs on every run.
 _NEARLY_FREE = 0.9
+
+
+def warn_of_a_cpu_build() -> None:
+    if not torch.backends.cuda.is_built() and any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        log.warning(
+            "%s has an NVIDIA GPU, but torch %s is built without CUDA, so the CPU is used. "
+            "Install a CUDA build, or give --device cpu.",
+            *(socket.gethostname(), torch.__version__),
+        )
 
 
 def prepare(device: torch.device) -> None:

@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from jtp_dist.runtime import gpu
 from jtp_dist.runtime.compute import is_out_of_memory
 from jtp_dist.training.optim import OptimizerState
 
@@ -15,7 +18,10 @@ Step = Callable[[OptimizerState, Tensor, Tensor, Tensor], None]
 
 
 def replayed(step: Step) -> Step:
-    """`step`, recorded once for each set of shapes. If a recording fails, it warns and calls `step` from then on."""
+    """`step`, recorded once for each set of shapes. If a recording fails, it warns and calls `step` from then on.
+
+    A graph holds the addresses of all else that `step` reads, so it serves for as long as those tensors stay in place.
+    """
     graphs: dict[tuple[torch.Size, ...], _Graph] = {}
     memory = torch.cuda.graph_pool_handle()
     failed = False
@@ -29,6 +35,7 @@ def replayed(step: Step) -> Step:
             except (RuntimeError, AssertionError) as error:
                 if is_out_of_memory(error):
                     raise
+                gpu.require_working(state.weights.device)
                 log.warning("a CUDA graph of the step failed, so its kernels are launched one by one: %s", error)
                 failed = True
         if failed:
@@ -39,23 +46,32 @@ def replayed(step: Step) -> Step:
     return replay
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for all recordings, since cuBLAS and torch's allocator keep memory for each stream that is used."""
+    return torch.cuda.Stream(device)
+
+
 class _Graph:
     """A step recorded over static tensors. Recording raises unless a replay agrees with a direct call."""
 
-    def __init__(self, step: Callable[..., None], arguments: tuple[Tensor, ...], memory: object) -> None:
+    def __init__(self, step: Callable[..., None], arguments: tuple[Tensor, ...], memory: Any) -> None:
         def launch(tensors: list[Tensor]) -> None:
             step(OptimizerState(*tensors[:2]), *tensors[2:])
 
         direct, self._static = ([t.clone(memory_format=torch.contiguous_format) for t in arguments] for _ in range(2))
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # Compiles the kernels, which recording cannot.
-            launch(direct)
-        torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
-        # Thread-local, since the thread that streams features goes on copying meanwhile.
-        with torch.cuda.graph(self._graph, pool=memory, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            launch(self._static)
+        side = _side_stream(arguments[0].device)
+        side.wait_stream(torch.cuda.current_stream())
+        try:
+            # After a failed recording, torch leaves `side` current. This outer block puts the main stream back.
+            with torch.cuda.stream(side):
+                launch(direct)  # Compiles the kernels, which recording cannot.
+                # Thread-local, since the thread that streams features goes on copying meanwhile.
+                with torch.cuda.graph(self._graph, memory, side, capture_error_mode="thread_local"):
+                    launch(self._static)
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
         self._graph.replay()
         torch.testing.assert_close(self._static[:2], direct[:2], rtol=1e-3, atol=1e-5, equal_nan=True)
 
