@@ -1,20 +1,25 @@
 """Print a plan, a part's result or a release, as text or as JSON."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 from jtp_dist.cli import output
+from jtp_dist.data.listing import Example
 from jtp_dist.runtime import terminal
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
+from jtp_dist.workspace.library import Library
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import PlannedTag, Stage, decode_numbers
+from jtp_dist.workspace.plans import PlannedTag, Stage
 from jtp_dist.workspace.report import Images, Report, TagReport
 
 _MOST_LISTED = 20
 _MOST_NAMED = 5
+_MOST_LABELS = 8
+_LONGEST_EXAMPLE = 160  # Characters.
 _NAME_WIDTH = 30  # Longer tags wrap, so that the table fits 100 columns.
 
 
@@ -28,11 +33,16 @@ def plan_document(opened: OpenedPlan) -> dict[str, Any]:
             "total": plan.total,
             "cached": plan.cached,
             "rejected": plan.rejected,
-            "to_extract": sum(len(decode_numbers(images)) for images in plan.extract),
+            "to_extract": plan.to_extract,
             "skipped": opened.planning.skipped,
         },
         "disk_bytes": plan.disk_bytes,
         "removed": plan.removed,
+        "joined": plan.joined,
+        "left": plan.left,
+        "corrections": opened.planning.corrections,
+        "written": opened.planning.written,
+        "examples": [example._asdict() for example in opened.planning.examples],
         "warnings": opened.planning.warnings + [f"{n}: {w}" for n, tag in plan.tags.items() for w in tag.warnings],
         "tags": {name: planned.model_dump(include=shown) for name, planned in plan.tags.items()},
     }
@@ -49,14 +59,44 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
     print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part"), rows, _NAME_WIDTH))
     section("Why", _by_reason({name: tag.why for name, tag in tags.items()}))
     section("Changes that wait for retrain_after", _waiting(tags))
+    section("Joined by rule", opened.plan.joined)
+    section("Left by rule", [f"{name}: {why}" for name, why in opened.plan.left.items()])
     section("Will no longer be served", opened.plan.removed)
     section("Warnings", [f"{name}: {warning}" for name, tag in tags.items() for warning in tag.warnings])
+    section("How labels are read", [line for example in opened.planning.examples for line in _example(example)])
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
         f"{images['to_extract']} to extract, which need {output.size(opened.plan.disk_bytes)}."
         + _skipped(images["skipped"])
+        + " plan --skipped names them." * bool(images["skipped"])
     )
+    if corrections := opened.planning.corrections:
+        print(f"Corrections: {corrections:,} in force.")
+    if written := opened.planning.written:
+        print(f"Tags that predict wrote into captions: {written:,}, which count as unknown until they are corrected.")
     print(f"Plan {opened.folder.id}, in {opened.plan.parts} part{'s' * (opened.plan.parts != 1)}.")
+
+
+def _example(example: Example) -> list[str]:
+    text = example.text.strip()
+    labels = [f'"{label}"' for label in example.labels[:_MOST_LABELS]]
+    more = f" and {len(example.labels) - _MOST_LABELS} more" * (len(example.labels) > _MOST_LABELS)
+    clipped = text[:_LONGEST_EXAMPLE] + "…" * (len(text) > _LONGEST_EXAMPLE)
+    return [f"{example.where}: {clipped}", f"  gives {', '.join(labels) or 'no label'}{more}"]
+
+
+def skipped_files(library: Library) -> Iterator[tuple[str, str, str]]:
+    """The source's folder, the reason and the name of every file and row that was skipped."""
+    for source, skipped in zip(library.sources, library.skipped_by_source, strict=True):
+        yield from ((str(source.root), reason, name) for reason, name in skipped.named())
+
+
+def show_skipped(library: Library) -> None:
+    for (root, reason), rows in groupby(skipped_files(library), lambda row: row[:2]):
+        print(terminal.printable(f"Skipped in {root}: {reason}"))
+        for _, _, name in rows:
+            print(f"  {terminal.printable(name)}")
+        print()
 
 
 def show_part(opened: OpenedPlan, stage: Stage, part: int, as_json: bool) -> int:

@@ -3,15 +3,17 @@
 import logging
 import socket
 import time
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from jtp_dist.data.hashes import hash_share
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import logs, progress, stop
 from jtp_dist.runtime.world import LocalRank, World
+from jtp_dist.stages.checks import check_chosen_tags
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
@@ -21,7 +23,6 @@ from jtp_dist.stages.train import train
 from jtp_dist.storage import files
 from jtp_dist.workspace.library import open_workspace
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import decode_numbers
 from jtp_dist.workspace.report import Report
 
 log = logging.getLogger(__name__)
@@ -40,21 +41,52 @@ def run_job(
 ) -> tuple[OpenedPlan, Report | None]:
     """Plan, extract, train and gather. Return the plan and the report, which is None with `no_train`.
 
+    The plan is whole on rank 0 alone.
     `wait` is the seconds to wait for another run to release the workspace.
     """
     local = world.local(device)
     progress.reset()
     with ExitStack() as resources:
-        world.first(lambda: choose_tags(manifest, options.tags))
+        world.first(lambda: check_chosen_tags(manifest, options.tags))
         world.each(lambda: _check_device(local))
         enter_workspace(manifest, world, resources, wait)
-        plan_id = world.first(lambda: _log_plan(plan(manifest, world.size, options)))
-        opened = world.own(lambda: OpenedPlan.open(manifest, plan_id))
+        plan_id = _plan_together(manifest, options, world)
+        opened = world.own(lambda: OpenedPlan.open(manifest, plan_id, world.rank))
         world.each(lambda: extract(opened, world.rank, local))
-        if no_train:
-            return opened, None
-        world.each(lambda: train(opened, world.rank, local))
-        return opened, world.first(lambda: gather(opened, local))
+        if not no_train:
+            world.each(lambda: train(opened, world.rank, local))
+        whole = world.own(lambda: OpenedPlan.open(manifest, plan_id) if world.rank == 0 and world.size > 1 else opened)
+        return whole, None if no_train else world.first(lambda: gather(whole, local))
+
+
+def _plan_together(manifest: Manifest, options: PlanOptions, world: World) -> str:
+    """Plan on rank 0, and return the plan's ID. Until then the other ranks hash the files that rank 0 hands out."""
+    if world.size == 1:
+        return world.first(lambda: _log_plan(plan(manifest, 1, options)))
+
+    def hash_own_share(work: Path) -> None:
+        world.each(lambda: hash_share(work, world.rank, world.size))
+
+    if world.rank:
+        while isinstance(message := world.first(lambda: ""), Path):
+            hash_own_share(message)
+        return message
+    sharing = False
+
+    def share_out(work: Path) -> None:
+        nonlocal sharing
+        sharing = True
+        hash_own_share(world.first(lambda: work))
+        sharing = False
+
+    planned: Future[str] = Future()
+    try:
+        planned.set_result(_log_plan(plan(manifest, world.size, options, share_out)))
+    except Exception as error:
+        if sharing:  # Every rank has raised this error already.
+            raise
+        planned.set_exception(error)
+    return world.first(planned.result)
 
 
 def enter_workspace(manifest: Manifest, world: World, resources: ExitStack, wait: float) -> None:
@@ -106,9 +138,11 @@ def _log_plan(opened: OpenedPlan) -> str:
     actions = [planned.action for planned in opened.plan.tags.values()]
     log.info(
         "plan %s: %d of %d images to extract; %d tags to train, %d unchanged, %d refused",
-        *(opened.folder.id, sum(len(decode_numbers(images)) for images in opened.plan.extract), opened.plan.total),
+        *(opened.folder.id, opened.plan.to_extract, opened.plan.total),
         *(actions.count(action) for action in ("train", "keep", "refuse")),
     )
+    if opened.plan.joined or opened.plan.left:
+        log.info("by rule, %d tags join and %d leave", len(opened.plan.joined), len(opened.plan.left))
     for name, planned in opened.plan.tags.items():
         if planned.action == "refuse":
             log.info("%s is refused: %s", name, planned.why)

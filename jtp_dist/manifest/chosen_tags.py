@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import suggestion
 
 
@@ -19,6 +19,6 @@ def choose_names(asked: Sequence[str], known: Sequence[str]) -> list[str]:
     return [name for name in known if name in chosen or not asked]
 
 
-def choose_tags(manifest: Manifest, asked: Sequence[str]) -> list[Tag]:
-    names = set(choose_names(asked, [tag.name for tag in manifest.tags]))
-    return [tag for tag in manifest.tags if tag.name in names]
+def choose_tags(tags: Sequence[Tag], asked: Sequence[str]) -> list[Tag]:
+    names = set(choose_names(asked, [tag.name for tag in tags]))
+    return [tag for tag in tags if tag.name in names]

@@ -11,6 +11,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.data.catalog import Catalog
+from jtp_dist.data.places import raw_hashes
 from jtp_dist.data.split import SPLITS, TagSplits
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.workspace.checkpoints import Checkpoint
@@ -48,6 +49,7 @@ class LabelChanges:
     unlabelled: int  # Positives of which the sources now say nothing.
     gained: int  # Negatives that are now positive.
     lost: int  # Positives that are now negative.
+    corrected: int  # Labels that corrections have turned. They are in none of the other counts, and are never a fault.
     new_negatives: int
     negatives: int  # Today.
     average_precision: tuple[float, float]  # Of its held-out scores, under the labels of then and of today.
@@ -55,7 +57,7 @@ class LabelChanges:
 
     @property
     def count(self) -> int:
-        return self.added + self.gone + self.unlabelled + self.gained + self.lost
+        return self.added + self.gone + self.unlabelled + self.gained + self.lost + self.corrected
 
     def call_for_training(self, retrain_after: float) -> bool:
         return self.count >= retrain_after * self.positives or self.new_negatives >= _NEW_SAMPLE * self.negatives
@@ -64,7 +66,8 @@ class LabelChanges:
         def counted(sign: str, count: int, noun: str) -> list[str]:
             return [f"{sign}{count:,} {noun}{'s' * (count != 1)}"] if count else []
 
-        corrected = [f"{self.gained + self.lost:,} corrected"] if self.gained + self.lost else []
+        turned = self.gained + self.lost + self.corrected
+        corrected = [f"{turned:,} corrected"] if turned else []
         words = counted("+", self.added, "positive") + counted("-", self.gone + self.unlabelled, "positive") + corrected
         return ", ".join(words + counted("+", self.new_negatives, "negative")) or "its negatives or splits changed"
 
@@ -87,65 +90,70 @@ class LabelChanges:
         )
 
 
+# What holds of an image today, as bits. The first three are the same for all tags.
+_PRESENT, _LABELLED, _REJECTED, _POSITIVE, _GIVEN, _IGNORED, _CORRECTED, _USED = (1 << bit for bit in range(8))
+
+
 class LabelComparison:
     def __init__(self, catalog: Catalog, rejected: Collection[str]) -> None:
         """Checkpoints lack the `rejected` images, which therefore count as no change."""
-        self._keys = _keys(np.frombuffer(bytes.fromhex("".join(catalog.hashes)), np.uint8))
-        self._labelled = np.logical_or.reduce(catalog.labelled)
-        self._rejected = self._numbers(np.frombuffer(bytes.fromhex("".join(rejected)), np.uint8))
+        self._search = catalog.images.search
+        self._flags = np.zeros(len(catalog.images) + 1, np.uint8)  # The last is for the number -1, of an image gone.
+        self._flags[self._search.numbers(raw_hashes(rejected))] = _REJECTED
+        self._flags[:-1] |= np.where(np.logical_or.reduce(catalog.labelled), _PRESENT | _LABELLED, _PRESENT).astype(
+            "u1"
+        )
 
     def changes(self, then: Checkpoint, today: TagSplits) -> LabelChanges:
         images, labels = (
             np.concatenate([then.arrays[f"{split}.{name}"] for split in SPLITS]) for name in ("images", "labels")
         )
-        numbers = self._usable(images, today)
+        used = [np.concatenate(own) for own in zip(*today.splits, strict=True)]
+        flags, scored_flags = self._flags_of(today, used, images, then.arrays[f"{then.calibration_name}.images"])
+        positives, negatives = (int(np.count_nonzero(self._flags.take(own) & _REJECTED == 0)) for own in used)
         was_positive = labels == 1
-        now = self._labels(numbers, today)
-        positives, negatives = (
-            np.setdiff1d(np.concatenate(own), self._rejected) for own in zip(*today.splits, strict=True)
-        )
-        unlabelled = was_positive & (numbers >= 0) & (now < 0)
-        before, after = self._average_precisions(then, today)
+        now = _labels(flags)
+        still_used = flags & (_USED | _REJECTED) == _USED
+        is_corrected = flags & _CORRECTED > 0
+        unlabelled = was_positive & (flags & (_PRESENT | _IGNORED) == _PRESENT) & (now < 0)
+        turned = (now >= 0) & (now != was_positive)
+        before, after = _average_precisions(then, scored_flags)
         skills = [(precision - chance) / max(1 - chance, 1e-9) for precision, chance in (before, after)]
         return LabelChanges(
             positives=int(was_positive.sum()),
-            added=len(np.setdiff1d(positives, numbers)),
-            gone=int(np.sum(was_positive & ~unlabelled & (now != 0) & ~np.isin(numbers, positives))),
+            added=positives - int(np.sum(still_used & (now == 1))),
+            gone=int(np.sum(was_positive & ~unlabelled & (now != 0) & ~still_used)),
             unlabelled=int(unlabelled.sum()),
-            gained=int(np.sum(~was_positive & (now == 1))),
-            lost=int(np.sum(was_positive & (now == 0))),
-            new_negatives=len(np.setdiff1d(negatives, numbers)),
-            negatives=len(negatives),
+            gained=int(np.sum(turned & ~was_positive & ~is_corrected)),
+            lost=int(np.sum(turned & was_positive & ~is_corrected)),
+            corrected=int(np.sum(turned & is_corrected)),
+            new_negatives=negatives - int(np.sum(still_used & (now == 0))),
+            negatives=negatives,
             average_precision=(before[0], after[0]),
             agreement=max(skills[1], 0) / skills[0] if skills[0] >= _LEAST_SKILL else 1.0,
         )
 
-    def _average_precisions(self, then: Checkpoint, today: TagSplits) -> list[tuple[float, float]]:
-        """Each with what chance gives, on the scored images that are still labelled."""
-        name = then.calibration_name
-        now = self._labels(self._usable(then.arrays[f"{name}.images"], today), today)
-        logits, labels = (then.arrays[f"{name}.{part}"][now >= 0] for part in ("logits", "labels"))
-        return [
-            (metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[now >= 0])
-        ]
-
-    def _numbers(self, hashes: np.ndarray) -> np.ndarray:
-        """The catalog's numbers of hashes given as bytes, and -1 for an image that is gone."""
-        keys = _keys(hashes)
-        places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
-        return np.where(self._keys[places] == keys, places, -1)
-
-    def _usable(self, hashes: np.ndarray, today: TagSplits) -> np.ndarray:
-        """As `_numbers`, with the images that the tag now ignores as gone."""
-        numbers = self._numbers(hashes)
-        return np.where(np.isin(numbers, today.ignored), -1, numbers)
-
-    def _labels(self, numbers: np.ndarray, today: TagSplits) -> np.ndarray:
-        """1, 0, or -1 for an image that is gone or unlabelled."""
-        negative = (numbers >= 0) & (self._labelled[numbers] | np.isin(numbers, today.given))
-        return np.where(np.isin(numbers, today.positives), 1, np.where(negative, 0, -1))
+    def _flags_of(self, today: TagSplits, used: list[np.ndarray], *hashes: np.ndarray) -> list[np.ndarray]:
+        """The tag's bits are set in the shared array and cleared again, since a copy would cost images × tags."""
+        own = [(today.positives, _POSITIVE), (today.given, _GIVEN), (today.ignored, _IGNORED)]
+        own += [(today.corrected, _CORRECTED), *((images, _USED) for images in used)]
+        for images, flag in own:
+            self._flags[images] |= flag
+        found = [self._flags[self._search.numbers(images)] for images in hashes]
+        for images, _ in own:
+            self._flags[images] &= _PRESENT | _LABELLED | _REJECTED
+        return found
 
 
-def _keys(hashes: np.ndarray) -> np.ndarray:
-    """The first 64 bits of each 16-byte hash, which sort as the hashes do."""
-    return hashes.reshape(-1, 16).view(">u8")[:, 0].astype(np.uint64)
+def _labels(flags: np.ndarray) -> np.ndarray:
+    """1, 0, or -1 for an image that is gone, ignored or unlabelled."""
+    negative = (flags & (_LABELLED | _GIVEN) > 0) & (flags & _IGNORED == 0)
+    return np.where(flags & _POSITIVE, 1, np.where(negative, 0, -1))
+
+
+def _average_precisions(then: Checkpoint, flags: np.ndarray) -> list[tuple[float, float]]:
+    """Under the labels of then and of today, each with what chance gives, on the images that sources still label."""
+    now = _labels(flags)
+    judged = (now >= 0) & (flags & _CORRECTED == 0)
+    logits, labels = (then.arrays[f"{then.calibration_name}.{part}"][judged] for part in ("logits", "labels"))
+    return [(metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[judged])]

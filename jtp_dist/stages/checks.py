@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
+from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import can_skip_validation
-from jtp_dist.manifest.settings import Tag
+from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.base import Base
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.checkpoints import Counts
@@ -65,6 +66,12 @@ def refusal(tag: Tag, split: TagSplits, train: Counts, validation: Counts, force
     if tag.batch * tag.accumulate < LEAST_STEP:
         faults.append(f"batch × accumulate is under {LEAST_STEP}")
     return f'{", and ".join(faults)}. To train it all the same, give --force or set "force: true"' if faults else None
+
+
+def check_chosen_tags(manifest: Manifest, asked: Sequence[str]) -> None:
+    """Refuse a slip in --tags before the library is read, unless only the library can tell which tags there are."""
+    if not manifest.rules:
+        choose_tags(manifest.tags, asked)
 
 
 def check_implications(tags: Sequence[Tag], base: Base) -> None:

@@ -8,6 +8,6 @@ from jtp_dist.workspace.plans import decode_numbers
 def extract(opened: OpenedPlan, part: int, local: LocalRank) -> None:
     """Cache the features of this part's images that the cache lacks."""
     with opened.part("extract", part) as done:
-        if numbers := decode_numbers(opened.plan.extract[part]):
-            images = [opened.selection.images[number] for number in numbers]
+        if opened.plan.extract[part]:
+            images = opened.hashes(decode_numbers(opened.plan.extract[part]))
             opened.cache(local, done).fill(images, retry_rejected=bool(opened.plan.replaced_shards))

@@ -1,9 +1,11 @@
 """The last stage: decide each tag, and publish the release."""
 
 import logging
+from collections import ChainMap
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jtp_dist.data.places import hex_hashes, raw_hashes
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
@@ -68,14 +70,11 @@ class _Gathering:
                 tags[name] = self._decide(self._plan.tags[name])
             elif name in self._heads:
                 tags[name] = TagReport(status="unchanged")
-        images, earlier = (
-            count_images(opened, self.all_records),
-            self._pinned_paths | (self._before.paths if self._before else {}),
-        )
+        by_age: list[Any] = [self._pinned_paths | (self._before.paths if self._before else {}), opened.paths]
         parts_warned = [warning for record in self.all_records for warning in record.warnings]
         report = Report(
             plan=opened.folder.id,
-            images=images,
+            images=count_images(opened, self.all_records),
             parts=[self._part(part) for part in range(self._plan.parts)],
             tags=tags,
             plan_seconds=opened.planning.seconds,
@@ -85,7 +84,7 @@ class _Gathering:
             state=self._state.model_copy(update={"tags": self._decisions}),
             heads={name: self._heads[name] for name in tags if name in self._heads},
             report=report,
-            paths=earlier | opened.paths if self._state.sequence == self._sequence else opened.paths | earlier,
+            paths=ChainMap(*(by_age[::-1] if self._state.sequence == self._sequence else by_age)),
             thumbnails=opened.manifest.report.thumbnails,
         )
 
@@ -195,21 +194,24 @@ class _Gathering:
 
 
 def count_images(opened: OpenedPlan, records: list[PartRecord]) -> Images:
-    store, images = opened.store(), opened.selection.images
-    extracted = {image for record in records for image in record.extracted}
+    store = opened.store()
+    used = opened.selection.used
+    present = store.has(used.hashes)
+    extracted = used.search.numbers(raw_hashes({image for record in records for image in record.extracted}))
+    extracted_count = int(present[extracted[extracted >= 0]].sum())
     reasons = {image: reason for record in records for image, reason in record.unavailable.items()}
-    present = [image for image in images if image in store]
 
     def listed(why: dict[str, str]) -> list[BadImage]:
-        return [BadImage(path=path, reason=text) for path, text in sorted((opened.paths[i], why[i]) for i in why)]
+        rows = sorted((opened.paths[image], reason) for image, reason in why.items() if image in used)
+        return [BadImage(path=path, reason=reason) for path, reason in rows]
 
     return Images(
-        total=len(images),
-        cached=sum(image not in extracted for image in present),
-        extracted=sum(image in extracted for image in present),
-        rejected=listed({image: store.rejected[image] for image in images if image in store.rejected}),
-        lacking=listed({image: reasons[image] for image in store.missing(images) if image in reasons}),
-        blank=sorted(opened.paths[image] for image in present if store.slot(image).blank),
+        total=len(used),
+        cached=int(present.sum()) - extracted_count,
+        extracted=extracted_count,
+        rejected=listed(store.rejected),
+        lacking=listed({image: reasons[image] for image in store.missing(reasons)}),
+        blank=sorted(opened.paths[image] for image in hex_hashes(used.hashes[store.blank(used.hashes)])),
         skipped=opened.planning.skipped,
     )
 

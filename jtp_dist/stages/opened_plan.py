@@ -5,16 +5,17 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jtp_dist.data.images.reading import locate
+from jtp_dist.data.places import hex_hashes
 from jtp_dist.errors import Damaged, InputError, explained
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
@@ -26,8 +27,10 @@ from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Selection, Stage, decode_numbers
+from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Stage
+from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import add_phases
+from jtp_dist.workspace.selections import Selection
 
 if TYPE_CHECKING:
     from jtp_dist.training.packs import PackTrainer
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SAMPLED_FILES = 1000  # Of a source, to tell whether most of it is gone.
+_BATCH_IMAGES = 400_000  # Of the tags whose images a rank lists at once. Each costs about 100 bytes and 2 µs.
 _FEW_FILES = 10  # Losing fewer is no sign of a lost disk.
 
 
@@ -58,7 +62,8 @@ class OpenedPlan:
     plan: Plan
 
     @classmethod
-    def open(cls, manifest: Manifest, plan_id: str) -> "OpenedPlan":
+    def open(cls, manifest: Manifest, plan_id: str, part: int | None = None) -> "OpenedPlan":
+        """With `part`, only that part's share of the plan is read."""
         workspace = Workspace.of(manifest)
         if not workspace.marker.exists():
             raise InputError(
@@ -74,8 +79,9 @@ class OpenedPlan:
                 f"{socket.gethostname()} cannot see the cache {workspace.cache}. "
                 "Put it on a disk that every node mounts, or plan again if it was deleted."
             )
+        path = folder.share(part) if part is not None and folder.share(part).exists() else folder.plan
         with _frozen_files():
-            return cls(manifest, folder, Plan.read(folder.plan))
+            return cls(manifest, folder, Plan.read(path))
 
     @cached_property
     def workspace(self) -> Workspace:
@@ -111,28 +117,55 @@ class OpenedPlan:
         ]
 
     @cached_property
-    def paths(self) -> dict[str, str]:
+    def paths(self) -> Mapping[str, str]:
         """Each image's file, by hash."""
-        selection = self.selection
-        places = dict(zip(selection.images, zip(selection.sources, selection.paths, strict=True), strict=True))
-        roots = [str(root) for root in self.roots]
-        return {image: os.path.join(roots[at], path) for image, (at, path) in (places | selection.published).items()}
+        return _ImagePaths(self.selection, self.roots)
+
+    @cached_property
+    def release(self) -> StoredRelease | None:
+        """The release that was current when this was first asked."""
+        return StoredRelease.current(self.workspace)
+
+    def batches_of(self, part: int) -> Iterator[list[str]]:
+        """The part's tags, a few at a time, so that it never lists the images of all. The smallest come first."""
+        batch: list[str] = []
+        total = 0
+        tags = self.plan.tags_of(part)
+        for planned in sorted(tags, key=lambda p: (p.tag.precision, p.tag.batch, p.tag.accumulate, p.cost)):
+            images = sum(split.positive + split.negative for split in (planned.train, planned.validation, planned.test))
+            if batch and total + images > _BATCH_IMAGES:
+                yield batch
+                batch = []
+                total = 0
+            batch.append(planned.tag.name)
+            total += images
+        yield from filter(None, [batch])
 
     def splits_of(self, tag: str) -> list[LabelledImages]:
         """The tag's training, validation and test images, each with its positives first."""
         splits = []
-        for encoded in self.selection.splits[tag]:
-            positives, negatives = map(decode_numbers, encoded)
+        for positives, negatives in self.selection.splits_of(tag):
             labels = np.repeat(np.array([1, 0], np.uint8), [len(positives), len(negatives)])
-            splits.append(LabelledImages([self.selection.images[number] for number in positives + negatives], labels))
+            splits.append(LabelledImages(self.hashes(np.concatenate([positives, negatives])), labels))
         return splits
 
     def unfair_of(self, tag: str) -> frozenset[str]:
-        """The tag's negatives that were chosen for being hard."""
-        return frozenset(self.selection.images[number] for number in decode_numbers(self.selection.unfair.get(tag, "")))
+        """The tag's images that were chosen, for being hard or by a correction."""
+        return frozenset(self.hashes(self.selection.unfair_of(tag)))
 
-    def images_of(self, tags: Sequence[str]) -> list[str]:
-        return [image for tag in tags for split in self.splits_of(tag) for image in split.images]
+    def images_of(self, tags: Sequence[str], lacking_in: FeatureStore | None = None) -> list[str]:
+        """These tags' distinct images, or only those that a store lacks."""
+        used = np.zeros(len(self.selection.used), bool)
+        for tag in tags:
+            for pair in self.selection.splits_of(tag):
+                used[np.concatenate(pair)] = True
+        numbers = np.flatnonzero(used)
+        if lacking_in is not None:
+            numbers = numbers[~lacking_in.has(self.selection.used.hashes[numbers])]
+        return self.hashes(numbers)
+
+    def hashes(self, numbers: np.ndarray) -> list[str]:
+        return hex_hashes(self.selection.used.hashes.take(numbers, 0))
 
     def cache(self, local: LocalRank, done: PartProgress) -> FeatureCache:
         """The plan's feature cache. What it extracts, or finds unavailable, is recorded in `done`."""
@@ -155,17 +188,17 @@ class OpenedPlan:
         return PackTrainer.on(cache.local, self.base, cache.store, self.plan.max_seqlen, self.manifest.train)
 
     def store(self) -> FeatureStore:
-        return FeatureStore(self.workspace.features(self.plan.feature_key), self.plan.replaced_shards)
+        return FeatureStore(self.workspace.features(self.plan.feature_key), self.plan.replaced_shards, self.plan.bits)
 
     def check_sources(self) -> None:
         """Raise if a source is missing or has lost most of its files, which must not pass for a smaller library."""
         for number, root in enumerate(self.roots):
             if not _has_files(root):
                 raise InputError(f"the source {root} is missing or empty. Mount its disk, and run this again.")
-            planned = zip(self.selection.sources, self.selection.paths, strict=True)
+            used = self.selection.used
             # Images are in the order of their hashes, so the first are a fair sample.
-            sample = list(islice((root / path for source, path in planned if source == number), _SAMPLED_FILES))
-            gone = sum(not files.retried(path.exists, path) for path in sample)
+            sample = np.flatnonzero(used.sources == number)[:_SAMPLED_FILES]
+            gone = sum(not _exists(root / used.path(image), self.workspace) for image in sample.tolist())
             if gone >= _FEW_FILES and 2 * gone > len(sample):
                 raise InputError(
                     f"the source {root} has lost over half of its images since the plan. "
@@ -206,6 +239,34 @@ class OpenedPlan:
                     record(False, str(explained(error)))
                 raise
             record(True, None)
+
+
+class _ImagePaths(Mapping[str, str]):
+    """Each image's file by hash, looked up when it is asked for."""
+
+    def __init__(self, selection: Selection, roots: Sequence[Path]) -> None:
+        self._tables = selection.used, selection.published
+        self._roots = [str(root) for root in roots]
+
+    def __getitem__(self, image: str) -> str:
+        for places in self._tables:
+            if (number := places.number(image)) is not None:
+                return os.path.join(self._roots[places.sources[number]], places.path(number))
+        raise KeyError(image)
+
+    def __iter__(self) -> Iterator[str]:
+        return (image for places in self._tables for image in hex_hashes(places.hashes))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._tables))
+
+
+def _exists(picture: Path, workspace: Workspace) -> bool:
+    try:
+        locate(picture, workspace.hashes)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def _has_files(folder: Path) -> bool:

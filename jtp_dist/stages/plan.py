@@ -3,14 +3,18 @@
 import difflib
 import logging
 import math
+import shutil
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from jtp_dist.data.hashes import hash_file
+from jtp_dist.data.places import Places, raw_hashes
 from jtp_dist.data.split import Splitter, TagSplits
-from jtp_dist.features.costs import balance, cache_bytes, extraction_costs, patch_counts
+from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import recipes_of
@@ -23,11 +27,12 @@ from jtp_dist.stages import checks
 from jtp_dist.stages.changes import LabelComparison, training_settings
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.refresh import PlanOptions, Refresh
+from jtp_dist.stages.rules import RuledTags, apply_rules
 from jtp_dist.storage import files
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
-from jtp_dist.workspace.library import Library, open_workspace, read_library
+from jtp_dist.workspace.library import Library, ShareOut, SourceReading, open_workspace
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import (
     Counts,
@@ -36,11 +41,11 @@ from jtp_dist.workspace.plans import (
     PlanFolder,
     PlannedTag,
     PlanningRecord,
-    Selection,
     content_id,
     encode_numbers,
 )
 from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.selections import Selection
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +53,32 @@ _SOLVE_COST = 0.5  # Of stepping on each image once.
 _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
 
 
-def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
+def plan(
+    manifest: Manifest,
+    parts: int,
+    options: PlanOptions,
+    share_out: ShareOut | None = None,
+    on_library: Callable[[Library], None] = lambda library: None,
+) -> OpenedPlan:
     began = time.monotonic()
-    tags = choose_tags(manifest, options.tags)
+    checks.check_chosen_tags(manifest, options.tags)
     workspace = open_workspace(manifest)
-    max_seqlen = manifest.cache.max_seqlen
-    with logs.collected() as about_the_base:
+    cache = manifest.cache
+    with logs.collected() as early_warnings:
         base = choose_base(manifest.model, workspace.root, last_base(workspace))
-    checks.check_implications(manifest.tags, base)
-    base_id = identify(base, workspace.hashes)
-    features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(max_seqlen), manifest.cache.tag)
-    library = read_library(manifest, tags)
-    patches = patch_counts(library.catalog.shapes, max_seqlen)
-    splitter = Splitter(library.catalog, library.relations)
-    splits = {tag.name: splitter.split(tag) for tag in sorted(tags, key=lambda tag: tag.seed)}
-    stop.check()
+        checks.check_implications(manifest.tags, base)
+        base_id = identify(base, workspace.hashes)
+        library, ruled = _read(manifest, base, share_out)
+    on_library(library)
+    if manifest.rules:
+        checks.check_implications([*manifest.tags, *ruled.tags], base)
+    tags = choose_tags([*manifest.tags, *ruled.tags], options.tags)
+    features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(cache.max_seqlen), cache.tag)
+    patches = _patches(library.catalog.shapes, cache.max_seqlen)
+    splits = _split(tags, library)
+    drafted = [
+        _plan_tag(tag, splits[tag.name], patches, base, base_id, features, cache.bits, options.force) for tag in tags
+    ]
 
     with workspace.locked(), workspace.cache_locked(), logs.collected() as warnings:
         for warning in library.warnings:
@@ -71,58 +87,99 @@ def plan(manifest: Manifest, parts: int, options: PlanOptions) -> OpenedPlan:
         released = release.state.sources if release and not options.allow_shrink else []
         sources = checks.check_shrinking(library.sources, released, options.accept_labels)
         replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
-        store = FeatureStore(workspace.features(features), replaced)
-        drafted = [_plan_tag(tag, splits[tag.name], patches, base, base_id, features, options.force) for tag in tags]
-        drafted = Refresh(release, base_id, LabelComparison(library.catalog, store.rejected), options).decide(
-            drafted, splits
-        )
-        wanted = [planned.tag.name for planned in drafted if planned.action != "refuse" and not planned.tag.pin]
-        selection, used = _select(library, {name: splits[name] for name in wanted}, release)
-        absent = set(store.missing(selection.images)) | (store.rejected.keys() if options.rebuild_cache else set())
-        missing = np.flatnonzero([image in absent for image in selection.images])
-        assigned = balance(extraction_costs(patches[used[missing]], base.sizes.width), parts)
-        cached, content = sum(image in store for image in selection.images), selection.dumps()
+        store = FeatureStore(workspace.features(features), replaced, cache.bits)
+        refresh = Refresh(release, base_id, LabelComparison(library.catalog, store.rejected), options)
+        decided = refresh.decide(drafted, splits, ruled.fallen)
+        left = ruled.left | {name: why for name, why in ruled.fallen.items() if name in splits and name not in decided}
+        listed = {
+            tag.name: _export_settings(tag, base) for tag in (*manifest.tags, *ruled.tags) if tag.name not in left
+        }
+        wanted = [tag for tag in tags if tag.name in decided and decided[tag.name].action != "refuse" and not tag.pin]
+        selection, used = _select(library.catalog.images, wanted, splits, release)
+        del splits  # They are the largest thing that a plan holds.
+        cached = store.has(selection.used.hashes)
+        rejected = _mask(selection.used, () if options.rebuild_cache else store.rejected) & ~cached
+        missing = np.flatnonzero(~cached & ~rejected)
+        new_patches = patches[used][missing]
+        assigned = balance(extraction_costs(new_patches, base.sizes.width), parts)
+        content = selection.dumps()
         frozen = Plan(
             parts=parts,
             base=base_id,
-            max_seqlen=max_seqlen,
-            bits=manifest.cache.bits,
+            max_seqlen=cache.max_seqlen,
+            bits=cache.bits,
             feature_key=features,
             about=manifest.about,
             sources=sources,
             selection=content_id(content),
-            listed={tag.name: _export_settings(tag, base) for tag in manifest.tags},
-            tags=_assign(drafted, parts),
+            listed=listed,
+            by_rule={name: least for name, least in ruled.min_images.items() if name in listed},
+            tags=_assign(decided, parts),
             extract=[encode_numbers(missing[assigned == part]) for part in range(parts)],
             replaced_shards=replaced,
-            total=len(used),
-            cached=cached,
-            rejected=len(used) - cached - len(missing),
-            disk_bytes=cache_bytes(patches[used[missing]], base.sizes),
-            removed=_removed(manifest, release, base_id, wanted),
+            total=len(cached),
+            cached=int(cached.sum()),
+            rejected=int(rejected.sum()),
+            disk_bytes=cache_bytes(new_patches, base.sizes, cache.bits),
+            removed=_removed(listed, left, release, base_id, [tag.name for tag in wanted]),
+            joined=[name for name in ruled.min_images if not release or name not in release.state.listed],
+            left=left,
         )
-        checks.check_disk(workspace, frozen.disk_bytes)
+        advice = advice_on_bits(new_patches, base.sizes, cache.bits, shutil.disk_usage(workspace.cache).free)
+        checks.check_disk(workspace, frozen.disk_bytes, advice)
         planning = PlanningRecord(
             sequence=workspace.next_sequence(release.state.last_sequence if release else 0),
             time=time.time(),
             seconds=round(time.monotonic() - began, 3),
             skipped=library.skipped,
-            warnings=about_the_base + warnings,
+            examples=library.examples,
+            written=library.written,
+            corrections=sum(len(answers) for name, answers in library.catalog.corrections.items() if name in listed),
+            warnings=early_warnings + warnings,
         )
         return OpenedPlan(manifest, _freeze(workspace, frozen, content, planning), frozen)
 
 
-def _removed(manifest: Manifest, release: StoredRelease | None, base: BaseId, trained: Sequence[str]) -> list[str]:
+def _read(manifest: Manifest, base: Base, share_out: ShareOut | None) -> tuple[Library, RuledTags]:
+    """The sources' listings, which hold objects for every file, are freed on return."""
+    reading = SourceReading(manifest, share_out)
+    release = StoredRelease.current(Workspace.of(manifest))
+    ruled = apply_rules(manifest, reading.catalog, reading.relations, base, release)
+    return reading.library([*manifest.tags, *ruled.tags]), ruled
+
+
+def _patches(shapes: np.ndarray, max_seqlen: int) -> np.ndarray:
+    _, first, inverse = np.unique(shapes.view(np.int64).ravel(), return_index=True, return_inverse=True)
+    return patch_counts(shapes[first].tolist(), max_seqlen)[inverse]
+
+
+def _split(tags: Sequence[Tag], library: Library) -> dict[str, TagSplits]:
+    splitter = Splitter(library.catalog, library.relations)
+    splits = {}
+    for tag in sorted(tags, key=lambda tag: tag.seed):
+        stop.check()
+        splits[tag.name] = splitter.split(tag)
+    return splits
+
+
+def _removed(
+    listed: Collection[str],
+    left: Mapping[str, str],
+    release: StoredRelease | None,
+    base: BaseId,
+    trained: Sequence[str],
+) -> list[str]:
     """Name the heads that will stop being served, since a slip in a tag's name is enough for that."""
     if release is None:
         return []
-    listed = [tag.name for tag in manifest.tags]
     kept = set(listed if release.state.base.key == base.key else trained)
     removed = [name for name in release.state.heads if name not in kept]
     new = [name for name in listed if name not in release.state.listed]
     for name in removed:
         if name in listed:
             log.warning("%s will no longer be served: its head is for the earlier base", name)
+        elif name in left:
+            log.warning("%s will no longer be served: %s", name, left[name])
         else:
             slip = "".join(f'. Is "{close}" a slip for it?' for close in difflib.get_close_matches(name, new, n=1))
             log.warning("%s will no longer be served: the manifest does not list it%s", name, slip)
@@ -134,7 +191,7 @@ def _export_settings(tag: Tag, base: Base) -> ExportSettings:
 
 
 def _plan_tag(
-    tag: Tag, split: TagSplits, patches: np.ndarray, base: Base, base_id: BaseId, features: str, force: bool
+    tag: Tag, split: TagSplits, patches: np.ndarray, base: Base, base_id: BaseId, features: str, bits: int, force: bool
 ) -> PlannedTag:
     recipes = recipes_of(tag)
     start_files, no_start = _starts(recipes, base)
@@ -146,7 +203,7 @@ def _plan_tag(
         tag_settings=tag.model_dump() | {"candidates": None if tag.candidates is None else []},
         recipe_settings=[recipe.model_dump() for recipe in recipes],
         start_files=start_files,
-        inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest),
+        inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest, bits),
         action="refuse" if why else "train",
         why=why,
         cost=_training_cost(tag, recipes, train, int(sum(patches[images].sum() for images in split.splits[0]))),
@@ -191,35 +248,32 @@ def _starts(recipes: Sequence[Recipe], base: Base) -> tuple[dict[str, str], str 
     return hashes, None
 
 
-def _assign(tags: list[PlannedTag], parts: int) -> dict[str, PlannedTag]:
-    trained = [planned for planned in tags if planned.action == "train"]
-    assigned = balance(np.array([planned.cost for planned in trained]), parts).tolist()
-    tags = tags + [planned.model_copy(update={"part": part}) for planned, part in zip(trained, assigned, strict=True)]
-    return {planned.tag.name: planned for planned in tags}
+def _assign(tags: dict[str, PlannedTag], parts: int) -> dict[str, PlannedTag]:
+    trained = [name for name, planned in tags.items() if planned.action == "train"]
+    assigned = balance(np.array([tags[name].cost for name in trained]), parts).tolist()
+    return tags | {name: tags[name].model_copy(update={"part": k}) for name, k in zip(trained, assigned, strict=True)}
+
+
+def _mask(images: Places, hashes: Collection[str]) -> np.ndarray:
+    numbers = images.search.numbers(raw_hashes(hashes))
+    mask = np.zeros(len(images), bool)
+    mask[numbers[numbers >= 0]] = True
+    return mask
 
 
 def _select(
-    library: Library, splits: dict[str, TagSplits], release: StoredRelease | None
+    images: Places, tags: Sequence[Tag], splits: Mapping[str, TagSplits], release: StoredRelease | None
 ) -> tuple[Selection, np.ndarray]:
-    """The images that some tag uses, and their numbers in the catalog."""
-    catalog = library.catalog
-    wanted = np.zeros(len(catalog.hashes), bool)
-    for images in (images for split in splits.values() for side in split.splits for images in side):
-        wanted[images] = True
-    used, numbers, published = np.flatnonzero(wanted), np.cumsum(wanted) - 1, release.paths if release else {}
-    others = [image for image in np.flatnonzero(~wanted).tolist() if catalog.hashes[image] in published]
-    selection = Selection(
-        images=[catalog.hashes[image] for image in used],
-        sources=[catalog.places[image][0] for image in used],
-        paths=[catalog.places[image][1] for image in used],
-        splits={
-            name: [(encode_numbers(numbers[yes]), encode_numbers(numbers[no])) for yes, no in s.splits]
-            for name, s in splits.items()
-        },
-        unfair={name: encode_numbers(numbers[s.unfair]) for name, s in splits.items() if len(s.unfair)},
-        published={catalog.hashes[image]: catalog.places[image] for image in others},
-    )
-    return selection, used
+    """The images that these tags use, and their mask over the catalog."""
+    lists = [own for tag in tags for pair in (*splits[tag.name].splits, [splits[tag.name].unfair]) for own in pair]
+    used = np.zeros(len(images), bool)
+    for own in lists:
+        used[own] = True
+    numbers = used.cumsum(dtype=np.int32) - 1
+    published = _mask(images, release.paths if release else ()) & ~used
+    seed = statistics.mode([tag.seed for tag in tags] or [0])
+    names = [tag.name for tag in tags]
+    return Selection.of(images.where(used), images.where(published), names, map(numbers.take, lists), seed), used
 
 
 def _freeze(workspace: Workspace, frozen: Plan, selection: bytes, planning: PlanningRecord) -> PlanFolder:
@@ -229,7 +283,13 @@ def _freeze(workspace: Workspace, frozen: Plan, selection: bytes, planning: Plan
     if folder.release is not None:  # The same work as on an earlier night, whose records are not tonight's.
         files.remove(folder.path / "parts")
     planning.write(folder.planning)
-    for path, wanted in ((workspace.selection(frozen.selection), selection), (folder.plan, content)):
-        if not path.exists() or files.read_bytes(path) != wanted:
-            files.write_bytes(path, wanted)
+    _store(workspace.selection(frozen.selection), selection)
+    for part in range(frozen.parts if frozen.parts > 1 else 0):
+        _store(folder.share(part), frozen.share_of(part).dumps())
+    _store(folder.plan, content)
     return folder
+
+
+def _store(path: Path, content: bytes) -> None:
+    if not path.exists() or files.read_bytes(path) != content:
+        files.write_bytes(path, content)

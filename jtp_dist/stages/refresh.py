@@ -1,12 +1,13 @@
 """Which tags a plan trains, keeps or refuses, given the current release. docs/operations.md has the rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
 from jtp_dist.model.locate import BaseId
+from jtp_dist.runtime import stop
 from jtp_dist.stages.changes import DEFINITION, IMAGE_SETTINGS, LabelChanges, LabelComparison
 from jtp_dist.workspace.plans import PlannedTag
 from jtp_dist.workspace.releases import Decision, StoredRelease
@@ -31,8 +32,13 @@ class Refresh:
     comparison: LabelComparison
     options: PlanOptions
 
-    def decide(self, drafted: Sequence[PlannedTag], splits: Mapping[str, TagSplits]) -> list[PlannedTag]:
-        """`drafted` are the tags as a first run would plan them: each to be trained, or refused."""
+    def decide(
+        self, drafted: Sequence[PlannedTag], splits: Mapping[str, TagSplits], fallen: Collection[str]
+    ) -> dict[str, PlannedTag]:
+        """`drafted` are the tags as a first run would plan them: each to be trained, or refused.
+
+        The `fallen` ones have too few images for their rule, and are left out unless broken labels are the cause.
+        """
         unpinned = [planned for planned in drafted if not planned.tag.pin]
         changes = {planned.tag.name: self._changes(planned, splits[planned.tag.name]) for planned in unpinned}
         faults = self._label_faults(unpinned, changes, splits)
@@ -41,16 +47,19 @@ class Refresh:
             raise InputError(
                 f"the base changed, and the labels of {min(faults)} look broken: {faults[min(faults)]}. {_CURE}."
             )
-        decided = []
+        decided = {}
         for planned in drafted:
             name = planned.tag.name
+            is_broken = name in faults and not self.options.accept_labels
             if planned.tag.pin:
                 update = self._pinned(name, planned.tag.pin)
-            elif name in faults and not self.options.accept_labels and len(splits[name].positives):
+            elif is_broken and (name in fallen or len(splits[name].positives)):
                 update = {"action": "refuse", "why": f"its labels look broken: {faults[name]}. {_CURE}"}
+            elif name in fallen:
+                continue
             else:
                 update = self._unpinned(planned, changes[name], accepted=name in faults)
-            decided.append(planned.model_copy(update=update))
+            decided[name] = planned.model_copy(update=update)
         return decided
 
     def _decision(self, name: str) -> Decision:
@@ -61,6 +70,7 @@ class Refresh:
         decided = self._decision(planned.tag.name).decided
         if self.release is None or (decided and decided.images == planned.inputs.images):
             return None
+        stop.check()
         then = self.release.last_trained(planned.tag.name)
         return self.comparison.changes(then, splits) if then else None
 
@@ -144,7 +154,8 @@ class Refresh:
                 reasons.append("its images changed")
             elif always or changes.call_for_training(planned.tag.retrain_after) or (reasons and changes.count):
                 reasons.append(str(changes))
-        if not reasons and decision.head and self.release.checkpoint(planned.tag.name) is None:
+        was_read = changes is not None and decision.head == decision.decided.key
+        if not reasons and decision.head and not was_read and self.release.checkpoint(planned.tag.name) is None:
             return ["its published checkpoint is lost"]
         if not reasons and decision.held and not planned.tag.gate:
             return ["its gate is off now"]

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from jtp_dist.data.listing import Example
 from jtp_dist.manifest.settings import About, Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
 from jtp_dist.storage import files
@@ -27,25 +28,12 @@ def encode_numbers(numbers: np.ndarray) -> str:
     return base64.b64encode(numbers.astype("<u4").tobytes()).decode()
 
 
-def decode_numbers(text: str) -> list[int]:
-    return list(np.frombuffer(base64.b64decode(text), "<u4").tolist())
+def decode_numbers(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u4")
 
 
 def content_id(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-class Selection(Document):
-    """A plan's images and splits. They are stored apart from it, so that nights with the same images share them."""
-
-    FORMAT = 2
-
-    images: list[str]  # Hashes. An image's number is its place here.
-    sources: list[int]
-    paths: list[str]  # Within the source.
-    splits: dict[str, list[tuple[str, str]]]  # By tag and split: encoded positives and negatives.
-    unfair: dict[str, str] = {}  # By tag: the encoded negatives that were chosen for being hard.
-    published: dict[str, tuple[int, str]]  # Today's places of other images that the current release names.
 
 
 class ExportSettings(FrozenModel):
@@ -99,7 +87,7 @@ class PlannedTag(FrozenModel):
 
 
 class Plan(Document):
-    FORMAT = 2
+    FORMAT = 3
 
     parts: int
     base: BaseId
@@ -119,9 +107,31 @@ class Plan(Document):
     rejected: int
     disk_bytes: int
     removed: list[str] = []  # Tags whose heads its release will no longer serve.
+    joined: list[str] = []  # Tags that a rule has chosen, and that the current release does not list.
+    left: dict[str, str] = {}  # Why no rule chooses a tag any longer.
+
+    @property
+    def to_extract(self) -> int:
+        return sum(len(decode_numbers(images)) for images in self.extract)
+
+    @cached_property
+    def _tags_by_part(self) -> dict[int | None, dict[str, PlannedTag]]:
+        by_part: dict[int | None, dict[str, PlannedTag]] = {}
+        for name, planned in self.tags.items():
+            by_part.setdefault(planned.part, {})[name] = planned
+        return by_part
 
     def tags_of(self, part: int) -> list[PlannedTag]:
-        return [planned for planned in self.tags.values() if planned.part == part]
+        return list(self._tags_by_part.get(part, {}).values())
+
+    def share_of(self, part: int) -> "Plan":
+        """The plan without all that only other parts, or gather, need."""
+        own = {
+            "tags": self._tags_by_part.get(part, {}),
+            "extract": [images if number == part else "" for number, images in enumerate(self.extract)],
+        }
+        of_gather = {"listed": {}, "by_rule": {}, "removed": [], "joined": [], "left": {}}
+        return Plan.model_construct(**{name: getattr(self, name) for name in Plan.model_fields} | own | of_gather)
 
 
 class PlanningRecord(Document):
@@ -131,6 +141,9 @@ class PlanningRecord(Document):
     time: float
     seconds: float
     skipped: dict[str, int]
+    examples: list[Example] = []
+    written: int = 0  # The labels that count as unknown because `predict` wrote them.
+    corrections: int = 0  # Those in force.
     warnings: list[str]
 
 
@@ -193,6 +206,10 @@ class PlanFolder:
         gathered = GatherRecord.read_if_intact(self.gathered)
         return gathered.release if gathered and gathered.sequence >= self.sequence else None
 
+    def share(self, part: int) -> Path:
+        """Where `Plan.share_of` is stored, if the plan has several parts."""
+        return self.path / "shares" / f"{part}.json"
+
     def record_path(self, stage: Stage, part: int) -> Path:
         return self.path / "parts" / f"{stage}-{part}.json"
 
@@ -218,3 +235,11 @@ class PlanFolder:
 
 def has_work(plan: Plan, stage: Stage, part: int) -> bool:
     return bool(plan.extract[part] if stage == "extract" else plan.tags_of(part))
+
+
+def __getattr__(name: str) -> Any:  # Until maintenance/live_set.py imports Selection from its new module.
+    if name != "Selection":
+        raise AttributeError(name)
+    from jtp_dist.workspace import selections
+
+    return selections.Selection

@@ -1,13 +1,17 @@
 import hashlib
+import random
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jtp_dist.data.catalog import build_catalog
-from jtp_dist.data.hashes import HashedFile
+from jtp_dist.data.catalog import HashedListing, build_catalog, index_unknown
+from jtp_dist.data.hashes import HashedFiles
 from jtp_dist.data.listing import Entry, Listing
+from jtp_dist.data.places import raw_hashes
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.split import Splitter
 from jtp_dist.manifest.settings import Tag
@@ -21,15 +25,72 @@ def listing(numbers, labels=lambda n: ("fox",) if n % 4 == 0 else ("other",), fa
     return Listing(Path(), entries=entries)
 
 
-def split(*listings, **settings):
-    """Each side's positives and negatives, as sets of the images' own numbers."""
-    known = [
-        {e.path: HashedFile(0, 0, hashlib.md5(e.path.encode()).hexdigest(), 16, 16) for e in one.entries}
-        for one in listings
-    ]
-    catalog = build_catalog(listings, known, NONE, {"fox", "other", "wolf", "sketch"})
+def catalog_of(*listings):
+    sources = []
+    for one in listings:
+        hashes = raw_hashes(hashlib.md5(entry.path.encode()).hexdigest() for entry in one.entries)
+        files = HashedFiles(hashes, np.full((len(hashes), 2), 16, np.int32), np.ones(len(hashes), bool))
+        sources.append(HashedListing(one, files))
+    catalog = build_catalog(sources, NONE)
+    return replace(catalog, unknown=index_unknown(sources, catalog.images, NONE))
+
+
+def split(*listings, corrections=None, **settings):
+    """Each side's positives and negatives, as sets of the images' own numbers, which `unfair` then holds too."""
+    answers = {hashlib.md5(b"%d" % number).hexdigest(): answer for number, answer in (corrections or {}).items()}
+    catalog = replace(catalog_of(*listings), corrections={"fox": answers})
     found = Splitter(catalog, NONE).split(Tag(name="fox", **{"library_negatives": 0} | settings))
-    return [[{int(catalog.places[i][1]) for i in images} for images in side] for side in found.splits], found
+
+    def numbers(images):
+        return {int(catalog.images.path(image)) for image in images}
+
+    return [[numbers(images) for images in side] for side in found.splits], replace(found, unfair=numbers(found.unfair))
+
+
+def varied_job(seed):
+    """Sources and tags that reach every branch of the split."""
+    chance = random.Random(seed)
+    count = chance.choice([30, 200, 900])
+    shares = {label: chance.choice([0.02, 0.2, 0.9]) for label in ("fox", "wolf", "sketch", "other")}
+
+    def labels(_):
+        return None if chance.random() < 0.1 else tuple(x for x, share in shares.items() if chance.random() < share)
+
+    family = (lambda n: chance.choice([None, None, str(n // 3 * 3), f"p{n // 7}"])) if seed % 2 else None
+    listings = [listing(range(count), labels, family), listing(range(count - 9, count + 60), lambda n: ("other",))]
+    if seed % 3 == 0:
+        sides = [(("fox",), ()), ((), ("fox",))]
+        entries = [Entry(str(n), 0, 0, *chance.choice(sides)) for n in chance.sample(range(2 * count), 25)]
+        listings.append(Listing(Path(), exhaustive=False, entries=entries))
+    choices = {
+        "name": ["fox", "wolf", "absent"],
+        "seed": [1, 2],
+        "positive": [(), (), ("fox", "wolf")],
+        "ignore": [(), (), "sketch"],
+        "hard_negatives": [(), "wolf", "sketch"],
+        "library_negatives": [0, 60, 5000],
+        "negatives_per_positive": [0.5, 2, 9],
+        "max_positives": [None, None, 30],
+        "validation_samples": [3, 20],
+        "validation_fraction": [0, 0.1, 0.4],
+        "test_fraction": [0, 0.2],
+        "candidates": [None, ()],
+    }
+    return listings, [Tag(**{key: chance.choice(values) for key, values in choices.items()}) for _ in range(12)]
+
+
+def digest_of_varied_jobs(count, catalog_of=catalog_of):
+    facts = []
+    for listings, tags in map(varied_job, range(count)):
+        splitter = Splitter(catalog_of(*listings), NONE)
+        for found in map(splitter.split, tags):
+            facts.append((found.digest, found.curated, found.unfair.tolist(), found.library, found.warnings))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def test_the_splits_are_those_of_the_last_release():
+    """Otherwise an upgrade would train every tag again. The digest was recorded with 8e8d18a."""
+    assert digest_of_varied_jobs(60) == "2ea785ce4da4539d"
 
 
 @given(seeds, st.integers(100, 400), st.integers(1, 200), st.sampled_from([0, 0.1, 0.3]))
@@ -127,3 +188,43 @@ def test_a_few_positives_all_train(seed, count):
     labels = lambda n: ("fox",) if n < count else ("other",)  # noqa: E731
     splits, _ = split(listing(range(400), labels), seed=seed, library_negatives=5000, test_fraction=0.1)
     assert [len(positives) for positives, _ in splits] == [count, 0, 0]
+
+
+def members(sides, kind):
+    return set().union(*(side[kind] for side in sides))
+
+
+@settings(max_examples=20)
+@given(seeds, st.sampled_from([0, 100]), st.sampled_from([None, 60]))
+def test_corrections_override_the_source_and_leave_the_fair_sample_as_it_was(seed, size, most):
+    library = listing(range(3000), lambda n: None if n >= 2990 else rare(n) if n % 50 != 25 else ("fox",))
+    settings = {"seed": seed, "library_negatives": size, "max_positives": most}
+    plain, _ = split(library, **settings)
+    inside = min(members(plain, 1))
+    outside = [n for n in range(2990) if n % 25 and n not in members(plain, 1)]
+    confirmed = max(members(plain, 0))
+    answers = {inside: "0", outside[0]: "0", 0: "0", 2990: "0", outside[1]: "1", 2991: "1", confirmed: "1", 25: "skip"}
+    sides, found = split(library, corrections=answers, **settings)
+    assert {n for n, answer in answers.items() if answer == "0"} <= members(sides, 1) - members(sides, 0)
+    assert {n for n, answer in answers.items() if answer == "1"} <= members(sides, 0) - members(sides, 1)
+    assert 25 not in members(sides, 0) | members(sides, 1)
+    assert found.unfair - {outside[0]} == {0, 2990, outside[1], 2991}
+    assert found.library == (120, 2871) and not found.warnings
+
+
+def test_a_tag_of_corrections_alone_is_measured_on_them_and_says_so():
+    answers = dict.fromkeys(range(50), "1") | dict.fromkeys(range(50, 200), "0")
+    library = listing(range(2000), lambda n: ("other",) if n >= 100 else None)
+    sides, found = split(library, corrections=answers, library_negatives=300)
+    assert members(sides, 0) == set(range(50)) and len(sides[1][0]) == 20
+    assert set(range(50, 100)) < found.unfair < set(range(50, 200))
+    assert len(members(sides, 1) - found.unfair) == 300
+    assert "under 20 positives but for its corrections" in found.warnings[-1]
+
+
+def test_an_unknown_label_is_neither_positive_nor_negative_until_a_copy_or_a_correction_says():
+    first = listing(range(400))
+    first.entries[1:8] = [entry._replace(unknown=("fox",)) for entry in first.entries[1:8]]
+    sides, found = split(first, listing([1], lambda n: ("fox",)), corrections={2: "1", 3: "0"}, library_negatives=5000)
+    assert (members(sides, 0) & set(range(1, 9)), members(sides, 1) & set(range(1, 9))) == ({1, 2, 4, 8}, {3})
+    assert found.unfair == {2}

@@ -14,7 +14,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, world: World) -> int:
     part = flags.part(args)
-    opened = OpenedPlan.open(flags.manifest(args), args.plan)
+    opened = OpenedPlan.open(flags.manifest(args), args.plan, part)
     with logs.to_file(opened.workspace.logs / f"extract-{part}.log"):
         extract(opened, part, world.local(args.device))
     return summary.show_part(opened, "extract", part, args.json)

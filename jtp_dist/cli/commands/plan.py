@@ -1,8 +1,9 @@
 import argparse
 
-from jtp_dist.cli import flags, summary
+from jtp_dist.cli import flags, output, summary
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import plan
+from jtp_dist.workspace.library import Library
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,8 +11,23 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--parts", type=flags.at_least(1), default=1, metavar="N", help="divide the work into N parts (default: 1)"
     )
+    parser.add_argument("--skipped", action="store_true", help="name every file and row that the sources skip")
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    summary.show_plan(plan(flags.manifest(args), args.parts, flags.options(args)), args.json)
+    skipped: list[dict[str, str]] = []
+
+    def on_library(library: Library) -> None:
+        if args.skipped and args.json:
+            skipped.extend(
+                {"source": root, "reason": why, "name": name} for root, why, name in summary.skipped_files(library)
+            )
+        elif args.skipped:
+            summary.show_skipped(library)
+
+    opened = plan(flags.manifest(args), args.parts, flags.options(args), on_library=on_library)
+    if args.json and args.skipped:
+        output.document(summary.plan_document(opened) | {"skipped": skipped})
+    else:
+        summary.show_plan(opened, args.json)
     return 0

@@ -1,0 +1,81 @@
+"""Images by hash with the places of their files, as arrays, since a million of them as objects take half a gigabyte."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+_HASH_BYTES = 16
+
+
+def raw_hashes(images: Iterable[str]) -> np.ndarray:
+    """Hex hashes as uint8 [images, 16]."""
+    return np.frombuffer(bytes.fromhex("".join(images)), np.uint8).reshape(-1, _HASH_BYTES)
+
+
+def hex_hashes(raw: np.ndarray) -> list[str]:
+    return raw.tobytes().hex(" ", _HASH_BYTES).split()
+
+
+class HashSearch:
+    """Finds hashes among sorted ones, which are uint8 [images, 16]."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._halves = hashes.view(">u8")
+        self._firsts = self._halves[:, 0].astype(np.uint64)  # Integers are searched ten times as fast as strings.
+
+    def numbers(self, hashes: np.ndarray) -> np.ndarray:
+        """The place of each of `hashes`, or -1."""
+        if not len(self._firsts):
+            return np.full(len(hashes), -1)
+        wanted = hashes.view(">u8").astype(np.uint64)
+        numbers = self._firsts.searchsorted(wanted[:, 0]).clip(max=len(self._firsts) - 1)
+        found = self._firsts[numbers] == wanted[:, 0]
+        for row in np.flatnonzero(found & (self._halves[numbers, 1] != wanted[:, 1])):  # Equal in the first half alone.
+            matches = np.flatnonzero((self._halves == wanted[row]).all(1))
+            numbers[row] = matches[0] if len(matches) else -1
+        return np.where(found, numbers, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Distinct images in the order of their hashes. An image's number is its place in that order."""
+
+    hashes: np.ndarray  # uint8 [images, 16]
+    sources: np.ndarray  # int32 [images]: the number of the source that has the file.
+    path_bytes: np.ndarray  # uint8: the paths within their sources, end to end.
+    path_bounds: np.ndarray  # int64 [images + 1]
+
+    @classmethod
+    def of(cls, hashes: np.ndarray, sources: Iterable[int] | np.ndarray, paths: Iterable[str]) -> "Places":
+        text = bytearray()
+        bounds = [0]
+        for path in paths:
+            text += path.encode(errors="surrogatepass")
+            bounds.append(len(text))
+        return cls(hashes, np.fromiter(sources, np.int32), np.frombuffer(text, np.uint8), np.array(bounds, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    def __contains__(self, image: object) -> bool:
+        return self.number(str(image)) is not None
+
+    @cached_property
+    def search(self) -> HashSearch:
+        return HashSearch(self.hashes)
+
+    def number(self, image: str) -> int | None:
+        wanted = bytes.fromhex(image)
+        number = int(self.hashes.view(f"S{_HASH_BYTES}").ravel().searchsorted(wanted))
+        return number if self.hashes[number : number + 1].tobytes() == wanted else None
+
+    def path(self, number: int) -> str:
+        start, end = self.path_bounds[number : number + 2].tolist()
+        return self.path_bytes[start:end].tobytes().decode(errors="surrogatepass")
+
+    def where(self, mask: np.ndarray) -> "Places":
+        lengths = np.diff(self.path_bounds)
+        bounds = np.concatenate([[0], lengths[mask].cumsum()])
+        return Places(self.hashes[mask], self.sources[mask], self.path_bytes[mask.repeat(lengths)], bounds)

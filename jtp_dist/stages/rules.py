@@ -1,0 +1,107 @@
+"""Apply a manifest's rules to today's labels. docs/manifest.md describes them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from jtp_dist.data.catalog import Catalog, union, without
+from jtp_dist.data.labels import normalise
+from jtp_dist.data.relations import Relations
+from jtp_dist.data.tag_labels import Corrected, own_labels
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import Manifest, Tag, TagRule
+from jtp_dist.model.base import Base
+from jtp_dist.workspace.releases import StoredRelease
+
+log = logging.getLogger(__name__)
+
+_STAYS_ABOVE = 0.8  # Of min_images. A tag near the line must not come and go from night to night.
+_MOST_NAMED = 3
+
+
+@dataclass
+class RuledTags:
+    tags: list[Tag] = field(default_factory=list)  # In the order of their names.
+    min_images: dict[str, int] = field(default_factory=dict)  # Of each tag's rule.
+    # Those of `tags` that have a head and too few images, each with the reason. They leave unless their labels broke.
+    fallen: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)  # The other tags that rules chose last time, and not today.
+
+
+def apply_rules(
+    manifest: Manifest, catalog: Catalog, relations: Relations, base: Base, release: StoredRelease | None
+) -> RuledTags:
+    before = release.state.by_rule if release else {}
+    trained = {name for name, tag in release.state.tags.items() if tag.head or tag.held} if release else set()
+    named = {label for tag in manifest.tags for label in own_labels(tag, relations)}
+    counts = _label_counts(catalog, relations) if manifest.rules else {}
+    built_in = {normalise(name): name for name in sorted(base.labels, key=lambda name: name == normalise(name))}
+    least = min((rule.min_images for rule in manifest.rules), default=0)
+    candidates = {label for label, count in counts.items() if count >= least} | set(map(normalise, before))
+    ruled = RuledTags()
+    unnameable = []
+    used = set()
+    for label in sorted(candidates - named):
+        name = built_in.get(label, label)
+        count = counts.get(label, 0)
+        fitting = [rule for rule in manifest.rules if rule.fits(label, label in built_in)]
+        # A tag keeps the rule that chose it, unless that rule's line has been raised since.
+        kept = [rule for rule in fitting if name in trained and rule.min_images <= before.get(name, 0)][:1]
+        rule = next((r for r in fitting if count >= r.min_images * (_STAYS_ABOVE if r in kept else 1)), None)
+        if rule is None and kept:
+            rule = kept[0]
+            ruled.fallen[name] = (
+                f"it has {count:,} images, under {_STAYS_ABOVE:.0%} of min_images ({rule.min_images:,})"
+            )
+        if rule is None:
+            if name in before and fitting:
+                ruled.left[name] = f"it has {count:,} images, under min_images ({min(r.min_images for r in fitting):,})"
+            continue
+        try:
+            ruled.tags.append(rule.tag(name))
+        except ValueError:
+            unnameable.append(name)
+            continue
+        ruled.min_images[name] = rule.min_images
+        used.add(id(rule))
+    listed = ruled.min_images.keys() | {tag.name for tag in manifest.tags}
+    ruled.left = {name: ruled.left.get(name, "no rule takes it now") for name in before if name not in listed}
+    if unnameable:
+        examples = ", ".join(map(ascii, unnameable[:_MOST_NAMED]))
+        log.warning(
+            "%d labels that fit a rule cannot be tags, for a backslash or a control character: %s. Exclude them, "
+            'or name a tag with "positive"',
+            *(len(unnameable), examples),
+        )
+    for rule in (rule for rule in manifest.rules if id(rule) not in used):
+        problem = f'the rule for "{", ".join(rule.match)}" takes no label: {_why_none(rule, counts, built_in)}'
+        if not listed:
+            raise InputError(f"there is no tag to train, since {problem}.")
+        log.warning("%s", problem)
+    return ruled
+
+
+def _label_counts(catalog: Catalog, relations: Relations) -> dict[str, int]:
+    """The images with each label, as the corrections leave them."""
+    # A label with a space stands for the folder of a named tag.
+    counts = {label: count for label, count in catalog.having.counts().items() if " " not in label}
+    corrected = {}
+    for name in catalog.corrections:
+        label = relations.canonical(normalise(name))
+        answers = Corrected.of(name, catalog)
+        positives = corrected.get(label, catalog.having.any_of([label]))
+        corrected[label] = union(without(positives, answers.images), answers.positives)
+    return counts | {label: len(positives) for label, positives in corrected.items()}
+
+
+def _why_none(rule: TagRule, counts: Mapping[str, int], built_in: Mapping[str, str]) -> str:
+    matching = {label: count for label, count in counts.items() if rule.fits(label, built_in=False)}
+    allowed = {label: count for label, count in matching.items() if rule.built_in or label not in built_in}
+    if not matching:
+        return "no label matches it"
+    if not allowed:
+        return 'the base has every label that matches it. Set "built_in: true" to train those'
+    commonest = max(allowed, key=allowed.__getitem__)
+    if allowed[commonest] >= rule.min_images:
+        return "its labels all belong to named tags or earlier rules"
+    return f'its commonest label, "{commonest}", has {allowed[commonest]:,} images. Lower min_images'

@@ -1,0 +1,129 @@
+"""A plan's images and splits. They are stored apart from it, so that nights with the same images share them.
+
+The file is mapped, and a tag's images are decoded when they are asked for, so a rank pays only for its own tags.
+"""
+
+import dataclasses
+import hashlib
+import json
+import mmap
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from jtp_dist.data.places import Places, hex_hashes, raw_hashes
+from jtp_dist.data.split import SPLITS, draw_order
+from jtp_dist.errors import Damaged
+from jtp_dist.storage import files, tensorfile
+from jtp_dist.storage.documents import Document, refuse_newer
+from jtp_dist.workspace.plans import decode_numbers
+
+FORMAT = 3
+_LISTS = 2 * len(SPLITS) + 1  # Of a tag: each split's positives and negatives, and then the unfair images.
+
+
+class _JsonSelection(Document):
+    """Formats 1 and 2."""
+
+    FORMAT = 2
+
+    images: list[str]
+    sources: list[int]
+    paths: list[str]
+    splits: dict[str, list[tuple[str, str]]]
+    unfair: dict[str, str] = {}
+    published: dict[str, tuple[int, str]]
+
+
+class Selection:
+    def __init__(self, arrays: Mapping[str, np.ndarray], tags: Sequence[str]) -> None:
+        self._arrays = arrays
+        self._tags = {name: number for number, name in enumerate(tags)}
+        self.used = _places(arrays, "used")  # The images that some tag uses. Splits hold their numbers.
+        self.published = _places(arrays, "published")  # Other images that the current release names.
+
+    @classmethod
+    def of(
+        cls, used: Places, published: Places, tags: Sequence[str], lists: Iterable[np.ndarray], seed: int
+    ) -> "Selection":
+        """`lists` has each tag's _LISTS arrays of image numbers in turn. `seed` is that of most tags."""
+        order = draw_order(used.hashes, seed)
+        packed = bytearray()
+        bounds = [0]
+        for images in lists:
+            packed += _pack(np.sort(order.ranks.take(images)))
+            bounds.append(len(packed))
+        arrays = {"order": order.images, "lists": np.frombuffer(packed, np.uint8), "bounds": np.array(bounds, np.int64)}
+        for name, places in (("used", used), ("published", published)):
+            arrays |= {f"{name}.{field.name}": getattr(places, field.name) for field in dataclasses.fields(Places)}
+        return cls(arrays, tags)
+
+    @cached_property
+    def images(self) -> list[str]:
+        return hex_hashes(self.used.hashes)
+
+    def splits_of(self, tag: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each split's positives and negatives, as sorted image numbers."""
+        return [(self._list(tag, 2 * split), self._list(tag, 2 * split + 1)) for split in range(len(SPLITS))]
+
+    def unfair_of(self, tag: str) -> np.ndarray:
+        return self._list(tag, _LISTS - 1)
+
+    def _list(self, tag: str, number: int) -> np.ndarray:
+        at = self._tags[tag] * _LISTS + number
+        start, end = self._arrays["bounds"][at : at + 2]
+        return np.sort(self._arrays["order"].take(_unpack(self._arrays["lists"][start:end])))
+
+    def dumps(self) -> bytes:
+        return tensorfile.dumps(self._arrays, {"format": str(FORMAT), "tags": json.dumps(list(self._tags))})
+
+    @classmethod
+    def read(cls, path: Path) -> "Selection":
+        if path.suffix == ".json":
+            return cls._convert(_JsonSelection.read(path))
+
+        def mapped() -> mmap.mmap:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest()[:16] != path.stem:  # Its name is its checksum.
+                    raise Damaged(f"{path} is damaged")
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+        arrays, metadata = tensorfile.views(memoryview(files.retried(mapped, path)))
+        refuse_newer(int(metadata["format"]), FORMAT, path)
+        return cls(arrays, json.loads(metadata["tags"]))
+
+    @classmethod
+    def _convert(cls, old: _JsonSelection) -> "Selection":
+        others = sorted(old.published)
+        sources, paths = ([old.published[image][at] for image in others] for at in (0, 1))
+        lists = (
+            decode_numbers(encoded)
+            for tag, splits in old.splits.items()
+            for encoded in (*(side for pair in splits for side in pair), old.unfair.get(tag, ""))
+        )
+        used = Places.of(raw_hashes(old.images), old.sources, old.paths)
+        return cls.of(used, Places.of(raw_hashes(others), sources, paths), list(old.splits), lists, seed=0)  # type: ignore[arg-type]
+
+
+def _places(arrays: Mapping[str, np.ndarray], name: str) -> Places:
+    return Places(*(arrays[f"{name}.{field.name}"] for field in dataclasses.fields(Places)))
+
+
+def _pack(ranks: np.ndarray) -> bytes:
+    """Sorted ranks in the draw: a count of bytes, so many bytes of a bitmap from rank 0, and the later ranks as uint32.
+
+    A tag's negatives are most of the first images in the draw, so each takes about one bit.
+    """
+    saved = np.concatenate([[0], 32 * np.arange(1, len(ranks) + 1) - ranks - 8])  # Bits, by the ranks in the bitmap.
+    dense = int(saved.argmax())
+    bitmap = np.zeros(ranks[dense - 1] + 1 if dense else 0, bool)
+    bitmap[ranks[:dense]] = True
+    bits = np.packbits(bitmap).tobytes()
+    return len(bits).to_bytes(4, "little") + bits + ranks[dense:].astype("<u4").tobytes()
+
+
+def _unpack(packed: np.ndarray) -> np.ndarray:
+    end = 4 + int.from_bytes(packed[:4].tobytes(), "little")
+    return np.concatenate([np.flatnonzero(np.unpackbits(packed[4:end])), packed[end:].view("<u4")])
