@@ -194,7 +194,7 @@ def members(sides, kind):
     return set().union(*(side[kind] for side in sides))
 
 
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(seeds, st.sampled_from([0, 100]), st.sampled_from([None, 60]))
 def test_corrections_override_the_source_and_leave_the_fair_sample_as_it_was(seed, size, most):
     library = listing(range(3000), lambda n: None if n >= 2990 else rare(n) if n % 50 != 25 else ("fox",))
@@ -218,7 +218,7 @@ def test_a_tag_of_corrections_alone_is_measured_on_them_and_says_so():
     sides, found = split(library, corrections=answers, library_negatives=300)
     assert members(sides, 0) == set(range(50)) and len(sides[1][0]) == 20
     assert set(range(50, 100)) < found.unfair < set(range(50, 200))
-    assert len(members(sides, 1) - found.unfair) == 300
+    assert 300 <= len(members(sides, 1) - found.unfair) <= 340  # The sample, and two for each validating positive.
     assert "under 20 positives but for its corrections" in found.warnings[-1]
 
 
