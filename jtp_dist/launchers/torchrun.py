@@ -127,7 +127,7 @@ def _require_visible(marker: Path) -> None:
 
 
 def _check_device(local: LocalRank) -> None:
-    if local.device not in ("auto", "cpu"):  # These always exist, and a run without work need not import torch.
+    if local.device not in ("auto", "cpu"):  # A run without work must not import torch, so `auto` is checked later.
         from jtp_dist.runtime.compute import take_device
 
         take_device(local)

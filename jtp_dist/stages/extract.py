@@ -8,6 +8,11 @@ from jtp_dist.workspace.plans import decode_numbers
 def extract(opened: OpenedPlan, part: int, local: LocalRank) -> None:
     """Cache the features of this part's images that the cache lacks."""
     with opened.part("extract", part) as done:
-        if opened.plan.extract[part]:
-            images = opened.hashes(decode_numbers(opened.plan.extract[part]))
-            opened.cache(local, done).fill(images, retry_rejected=bool(opened.plan.replaced_shards))
+        if not opened.plan.extract[part]:
+            return
+        from jtp_dist.runtime.compute import choose_trunk_dtype, take_device
+
+        device, _ = take_device(local)
+        done.note_device(device, choose_trunk_dtype(device))
+        images = opened.hashes(decode_numbers(opened.plan.extract[part]))
+        opened.cache(local, done).fill(images, retry_rejected=bool(opened.plan.replaced_shards))

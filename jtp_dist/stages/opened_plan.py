@@ -33,6 +33,8 @@ from jtp_dist.workspace.report import add_phases
 from jtp_dist.workspace.selections import Selection
 
 if TYPE_CHECKING:
+    import torch
+
     from jtp_dist.training.packs import PackTrainer
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,13 @@ class PartProgress:
     device: str | None = None
     dtype: str | None = None
     backend: str | None = None
+
+    def note_device(self, device: "torch.device", dtype: "torch.dtype", backend: str | None = None) -> None:
+        import torch
+
+        self.device = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self.dtype = str(dtype).removeprefix("torch.")
+        self.backend = backend
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,13 @@ def never(*_, **__):
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Every tensor and every key of the metadata. Later releases add keys."""
+    found = {}
+    for path in folder.iterdir():
+        arrays, metadata = tensorfile.views(path.read_bytes())
+        entries = metadata | {name: (array.dtype, array.shape, array.tobytes()) for name, array in arrays.items()}
+        found |= {(path.name, name): value for name, value in entries.items()}
+    return found
 
 
 def test_its_release_opens_whole(stored):
@@ -104,7 +110,7 @@ def test_every_stored_file_carries_a_format_number(tmp_path):
     job = Job(tmp_path)
     job.run()
     documents = list(job.workspace.rglob("*.json"))
-    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] in (1, 2) for path in documents)
+    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] in (1, 2, 3) for path in documents)
 
 
 def resealed(content, change):
