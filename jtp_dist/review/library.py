@@ -1,0 +1,144 @@
+"""The library under review, with the answers that the table of corrections holds at this moment."""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import ValidationError
+
+from jtp_dist.data import corrections
+from jtp_dist.data.catalog import Catalog
+from jtp_dist.data.corrections import Answer, Answers, Corrections
+from jtp_dist.data.hashes import hash_bytes
+from jtp_dist.data.images import decoder
+from jtp_dist.data.images.reading import read_picture
+from jtp_dist.data.labels import normalise
+from jtp_dist.data.sources.tree import TreeSource
+from jtp_dist.data.tag_labels import TagLabels, label
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.storage.documents import FrozenModel
+from jtp_dist.workspace.library import SourceReading
+from jtp_dist.workspace.listed_tags import listed_tags
+from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import StoredRelease
+
+Given = Literal["1", "0", "skip"] | None  # None is no answer.
+
+
+class Change(FrozenModel):
+    image: str
+    label: Given
+    was: Given  # The answer that the page showed. If the table has another by now, the change is not made.
+
+
+class ReviewedLibrary:
+    """The manifest's sources, and `folders` of examples that it does not list yet. Threads may share it."""
+
+    def __init__(self, manifest: Manifest, folders: Sequence[Path] = ()) -> None:
+        if manifest.corrections is None:
+            raise InputError('the manifest names no table for the answers. Set "corrections".')
+        self.table = manifest.corrections
+        self.folders = folders
+        self._manifest = manifest
+        self._workspace = Workspace.of(manifest)
+        self.listed = listed_tags(manifest, StoredRelease.current(self._workspace))
+        sources = (*manifest.sources, *(TreeSource(path=folder) for folder in folders))
+        reading = SourceReading(manifest.model_copy(update={"sources": sources}))
+        self.library = reading.library(list(self.listed.values()))
+        self.images = self.library.catalog.images
+        self._image_at = cache(reading.image_at)
+        self._lock = threading.RLock()
+        self._stamp: tuple[int, ...] | None = None
+        self._answers = Answers()
+
+    def tag(self, name: str) -> Tag:
+        """The tag that rows with this name are for. It is a new one, with the manifest's defaults, if none fits."""
+        name = "_".join(name.split())
+        answered = self.answers().by_tag
+        if name not in self.listed and name not in answered:
+            wanted = self._label(name)
+            name = next((other for other in (*self.listed, *answered) if self._label(other) == wanted), name)
+        if name in self.listed:
+            return self.listed[name]
+        defaults = self._manifest.defaults
+        try:
+            return Tag(name=name, **{key: getattr(defaults, key) for key in defaults.model_fields_set})
+        except ValidationError as error:
+            raise InputError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+
+    def _label(self, name: str) -> str:
+        return self.library.relations.canonical(normalise(name))
+
+    def answers(self) -> Answers:
+        """The table is read again whenever it has changed, as by an editor or another review."""
+        with self._lock:
+            if (stamp := self._table_stamp()) != self._stamp:
+                table = Corrections.read(self.table)
+                self._answers = table.answers(self.images, self._image_at, self.listed, self.library.relations.canonical)
+                self._stamp = stamp
+            return self._answers
+
+    def _table_stamp(self) -> tuple[int, ...]:
+        try:
+            status = os.stat(self.table)
+        except FileNotFoundError:
+            return ()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def answers_for(self, tag: Tag) -> dict[str, Answer]:
+        return self.answers().by_tag.get(tag.name, {})
+
+    def save(self, tag: Tag, changes: Sequence[Change]) -> dict[str, Answer | None]:
+        """Put the changes on the disk, and return the answer that each of their images has now."""
+        with self._lock:
+            before = self.answers_for(tag)
+            now = {change.image: before.get(change.image) for change in changes}
+            rows = []
+            for change in changes:
+                path = self.library.path(self.number(change.image))
+                if now[change.image] == change.was != change.label:
+                    now[change.image] = change.label
+                    answer = change.label or "undo"
+                    rows.append(corrections.correction_for(self.table, tag.name, path, change.image, answer))
+            if rows:
+                corrections.append(self.table, rows)
+                self._stamp = None
+            return now
+
+    def catalog(self, by_tag: dict[str, dict[str, Answer]]) -> Catalog:
+        return replace(self.library.catalog, corrections=by_tag)
+
+    def labels(self, tag: Tag, answers: dict[str, Answer]) -> TagLabels:
+        return label(tag, self.catalog({tag.name: answers}), self.library.relations)
+
+    def number(self, image: str) -> int:
+        number = self.images.number(image) if re.fullmatch("[0-9a-f]{32}", image) else None
+        if number is None:
+            raise InputError("the library has no such picture. Reload the page.")
+        return number
+
+    def matching(self, words: str) -> np.ndarray:
+        """The numbers of the images that have this label, or these words in their path."""
+        found = np.zeros(len(self.images), bool)
+        found[self.library.catalog.having.any_of([self._label(words)])] = True
+        bounds = self.images.path_bounds
+        pattern = re.compile(re.escape(words.encode(errors="surrogatepass")), re.IGNORECASE)
+        starts, ends = np.array([match.span() for match in pattern.finditer(self.images.path_bytes.data)]).reshape(-1, 2).T
+        numbers = bounds.searchsorted(starts, "right") - 1
+        found[numbers[ends <= bounds[numbers + 1]]] = True  # The paths lie end to end, so a match may span two.
+        return np.flatnonzero(found)
+
+    def picture(self, image: str, side: int) -> bytes | None:
+        """A WebP of the picture with this hash. None if its file is gone, unreadable or no longer that picture."""
+        try:
+            content = read_picture(self.library.path(self.number(image)), self._workspace.hashes)
+            return decoder.thumbnail(content, side) if hash_bytes(content) == image else None
+        except (InputError, OSError, decoder.Rejected):
+            return None

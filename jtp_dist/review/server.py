@@ -1,0 +1,158 @@
+"""Serve the review page on loopback, to whoever has the token in its address."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+import flask
+import waitress
+from pydantic import ValidationError
+from werkzeug.exceptions import HTTPException
+
+from jtp_dist.errors import InputError, explained
+from jtp_dist.review.library import Change
+from jtp_dist.review.session import Review, View
+from jtp_dist.runtime import stop
+from jtp_dist.storage.decoding import name_as_text
+from jtp_dist.storage.documents import FrozenModel
+
+log = logging.getLogger(__name__)
+
+HOST = "127.0.0.1"
+_SIDES = {"small": 400, "large": 1800}  # Pixels.
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_MOST_BYTES = 8 * 2**20
+_IDLE_SECONDS = 0.2
+_RETRY_SECONDS = 60
+
+
+class _PageRequest(FrozenModel):
+    tag: str
+    view: View | None = None
+    without: list[str] = []
+    search: str = ""
+
+
+class _AnswersRequest(FrozenModel):
+    tag: str
+    changes: list[Change]
+
+
+class _StartRequest(FrozenModel):
+    tag: str
+    folder: str = ""
+
+
+def create_app(review: Review, token: str, manifest: Path) -> flask.Flask:
+    """The token is the first part of every path. A cookie would also go to other users' ports on this host."""
+    app = flask.Flask(__name__, static_folder="templates", static_url_path=f"/{token}/static")
+    # The port is not checked, since a tunnel may give the page another.
+    app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=_MOST_BYTES)
+    routes = flask.Blueprint("review", __name__, url_prefix=f"/{token}")
+    request = flask.request
+
+    @app.before_request
+    def admit() -> None:
+        own_origin = f"http://{request.host}"  # This raises for a host that is not trusted.
+        if not secrets.compare_digest(request.path.split("/")[1].encode(), token.encode()):
+            flask.abort(403, "This address is not the one that review printed when it started. Open that one.")
+        if request.headers.get("Origin", own_origin) != own_origin:
+            flask.abort(403, "Only the review page itself may ask.")
+
+    @app.after_request
+    def protect(response: flask.Response) -> flask.Response:
+        response.headers.update(_HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    @app.errorhandler(Exception)
+    def explain(error: Exception) -> tuple[dict[str, str | None], int]:
+        if isinstance(error, HTTPException):
+            return {"error": error.description}, error.code or 500
+        if isinstance(error, ValidationError):
+            return {"error": f"the request is malformed: {error.errors()[0]['msg']}"}, 400
+        failure = explained(error)
+        if not isinstance(error, InputError):
+            log.warning("%s", failure)
+        return {"error": str(failure)}, 400 if isinstance(error, InputError) else 500
+
+    @routes.get("/")
+    def index() -> flask.Response:
+        return app.send_static_file("review.html")
+
+    @routes.get("/report.css")
+    def style() -> flask.Response:
+        return flask.Response((files("jtp_dist.release.html") / "templates/report.css").read_bytes(), mimetype="text/css")
+
+    @routes.get("/pictures/<any(small, large):size>/<image>")
+    def picture(size: Literal["small", "large"], image: str) -> flask.Response:
+        content = review.reviewed.picture(image, _SIDES[size]) or flask.abort(404, "There is no such picture.")
+        return flask.Response(content, mimetype="image/webp", headers={"Cache-Control": "private, max-age=3600"})
+
+    @routes.get("/api/status")
+    def status() -> dict[str, Any]:
+        names = {"manifest": manifest, "table": review.reviewed.table}
+        return {key: name_as_text(str(path)) for key, path in names.items()} | {
+            "coverage": review.coverage().model_dump(),
+            "warnings": review.reviewed.answers().warnings,
+        }
+
+    @routes.get("/api/tags")
+    def tags() -> list[dict[str, Any]]:
+        return [tag.model_dump() for tag in review.tags()]
+
+    @routes.post("/api/start")
+    def start() -> dict[str, str]:
+        asked = _StartRequest.model_validate(request.get_json())
+        folder = manifest.absolute().parent / Path(asked.folder).expanduser() if asked.folder else None
+        return {"tag": review.start(asked.tag, folder and folder.resolve()).name}
+
+    @routes.post("/api/page")
+    def page() -> dict[str, Any]:
+        asked = _PageRequest.model_validate(request.get_json())
+        return review.page(asked.tag, asked.view, asked.without, asked.search).model_dump()
+
+    @routes.post("/api/answers")
+    def answers() -> dict[str, Any]:
+        asked = _AnswersRequest.model_validate(request.get_json())
+        return review.reviewed.save(review.reviewed.tag(asked.tag), asked.changes)
+
+    app.register_blueprint(routes)
+    return app
+
+
+def serve(review: Review, manifest: Path, port: int, announce: Callable[[str], None]) -> None:
+    """Serve until a stop is requested. `announce` gets the address, and this thread then does the review's work."""
+    token = secrets.token_urlsafe(24)
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A page of pictures always fills the queue.
+    try:
+        server: Any = waitress.create_server(create_app(review, token, manifest), host=HOST, port=port, threads=8)
+    except OSError as error:
+        raise InputError(f"--port: cannot listen on {port}: {error.strerror}. Give another, or leave it out.") from None
+    threading.Thread(target=server.run, daemon=True).start()
+    announce(f"http://{HOST}:{server.effective_port}/{token}/")
+    resume = 0.0
+    while not stop.requested():
+        try:
+            if time.monotonic() >= resume:
+                busy = review.work()
+                review.problem = None
+                if busy:
+                    continue
+        except Exception as error:  # Answers can still be saved, so the page stays up.
+            if not stop.requested():
+                review.problem = str(explained(error))
+                log.warning("no more pictures can be ranked for now: %s", review.problem)
+                resume = time.monotonic() + _RETRY_SECONDS
+        time.sleep(_IDLE_SECONDS)
+    server.task_dispatcher.shutdown()  # This lets a save finish.

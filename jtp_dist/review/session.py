@@ -1,0 +1,257 @@
+"""What the page asks for: the tags, a page of pictures for one of them, and its answers saved."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from jtp_dist import metrics
+from jtp_dist.data.corrections import Answer
+from jtp_dist.data.hashes import hash_file
+from jtp_dist.data.places import hex_hashes, raw_hashes
+from jtp_dist.data.tag_labels import TagLabels
+from jtp_dist.errors import Damaged, InputError
+from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.review import advice, examples
+from jtp_dist.review.advice import Advice, TagSummary
+from jtp_dist.review.library import Change, ReviewedLibrary
+from jtp_dist.review.pooler import Pooler
+from jtp_dist.review.ranking import Ranking, rank
+from jtp_dist.review.vectors import Vectors
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.storage.decoding import name_as_text
+from jtp_dist.storage.documents import FrozenModel
+from jtp_dist.workspace.library import open_workspace
+from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.report import TagReport
+
+log = logging.getLogger(__name__)
+
+PAGE = 20
+View = Literal["missing", "suspect", "uncertain", "answered", "library"]
+_EXAMPLES_EXTRACTED = 32  # A tag with fewer ranked positives gets its uncached ones extracted, up to this many.
+_REFRESH_SECONDS = 30
+
+
+class Picture(FrozenModel):
+    image: str
+    path: str
+    source_says: Literal["tagged", "negative", "untagged", "unconfirmed", "unlabelled"]
+    probability: float | None
+    answer: Answer | None
+
+
+class Coverage(FrozenModel):
+    total: int
+    ranked: int
+    waiting: int  # Cached, or being extracted, and soon ranked.
+    uncached: int
+    problem: str | None
+
+
+class Page(FrozenModel):
+    tag: TagSummary
+    view: View
+    pictures: list[Picture]
+    more: bool
+    ranked: bool  # False while the tag has no ranked positive or negative.
+    preparing: int  # The tag's examples that are about to be ranked.
+    counts: dict[str, int]  # Of the views that have an end worth knowing.
+    finds: list[tuple[int, int]]  # How many were yes, and of how many, in each page's worth of answers.
+    advice: Advice | None
+    coverage: Coverage
+
+
+@dataclass(frozen=True)
+class _Solved:
+    inputs: tuple[ReviewedLibrary, Vectors]
+    tag: str
+    answers: dict[str, Answer]
+    ranking: Ranking | None
+
+
+class Review:
+    """Any thread may ask. One thread calls `work`, which makes more and more of the library rankable."""
+
+    def __init__(self, manifest: Manifest, local: LocalRank, extract: bool = False) -> None:
+        self._manifest = manifest
+        self._workspace = open_workspace(manifest)
+        self._extract_all = extract
+        self._pooler = Pooler(manifest, local)
+        self.reviewed = ReviewedLibrary(manifest, examples.unlisted_folders(manifest))
+        self.problem: str | None = None  # Why `work` is failing.
+        self._wanted: frozenset[str] = frozenset()  # Examples that go first.
+        self._refreshed = time.monotonic()
+        self._backlog = self._pooler.uncached(self.reviewed.library)
+        self._worked_on = self.reviewed
+        self._solving = threading.Lock()
+        self._solved: _Solved | None = None
+        self._reports: tuple[Path, dict[str, TagReport]] | None = None
+
+    def work(self) -> bool:
+        """Do a few seconds of extracting or pooling. Returns False if there is nothing to do now."""
+        reviewed = self.reviewed
+        wanted = self._wanted
+        due = time.monotonic() > self._refreshed + _REFRESH_SECONDS
+        if due:
+            self._pooler.refresh()
+            self._refreshed = time.monotonic()
+        if due or reviewed is not self._worked_on:
+            self._backlog = self._pooler.uncached(reviewed.library)
+            self._worked_on = reviewed
+        cached, uncached = self._backlog
+        first = reviewed.images.search.numbers(raw_hashes(wanted))
+        if len(lacking := np.intersect1d(uncached, first)):
+            self._pooler.extract(reviewed.library, lacking)
+        elif len(cached):
+            self._pooler.pool(reviewed.library, cached[np.argsort(~np.isin(cached, first), kind="stable")])
+        elif self._extract_all and len(uncached):
+            self._pooler.extract(reviewed.library, uncached)
+        else:
+            self._wanted -= wanted
+            return False
+        self._backlog = self._pooler.uncached(reviewed.library)
+        return True
+
+    def coverage(self) -> Coverage:
+        cached, uncached = map(len, self._backlog)
+        return Coverage(
+            total=len(self.reviewed.images),
+            ranked=np.count_nonzero(self._pooler.vectors.rows_of(self.reviewed.images) >= 0),
+            waiting=cached + uncached * self._extract_all,
+            uncached=uncached * (not self._extract_all),
+            problem=self.problem,
+        )
+
+    def tags(self) -> list[TagSummary]:
+        return advice.summaries(self.reviewed, self._tag_reports())
+
+    def start(self, name: str, folder: Path | None) -> Tag:
+        """Check a new tag's name, and answer yes on each picture of its folder of examples."""
+        tag = self.reviewed.tag(name)
+        if folder is None:
+            return tag
+        images = list(dict.fromkeys(map(hash_file, examples.checked_pictures_in(folder))))
+        if not all(image in self.reviewed.images for image in images):
+            examples.remember(self._manifest, folder)
+            self.reviewed = ReviewedLibrary(self._manifest, examples.unlisted_folders(self._manifest))
+        if not all(image in self.reviewed.images for image in images):
+            raise InputError(f"{folder} lies in a source that leaves its pictures out. Copy them to another folder.")
+        before = self.reviewed.answers_for(tag)
+        self.reviewed.save(tag, [Change(image=image, label="1", was=before.get(image)) for image in images])
+        return tag
+
+    def page(self, name: str, view: View | None, without: Sequence[str] = (), search: str = "") -> Page:
+        """The first pictures of a view, apart from those in `without`. No `view` stands for the most useful one."""
+        reviewed = self.reviewed
+        vectors = self._pooler.vectors
+        images = reviewed.images
+        tag = reviewed.tag(name)
+        answers = reviewed.answers_for(tag)
+        answered = images.search.numbers(raw_hashes(answers))  # The latest is last.
+        sources = reviewed.labels(tag, {})
+        labels = reviewed.labels(tag, answers)
+        rows = vectors.rows_of(images)
+        is_answered = np.zeros(len(images), bool)
+        is_answered[answered] = True
+        with self._solving:
+            inputs = reviewed, vectors
+            last = self._solved
+            if not (last and _same(last.inputs, inputs) and (last.tag, last.answers) == (tag.name, answers)):
+                last = self._solved = _Solved(inputs, tag.name, answers, rank(vectors.x, rows, labels, is_answered))
+        ranking = last.ranking
+        preparing = self._ask_for_examples(reviewed, labels.positive, rows >= 0)
+
+        view = view or ("missing" if labels.positive.any() else "library")
+        views = _ranked_views(ranking, sources, is_answered) if ranking else {}
+        views["answered"] = answered[::-1]
+        views["library"] = reviewed.matching(search) if search else np.arange(len(images))
+        offered = views.get(view, answered[:0])
+        offered = offered[~np.isin(offered, [reviewed.number(image) for image in without])]
+        counts = {"answered": len(answered)}
+        if ranking:
+            counts["missing"] = np.count_nonzero(ranking.logits[views["missing"]] >= ranking.threshold)
+            counts["suspect"] = len(views["suspect"])
+
+        report = self._tag_reports().get(tag.name)
+        summary = advice.summary(tag, reviewed, np.count_nonzero(labels.positive), len(answers), report)
+        finds = labels.positive[answered[~sources.positive[answered]]].tolist()
+        pages = [finds[max(end - PAGE, 0) : end] for end in range(len(finds), 0, -PAGE)][::-1]
+        built_in = tag.name in self._pooler.base.labels
+        has_head = summary.state == "published"
+        return Page(
+            tag=summary,
+            view=view,
+            pictures=[_picture(reviewed, number, sources, ranking, answers) for number in offered[:PAGE].tolist()],
+            more=len(offered) > PAGE,
+            ranked=ranking is not None,
+            preparing=preparing,
+            counts=counts,
+            finds=[(sum(page), len(page)) for page in pages],
+            advice=None if has_head else advice.advise(self._manifest, reviewed, tag, answers, finds, built_in),
+            coverage=self.coverage(),
+        )
+
+    def _ask_for_examples(self, reviewed: ReviewedLibrary, positive: np.ndarray, ranked: np.ndarray) -> int:
+        room = max(_EXAMPLES_EXTRACTED - np.count_nonzero(positive & ranked), 0)
+        lacking = np.intersect1d(np.flatnonzero(positive & ~ranked), np.concatenate(self._backlog))
+        if reviewed is not self._worked_on:  # The backlog still counts in the library as it was before.
+            lacking = np.flatnonzero(positive & ~ranked)
+        self._wanted |= set(hex_hashes(reviewed.images.hashes[lacking[:room]]))
+        return len(lacking[:room])
+
+    def _tag_reports(self) -> dict[str, TagReport]:
+        """Those of the current release, which a nightly run may replace at any time."""
+        current = self._workspace.current.resolve()
+        if self._reports is None or self._reports[0] != current:
+            release = StoredRelease.current(self._workspace)
+            try:
+                self._reports = current, release.report().tags if release else {}
+            except (Damaged, FileNotFoundError) as error:
+                log.warning("the heads' figures are not shown: %s", error)
+                self._reports = current, {}
+        return self._reports[1]
+
+
+def _same(some: Sequence[object], others: Sequence[object]) -> bool:
+    return all(one is other for one, other in zip(some, others, strict=True))
+
+
+def _ranked_views(ranking: Ranking, sources: TagLabels, answered: np.ndarray) -> dict[str, np.ndarray]:
+    """The unanswered images of each view by number, the most deserving first."""
+    margins = ranking.logits - ranking.threshold
+    # A label that `predict` wrote is unknown until somebody confirms it, so it is offered too.
+    offered = ~np.isnan(margins) & ~answered & (~sources.ignored | sources.unknown)
+    doubts = np.where(sources.positive, -margins, margins)
+    named = sources.positive | sources.given
+    orders = {
+        "missing": (offered & ~named, -margins),
+        "suspect": (offered & named & (doubts > 0), -doubts),
+        "uncertain": (offered, np.abs(margins)),
+    }
+    return {view: np.flatnonzero(mask)[np.argsort(keys[mask])] for view, (mask, keys) in orders.items()}
+
+
+def _picture(
+    reviewed: ReviewedLibrary, number: int, sources: TagLabels, ranking: Ranking | None, answers: dict[str, Answer]
+) -> Picture:
+    image = reviewed.images.hashes[number].tobytes().hex()
+    states = {
+        "tagged": sources.positive,
+        "negative": sources.given,
+        "untagged": sources.drawable,
+        "unconfirmed": sources.unknown,
+    }
+    scored = ranking is not None and not np.isnan(ranking.logits[number])
+    return Picture(
+        image=image,
+        path=name_as_text(reviewed.images.path(number)),
+        source_says=next((state for state, mask in states.items() if mask[number]), "unlabelled"),
+        probability=metrics.probabilities(ranking.logits[[number]])[0] if ranking and scored else None,
+        answer=answers.get(image),
+    )

@@ -1,0 +1,94 @@
+"""Each cached picture's pooled vector under the even query. They are kept on disk, so that a start reads no features."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from jtp_dist.data.places import Places, raw_hashes
+from jtp_dist.runtime import stop
+from jtp_dist.storage import files, tensorfile
+from jtp_dist.storage.documents import refuse_newer
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+# The ranking works on this many principal components. Its time grows with their square, and its quality hardly at all.
+COMPONENTS = 512
+_BASIS_SAMPLE = 4096
+
+
+def write_vectors(folder: Path, images: Sequence[str], pooled: Tensor) -> None:
+    """Store `pooled` [images, pooled] as one new file, whose name is its checksum."""
+    arrays = {"images": raw_hashes(images), "pooled": pooled.float().cpu().numpy()}
+    content = tensorfile.dumps(arrays, {"format": str(FORMAT)})
+    files.write_bytes(folder / f"{xxhash.xxh3_64_hexdigest(content)}.safetensors", content)
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The stored vectors, in their principal components. A picture may have several rows."""
+
+    names: frozenset[str]  # Of the files that were read.
+    images: np.ndarray  # uint8 [rows, 16]
+    x: Tensor  # [rows, components]
+    basis: Tensor | None  # [pooled, components]. None until there are enough vectors for it to stay.
+
+    @classmethod
+    def empty(cls) -> "Vectors":
+        return cls(frozenset(), raw_hashes([]), torch.zeros(0, 0), None)
+
+    def updated(self, folder: Path) -> "Vectors":
+        """These vectors with all that have been stored in `folder` since."""
+        names = frozenset(name for name in files.names_in(folder) if name.endswith(".safetensors"))
+        if names <= self.names:
+            return self
+        kept = Vectors.empty() if self.basis is None else self
+        parts = filter(None, (_read(folder / name) for name in sorted(names - kept.names)))
+        basis = kept.basis
+        sample = []
+        if basis is None:
+            for part in parts:
+                sample.append(part)
+                if sum(len(images) for images, _ in sample) >= _BASIS_SAMPLE:
+                    break
+            if not sample:
+                return Vectors.empty()
+            basis = _principal_components(torch.cat([pooled for _, pooled in sample])[:_BASIS_SAMPLE])
+        reduced = [(kept.images, kept.x.reshape(-1, basis.shape[1]))]
+        reduced += [(images, pooled @ basis) for some in (sample, parts) for images, pooled in some]
+        images = np.concatenate([images for images, _ in reduced])
+        x = torch.cat([x for _, x in reduced])
+        return Vectors(names | self.names, images, x, basis if len(x) >= _BASIS_SAMPLE else None)
+
+    def rows_of(self, library: Places) -> np.ndarray:
+        """The row of each of the library's images, or -1."""
+        numbers = library.search.numbers(self.images)
+        rows = np.full(len(library), -1)
+        rows[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
+        return rows
+
+
+def _read(path: Path) -> tuple[np.ndarray, Tensor] | None:
+    stop.check()
+    try:
+        content = files.read_bytes(path)
+    except FileNotFoundError:
+        return None
+    if xxhash.xxh3_64_hexdigest(content) != path.stem:
+        log.warning("%s is damaged; making its vectors again", path)
+        path.unlink(missing_ok=True)
+        return None
+    arrays, metadata = tensorfile.loads(content)
+    refuse_newer(int(metadata["format"]), FORMAT, path)
+    return arrays["images"], torch.from_numpy(arrays["pooled"])
+
+
+def _principal_components(pooled: Tensor) -> Tensor:
+    centred = pooled - pooled.mean(0)
+    return torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -COMPONENTS:].contiguous()
