@@ -91,16 +91,6 @@ class Hashes:
         for path in self._rehash_markers.values():
             path.unlink(missing_ok=True)
 
-    def of(self, listing: Listing, kind: str) -> dict[str, HashedFile]:
-        hashed = self.identify(listing, kind)
-        return {
-            entry.path: HashedFile(entry.size, 0, image.tobytes().hex(), *shape)
-            for entry, image, shape, found in zip(
-                listing.entries, hashed.hashes, hashed.shapes.tolist(), hashed.found, strict=True
-            )
-            if found
-        }
-
     def identify(self, listing: Listing, kind: str) -> HashedFiles:
         """Return the hash and shape of each entry, reading only new and changed files.
 
@@ -118,7 +108,9 @@ class Hashes:
                 self._share_out(work)
             search.load()
             new = search.unknown()
-        listing.warnings += _hash_into(store, listing.root, [listing.entries[entry].path for entry in new], keys[new])
+        faults = _hash_into(store, listing.root, [listing.entries[entry].path for entry in new], keys[new])
+        listing.skipped.add("files that could not be read", *faults)
+        listing.warnings += [f"{listing.root / path} is left out: {fault}" for path, fault in faults.items()]
         search.load()
         search.merge()
         return search.hashed
@@ -190,9 +182,9 @@ def hash_share(work: Path, rank: int, ranks: int) -> None:
     _hash_into(work.parent, Path(root), paths[share], shared["keys"][share])
 
 
-def _hash_into(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) -> list[str]:
-    """Hash files and add them to a source's store. Returns a warning for each file that cannot be read."""
-    warnings = []
+def _hash_into(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) -> dict[str, str | None]:
+    """Hash files and add them to a source's store. Returns why a file cannot be read, by path."""
+    faults = {}
     unsaved: list[tuple[int, bytes, tuple[int, int]]] = []
 
     def save() -> None:
@@ -210,7 +202,7 @@ def _hash_into(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) 
                 chunk = [root / path for path in paths[start : start + _CHUNK]]
                 for number, found in enumerate(threads.map(partial(_hash_picture, store.parent), chunk), start):
                     if isinstance(found, OSError):
-                        warnings.append(f"{root / paths[number]} is left out: {found.strerror}")
+                        faults[paths[number]] = found.strerror
                     else:
                         unsaved.append((number, *found))
                 progress.advance(_HASHED, len(chunk))
@@ -219,7 +211,7 @@ def _hash_into(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) 
                     saved_at = time.monotonic()
     finally:  # Save after a signal too, because hashing a library can take hours.
         save()
-    return warnings
+    return faults
 
 
 def _hash_picture(hashes_folder: Path, path: Path) -> tuple[bytes, tuple[int, int]] | OSError:

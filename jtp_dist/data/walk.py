@@ -1,9 +1,9 @@
-"""Find the images under a folder, in a fixed order, and count the files and folders that are skipped."""
+"""Find the images under a folder, in a fixed order, and name the files and folders that are skipped."""
 
 import errno
 import os
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jtp_dist.data.labels import normalise
+from jtp_dist.data.listing import Skipped
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
@@ -71,13 +72,16 @@ class Folder(NamedTuple):
 @dataclass
 class _Content:
     images: list[File] = field(default_factory=list)
-    others: list[str] = field(default_factory=list)
     folders: list[tuple[str, _Identity]] = field(default_factory=list)
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # Names, by reason.
+
+    @property
+    def others(self) -> list[str]:
+        return self.skipped.get(OTHER_FILES, [])
 
 
-def walk(root: Path, tag_names: Iterable[str] = ()) -> tuple[list[Folder], Counter[str]]:
-    """List every folder under `root`, once for each path to the folder, and count what was skipped, by reason.
+def walk(root: Path, tag_names: Iterable[str] = ()) -> tuple[list[Folder], Skipped]:
+    """List every folder under `root`, once for each path to the folder, and name what was skipped, by reason.
 
     A folder that is named after one of `tag_names` is entered even if it looks like clutter, as `.hack` does.
     """
@@ -90,9 +94,9 @@ def walk(root: Path, tag_names: Iterable[str] = ()) -> tuple[list[Folder], Count
         raise InputError(f"{what} cannot be read: {error.strerror}. Check the path, its rights and its disk.") from None
 
 
-def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Counter[str]]:
+def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Skipped]:
     found: list[Folder] = []
-    skipped = Counter[str]()
+    skipped = Skipped()
     visits = Counter[_Identity]()
     contents: dict[_Identity, _Content] = {}
     # A link to a folder above the root counts as a loop too, because it would bring in the root's neighbours.
@@ -111,19 +115,20 @@ def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Counter[str]]:
             contents[identity] = files.retried(partial(_scan, path), path)
         content = contents[identity]
         if prefix and (reason := _skip_by_content(prefix, content)):
-            skipped[reason] += 1
+            skipped.add(reason, prefix)
             continue
         if visits[identity] == 1:
-            skipped += content.skipped
+            for why, names in content.skipped.items():
+                skipped.add(why, *(prefix + name for name in names))
         found.append(Folder(prefix, content.images, content.others))
         ancestors |= {identity}
         for name, inner in reversed(content.folders):
             if inner in ancestors:
-                skipped["link loops"] += 1
+                skipped.add("link loops", f"{prefix}{name}/")
             elif (reason := _skip_by_name(name, prefix, content)) and not (
                 normalise(name_as_text(name)) in tags and name != "checkpoints"
             ):
-                skipped[reason] += 1
+                skipped.add(reason, f"{prefix}{name}/")
             else:
                 stack.append((f"{prefix}{name}/", inner, ancestors))
     return found, skipped
@@ -164,16 +169,14 @@ def _scan(path: str) -> _Content:
             if entry.is_dir():
                 content.folders.append((name, _identity(entry.stat())))
             elif reason := _skip_file(name) if entry.is_file() else "system files":
-                content.skipped[reason] += 1
-                if reason == OTHER_FILES:
-                    content.others.append(name)
+                content.skipped[reason].append(name)
             else:
                 status = entry.stat()
                 content.images.append(File(name, status.st_size, times_of(status)))
         except OSError as error:
             if error.errno not in _BROKEN_LINK:
                 raise
-            content.skipped["broken links" if entry.is_symlink() else "files that vanished"] += 1
+            content.skipped["broken links" if entry.is_symlink() else "files that vanished"].append(name)
     return content
 
 
@@ -188,9 +191,7 @@ def _skip_file(name: str) -> str | None:
     return "videos" if stem and suffix in _VIDEO_SUFFIXES else OTHER_FILES
 
 
-def folders_of_members(
-    prefix: str, members: Iterable[tuple[str, int]], times: bytes, skipped: Counter[str]
-) -> list[Folder]:
+def folders_of_members(prefix: str, members: Iterable[tuple[str, int]], times: bytes, skipped: Skipped) -> list[Folder]:
     """Sort an archive's members, each a path and a size, into folders as a walk would. Adds to `skipped`."""
     folders: dict[str, Folder] = {}
     for path, size in members:
@@ -198,7 +199,7 @@ def folders_of_members(
         inner = prefix + path.removesuffix(name)
         folder = folders.get(inner) or folders.setdefault(inner, Folder(inner, [], []))
         if reason := "system files" if any(map(_is_system_folder, parents)) else _skip_file(name):
-            skipped[reason] += 1
+            skipped.add(reason, prefix + path)
             if reason == OTHER_FILES:
                 folder.others.append(name)
         else:
@@ -214,7 +215,7 @@ def _identity(status: os.stat_result) -> _Identity:
     return status.st_dev, status.st_ino
 
 
-def images_under(root: Path, tag_names: Iterable[str]) -> tuple[list[Folder], Counter[str]]:
+def images_under(root: Path, tag_names: Iterable[str]) -> tuple[list[Folder], Skipped]:
     """Like `walk`, but keep only folders with images. Finding none is an error, as the disk may be unmounted."""
     folders, skipped = walk(root, tag_names)
     if not any(folder.images for folder in folders):

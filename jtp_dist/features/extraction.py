@@ -4,7 +4,10 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,16 +16,19 @@ import torch
 from torch import Tensor
 
 from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder
-from jtp_dist.data.images.decoder import Preprocessing, Rejected
+from jtp_dist.data.images import decoder, memory
+from jtp_dist.data.images.decoder import DoesNotFit, Preprocessing, Rejected
 from jtp_dist.data.images.grid import PATCH
-from jtp_dist.data.images.reading import read_picture
-from jtp_dist.errors import InputError, Stopped
-from jtp_dist.features.shards import Sample, ShardWriter
+from jtp_dist.data.images.reading import Location, locate
+from jtp_dist.data.images.tars import UnreadableTar
+from jtp_dist.errors import RESUMABLE, InputError, Stopped
+from jtp_dist.features.samples import Sample
+from jtp_dist.features.shards import ShardWriter
+from jtp_dist.features.upload import download_sample
 from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
-from jtp_dist.runtime import compute, stop
+from jtp_dist.runtime import compute, phases, stop
 from jtp_dist.runtime.compute import is_out_of_memory
 from jtp_dist.runtime.world import LocalRank
 
@@ -32,11 +38,15 @@ R = TypeVar("R")
 
 # Patches in a batch. A CPU's products are at full rate early, and larger activations fall out of its cache.
 BATCH_PATCHES = {"cpu": 2048, "cuda": 32768}
-_MOST_DECODERS = 16
+# Batches that may wait for the writer. An H100 fills eight in under a second, and they pin about 600 MB.
+_QUEUED_BATCHES = {"cpu": 2, "cuda": 8}
 
 
 class Unavailable(Exception):
-    """The file is not what was planned: changed, gone or unreadable. The image itself may be sound."""
+    """The file is not what was planned: changed, gone or unreadable. Or it is too large for today's memory.
+
+    The image itself may be sound, so it is tried again on the next run.
+    """
 
 
 @dataclass(frozen=True)
@@ -46,13 +56,40 @@ class ImageFile:
     hashes_folder: Path | None = field(default=None, compare=False)  # The workspace's, which has the tars' indexes.
 
     def read(self) -> bytes:
+        with _unreadable_as_unavailable():
+            return self._read(locate(self.path, self.hashes_folder))
+
+    @phases.timed("decoding")
+    def decode(self, preprocessing: Preprocessing) -> np.ndarray:
+        """Read and decode the picture, within the memory budget. Raises Rejected or Unavailable."""
         try:
-            content = read_picture(self.path, self.hashes_folder)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-            raise Unavailable(f"could not be read ({error.strerror})") from None
+            with _unreadable_as_unavailable():
+                location = locate(self.path, self.hashes_folder)
+                with memory.for_files.admit(location.size):
+                    return decoder.decode(self._read(location), preprocessing)
+        except DoesNotFit as error:
+            log.warning("%s %s. It is left out of this run. Shrink it, or allow more memory", self.path, error)
+            raise Unavailable(str(error)) from None
+        except MemoryError as error:
+            raise Stopped(
+                f"out of memory at {self.path}. Lower cache.workers, or run fewer ranks. {RESUMABLE}"
+            ) from error
+
+    def _read(self, location: Location) -> bytes:
+        content = location.read()
         if self.hash and hash_bytes(content) != self.hash:
             raise Unavailable("has changed since it was planned")
         return content
+
+
+@contextmanager
+def _unreadable_as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+        raise Unavailable(f"could not be read ({error.strerror})") from None
+    except UnreadableTar as error:
+        raise Unavailable(f"could not be read ({error})") from None
 
 
 @dataclass(frozen=True)
@@ -66,12 +103,24 @@ class Decoded:
         return self.pixels.size // (3 * PATCH * PATCH)
 
 
-def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int, depth: int) -> Iterator[R]:
-    """Like `map`, but in threads, and at most `depth` items ahead of the consumer."""
+@dataclass(frozen=True)
+class _Downloaded:
+    """A batch on its way to the host. `samples` and `finite` are filled once `copied` has happened."""
+
+    batch: list[Decoded]
+    samples: list[Sample]
+    finite: Tensor
+    copied: torch.cuda.Event | None
+
+
+def prefetch(
+    work: Callable[[T], R], items: Iterable[T], workers: int, depth: int, device: torch.device | None = None
+) -> Iterator[R]:
+    """Like `map`, but in threads, and at most `depth` items ahead of the consumer. Work on a GPU needs its `device`."""
     if workers == 0:
         yield from map(work, items)
         return
-    threads = ThreadPoolExecutor(workers)
+    threads = ThreadPoolExecutor(workers, initializer=partial(compute.enter_device, device) if device else None)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -87,7 +136,9 @@ def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int, depth: in
 class Extractor:
     def __init__(self, trunk: Trunk, preprocessing: Preprocessing, workers: int, batch: int | None = None) -> None:
         """`batch` counts images. Without it, a batch is filled with patches."""
-        self._trunk, self._preprocessing, self._workers = trunk, preprocessing, workers
+        self._trunk = trunk
+        self._preprocessing = preprocessing
+        self._workers = workers
         self._most_patches = batch * preprocessing.max_seqlen if batch else BATCH_PATCHES[trunk.device.type]
         self._most_images = batch or self._most_patches
 
@@ -95,11 +146,12 @@ class Extractor:
     def load(cls, base: Base, max_seqlen: int, settings: CacheSettings, local: LocalRank) -> "Extractor":
         """Load the trunk onto this rank's device."""
         device, cores = compute.take_device(local)
-        dtype = compute.choose_dtype(device)
+        dtype = compute.choose_trunk_dtype(device)
         log.debug("loading the trunk on %s in %s, with %d threads", device, dtype, torch.get_num_threads())
         trunk = Trunk.load(base, device, dtype)
         base.check_unchanged()
-        workers = min(cores, _MOST_DECODERS) if settings.workers < 0 else settings.workers
+        workers = cores if settings.workers < 0 else settings.workers
+        memory.plan_for(workers, local.local_ranks)
         return cls(trunk, Preprocessing(max_seqlen, base.background, base.resize), workers, settings.batch)
 
     def features(
@@ -107,7 +159,8 @@ class Extractor:
     ) -> Iterator[tuple[list[Decoded], Tensor, Tensor]]:
         """Batches of images, with their bf16 features and key scales end to end, on the device."""
         batch: list[Decoded] = []
-        depth = 2 * (self._workers + self._most_patches // self._preprocessing.max_seqlen)
+        # Images come in order, so the others must get well ahead while a huge one is decoded.
+        depth = 4 * (self._workers + self._most_patches // self._preprocessing.max_seqlen)
         for file, decoded in prefetch(self._decode, wanted, self._workers, depth):
             stop.check()
             if not isinstance(decoded, Decoded):
@@ -128,41 +181,48 @@ class Extractor:
         failed: Callable[[ImageFile, Rejected | Unavailable], None],
         done: Callable[[int], None],
     ) -> None:
-        def store(batch: list[Decoded], features: Tensor, key_scale: Tensor, copied: torch.cuda.Event | None) -> None:
-            if copied:
-                copied.synchronize()
-            if not np.isfinite(key_scale.numpy()).all():
-                raise InputError(
-                    f"the base gives features that are not finite, on {batch[0].file.path}. Check its file."
-                )
+        def download(batch: list[Decoded], features: Tensor, key_scale: Tensor) -> _Downloaded:
+            """From a GPU these copies land in pinned memory, and only the writing thread waits for them."""
             lengths = [image.patches for image in batch]
-            for image, x, scale in zip(batch, features.split(lengths), key_scale.split(lengths), strict=True):
-                assert image.file.hash
-                writer.add(image.file.hash, Sample(x.view(torch.uint16).numpy(), scale.numpy()), image.blank)
-            done(len(batch))
+            with phases.timed("writing"):
+                pairs = zip(features.split(lengths), key_scale.split(lengths), strict=True)
+                samples = [download_sample(*pair, writer.bits) for pair in pairs]
+                finite = key_scale.isfinite().all().to("cpu", non_blocking=True)
+            return _Downloaded(batch, samples, finite, self._record_event())
 
-        # From a GPU these copies land in pinned memory, and only the writing thread waits for them.
-        copies = (
-            (batch, features.to("cpu", non_blocking=True), scale.to("cpu", non_blocking=True), self._record_event())
-            for batch, features, scale in self.features(wanted, failed)
-        )
-        for _ in prefetch(lambda copy: store(*copy), copies, workers=1, depth=2):
+        def store(downloaded: _Downloaded) -> None:
+            if downloaded.copied:
+                with phases.timed("trunk"):
+                    downloaded.copied.synchronize()
+            if not downloaded.finite:
+                path = downloaded.batch[0].file.path
+                raise InputError(f"the base gives features that are not finite, on {path}. Check its file.")
+            for image, sample in zip(downloaded.batch, downloaded.samples, strict=True):
+                assert image.file.hash
+                writer.add(image.file.hash, sample, image.blank)
+            done(len(downloaded.batch))
+
+        device = self._trunk.device
+        batches = starmap(download, self.features(wanted, failed))
+        for _ in prefetch(store, batches, workers=1, depth=_QUEUED_BATCHES[device.type], device=device):
             pass
 
     def _record_event(self) -> torch.cuda.Event | None:
-        return torch.cuda.current_stream().record_event() if self._trunk.device.type == "cuda" else None
+        device = self._trunk.device
+        return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def _decode(self, file: ImageFile) -> tuple[ImageFile, Decoded | Rejected | Unavailable]:
         try:
-            pixels = decoder.decode(file.read(), self._preprocessing)
+            pixels = file.decode(self._preprocessing)
         except (Rejected, Unavailable) as error:
             return file, error
         return file, Decoded(file, pixels, decoder.is_blank(pixels))
 
     def _run(self, batch: list[Decoded]) -> Iterator[tuple[list[Decoded], Tensor, Tensor]]:
         try:
-            features = self._trunk([image.pixels for image in batch]).bfloat16()
-            key_scale = self._trunk.key_scale(features)
+            with phases.timed("trunk"):
+                features = self._trunk([image.pixels for image in batch]).bfloat16()
+                key_scale = self._trunk.key_scale(features)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 
 import numpy as np
 import PIL
 import pyvips
 
-from jtp_dist.data.images import formats
-from jtp_dist.data.images.formats import MAX_FILE_BYTES, MAX_PIXELS, Rejected, check_file_size, measure
+from jtp_dist.data.images import formats, linear_light, loaders
+from jtp_dist.data.images.formats import MAX_FILE_BYTES, MAX_PIXELS, DoesNotFit, check_file_size, measure
 from jtp_dist.data.images.grid import PATCH, grid
+from jtp_dist.data.images.loaders import Rejected
 
 __all__ = [
     "BACKGROUNDS",
@@ -17,6 +19,7 @@ __all__ = [
     "MAX_PIXELS",
     "PREPROCESSING_VERSION",
     "RESIZES",
+    "DoesNotFit",
     "Preprocessing",
     "Rejected",
     "check_file_size",
@@ -28,11 +31,10 @@ __all__ = [
 ]
 
 PREPROCESSING_VERSION = 1  # Increase this when a file's pixels change, so that all features are extracted again.
-_DECODER_REVISION = 1  # Increase this when a rejected file might now be read.
+_DECODER_REVISION = 2  # Increase this when a rejected file might now be read.
 
 BACKGROUNDS = {"black": 0, "grey": 127, "white": 255}
 RESIZES = ("lanczos", "mks2013-linear")
-_REDUCING_GAP = 3
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,21 @@ def decoder_version() -> str:
     """Describe the libraries and limits that decide whether a file is rejected. A change retries rejected files."""
     limits = MAX_FILE_BYTES, MAX_PIXELS, formats.MAX_BUFFERED_PIXELS, formats.MAX_SIDE, formats.MAX_CHANNELS
     libvips = ".".join(str(pyvips.version(part)) for part in range(3))
-    return f"{_DECODER_REVISION} libvips={libvips} pillow={PIL.__version__} limits={','.join(map(str, limits))}"
+    libraries = f"libvips={libvips} pillow={PIL.__version__}{_optional_versions()}"
+    return f"{_DECODER_REVISION} {libraries} limits={','.join(map(str, limits))}"
+
+
+@cache
+def _optional_versions() -> str:
+    installed = (found for name in ("pillow-heif", "pillow-jxl-plugin") for found in metadata.distributions(name=name))
+    return "".join(dict.fromkeys(f" {found.name}={found.version}" for found in installed))
 
 
 def decode(content: bytes, preprocessing: Preprocessing) -> np.ndarray:
     """Decode and resize an image to uint8 [rows · 16, columns · 16, 3]. Raise Rejected only if the file is at fault."""
 
     def render(image: pyvips.Image) -> np.ndarray:
-        rows, columns = grid(*formats.upright_size(image), preprocessing.max_seqlen)
+        rows, columns = grid(*loaders.upright_size(image), preprocessing.max_seqlen)
         return _pixels(image, rows * PATCH, columns * PATCH, preprocessing.background, preprocessing.resize)
 
     return formats.read(content, render)
@@ -74,7 +83,7 @@ def thumbnail(content: bytes, side: int = 96) -> bytes:
     """Return an upright WebP on white, at most `side` pixels high and wide."""
 
     def render(image: pyvips.Image) -> np.ndarray:
-        height, width = formats.upright_size(image)
+        height, width = loaders.upright_size(image)
         scale = min(1, side / max(height, width))
         return _pixels(image, max(1, round(height * scale)), max(1, round(width * scale)), "white", "lanczos")
 
@@ -84,15 +93,13 @@ def thumbnail(content: bytes, side: int = 96) -> bytes:
 
 def _pixels(image: pyvips.Image, height: int, width: int, background: str, resize: str) -> np.ndarray:
     """Convert to sRGB, flatten alpha, resize, and apply the EXIF orientation. Returns uint8 [height, width, 3]."""
-    orientation = formats.orientation(image)
+    orientation = loaders.orientation(image)
     if orientation >= 5:
         height, width = width, height
     image = _to_srgb(image)
     if image.bands > 3:
         image = (image if image.bands == 4 else image[:4]).flatten(background=BACKGROUNDS[background])
-    if (image.height, image.width) != (height, width):
-        image = _stretch(image, height, width, resize)
-    pixels = np.frombuffer(image.write_to_memory(), np.uint8).reshape(height, width, 3)
+    pixels = _stretch(image, height, width, resize)
     # Autorotate last: the clients resize first, and the order shows in the pixels.
     if orientation >= 5:
         pixels = pixels.swapaxes(0, 1)
@@ -116,22 +123,10 @@ def _to_srgb(image: pyvips.Image) -> pyvips.Image:
     return image.icc_transform("srgb", embedded=True, intent="relative", black_point_compensation=True, depth=8)
 
 
-def _stretch(image: pyvips.Image, height: int, width: int, resize: str) -> pyvips.Image:
-    x_scale = width / image.width
-    y_scale = height / image.height
-    if resize == "lanczos":
-        return image.resize(x_scale, vscale=y_scale, kernel="lanczos3", gap=_REDUCING_GAP)
-    to_linear, from_linear = (pyvips.Image.new_from_array(table) for table in _linear_light_tables())
-    return (
-        image.maplut(to_linear).resize(x_scale, vscale=y_scale, kernel="mks2013", gap=_REDUCING_GAP).maplut(from_linear)
-    )
-
-
-@cache
-def _linear_light_tables() -> tuple[np.ndarray, np.ndarray]:
-    """Return lookup tables from sRGB to linear light, uint16 [1, 256], and back, uint8 [1, 65536]."""
-    coded = np.arange(256)[None] / 255
-    linear = np.arange(65536)[None] / 65535
-    to_linear = np.where(coded <= 0.04045, coded / 12.92, ((coded + 0.055) / 1.055) ** 2.4)
-    from_linear = np.where(linear <= 0.0031308, linear * 12.92, 1.055 * linear ** (1 / 2.4) - 0.055)
-    return np.round(to_linear * 65535).astype(np.uint16), np.round(from_linear * 255).astype(np.uint8)
+def _stretch(image: pyvips.Image, height: int, width: int, resize: str) -> np.ndarray:
+    if (image.height, image.width) != (height, width):
+        if resize == "mks2013-linear":
+            return linear_light.stretch(image, height, width)
+        gap = linear_light.REDUCING_GAP
+        image = image.resize(width / image.width, vscale=height / image.height, kernel="lanczos3", gap=gap)
+    return np.frombuffer(image.write_to_memory(), np.uint8).reshape(height, width, 3)

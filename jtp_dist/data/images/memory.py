@@ -20,12 +20,13 @@ class Budget:
         self.size = size
         self._entrance = threading.Lock()
         self._left = threading.Condition()
-        self._spent = 0
+        self._spent = 0.0
         self._inside = 0
 
     @contextmanager
-    def admit(self, needed: int) -> Iterator[None]:
+    def admit(self, needed: float) -> Iterator[None]:
         """Wait until `needed` bytes are free. A thread that needs more than the whole budget runs alone."""
+        needed = min(needed, self.size + 1)
         with self._entrance, self._left:
             self._left.wait_for(lambda: not self._inside or self._spent + needed <= self.size)
             self._spent += needed
@@ -64,3 +65,6 @@ def spare() -> int:
         if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
             room.append(most - taken)
     return max(0, min(room))
+
+
+plan_for(decoders=1, local_ranks=1)

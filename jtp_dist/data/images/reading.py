@@ -5,7 +5,6 @@
 
 import logging
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from jtp_dist.data import walk
 from jtp_dist.data.images import tars
 from jtp_dist.data.images.formats import check_file_size
 from jtp_dist.data.images.tars import Tar
+from jtp_dist.data.listing import Skipped
 from jtp_dist.errors import InputError
 from jtp_dist.storage import files
 
@@ -78,7 +78,7 @@ def list_pictures(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path
         raise InputError(f"{path} does not exist. Give image files, tars, or folders of them.")
     warnings = []
     if not any(folder.images for folder in folders):
-        folders, _, warnings = folders_in_tars(root, found, hashes_folder)
+        folders, warnings = folders_in_tars(root, found, hashes_folder, Skipped())
     elif found:
         warnings.append(f"{path}: {len(found):,} tar(s) beside the pictures are not read unless named: {found[0]}")
     for warning in warnings:
@@ -108,17 +108,16 @@ def tars_in(folders: Iterable[walk.Folder]) -> list[str]:
 
 
 def folders_in_tars(
-    root: Path, paths: Iterable[str], hashes_folder: Path | None
-) -> tuple[list[walk.Folder], Counter[str], list[str]]:
-    """List tars under `root` as if each were a folder. Returns the folders, what was skipped, and warnings."""
+    root: Path, paths: Iterable[str], hashes_folder: Path | None, skipped: Skipped
+) -> tuple[list[walk.Folder], list[str]]:
+    """List tars under `root` as if each were a folder. Returns the folders and warnings, and adds to `skipped`."""
     folders = []
-    skipped = Counter[str]()
     warnings = []
     for path in paths:
         try:
             tar = Tar.open(root / path, hashes_folder)
         except (FileNotFoundError, PermissionError) as error:
-            raise InputError(f"{root / path} cannot be read: {error.strerror}. Check its rights.") from None
+            raise InputError(f"{root / path} cannot be read: {error.strerror}. Check the path.") from None
         folders += walk.folders_of_members(f"{path}/", tar.members(), tar.stamp.times, skipped)
         warnings += filter(None, [tar.damage_warning()])
-    return folders, skipped, warnings
+    return folders, warnings

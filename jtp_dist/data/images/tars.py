@@ -38,6 +38,10 @@ _EMPTY_BLOCK = bytes(tarfile.BLOCKSIZE)
 _lock = threading.Lock()  # Otherwise every decoding thread would scan the same tar at once.
 
 
+class UnreadableTar(InputError):
+    """The file is compressed, or no tar at all."""
+
+
 def is_tar(name: str) -> bool:
     """Whether a file's name is that of a tar, compressed or not."""
     return name.lower().endswith(".tar") or is_compressed(name)
@@ -129,14 +133,14 @@ def _scan(path: Path) -> arrays.Arrays:
     with path.open("rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
         if head.startswith(_COMPRESSED_CONTENT) and head[257:262] != b"ustar":
-            raise InputError(
+            raise UnreadableTar(
                 f"{path} is compressed, and pictures can be read in place only from a plain tar. "
                 "Decompress it to a .tar file, as with gunzip. It need not be unpacked further."
             )
         file.seek(0)
         extents, damage = _read_headers(file)
     if damage[:1] == [0] and not extents:
-        raise InputError(f"{path} is not a tar file, or is cut short in its first member. Download it again.")
+        raise UnreadableTar(f"{path} is not a tar file, or is cut short in its first member. Download it again.")
     names = np.array(sorted(extents), "S")
     return {
         "names": names.view(np.uint8).reshape(len(names), names.itemsize),

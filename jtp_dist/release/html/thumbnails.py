@@ -8,7 +8,7 @@ from pathlib import Path
 from jtp_dist.data.hashes import hash_bytes
 from jtp_dist.data.images import decoder
 from jtp_dist.data.images.reading import locate
-from jtp_dist.errors import InputError
+from jtp_dist.data.images.tars import UnreadableTar
 from jtp_dist.runtime import machine, stop
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
@@ -39,7 +39,7 @@ def _thumbnail(image: str, path: Path, workspace: Workspace) -> bytes | None:
         if hash_bytes(content) != image:
             return None
         made = decoder.thumbnail(content)
-    except (OSError, MemoryError, InputError, decoder.Rejected) as error:
+    except (OSError, MemoryError, UnreadableTar, decoder.Rejected) as error:
         log.debug("no thumbnail of %s: %s", path, error)
         return None
     files.write_bytes(kept, made)

@@ -74,7 +74,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 try:
     print(decode(content, {JTP3}).shape)
 except (Rejected, MemoryError) as error:
-    print(type(error).__name__, error)
+    print("Rejected" if isinstance(error, Rejected) else "MemoryError", error)
 """
     done = subprocess.run([sys.executable, "-c", script], input=content, capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
