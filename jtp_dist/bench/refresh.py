@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -23,7 +24,6 @@ from jtp_dist.runtime.compute import choose_device, choose_dtype
 from jtp_dist.runtime.world import World
 from jtp_dist.stages import plan
 from jtp_dist.stages.opened_plan import OpenedPlan
-from jtp_dist.workspace.plans import decode_numbers
 from jtp_dist.workspace.releases import StoredRelease
 
 _SEQLEN, _TRUNK_BATCH, _ROUNDS = 64, 4, 2
@@ -70,13 +70,9 @@ def _measure(options: BenchOptions, base_name: str) -> Iterator[Result]:
                 if tag in logits:
                     _require_same(tag, torch.from_numpy(head.split("validation").logits), logits[tag].cpu(), exact)
             assert report
-            drawn = [int(Path(path).stem) for path in opened.selection.paths[: count // 100]]
-            uses = sum(
-                len(decode_numbers(side))
-                for sides in opened.selection.splits.values()
-                for pair in sides
-                for side in pair
-            )
+            drawn = [int(Path(opened.paths[image]).stem) for image in opened.selection.images[: count // 100]]
+            wanted = [tag for tag, planned in opened.plan.tags.items() if planned.action != "refuse"]
+            uses = sum(len(opened.images_of([tag])) for tag in wanted)
             facts[name] = {
                 "extracted": report.images.extracted,
                 "extracted_by_the_baseline": plain.extracted,
@@ -125,7 +121,7 @@ class _OneTagAtATime:
     def train(self, name: str) -> Tensor:
         """The validation logits of the epoch with the lowest loss."""
         opened, tag = self._opened, self._opened.plan.tags[name].tag
-        (x, valid, targets), held_out = (self._load(name, *pair) for pair in opened.selection.splits[name][:2])
+        (x, valid, targets), held_out = (self._load(name, *pair) for pair in opened.selection.splits_of(name)[:2])
         start = Weights(opened.base, self._device).built_in_heads[opened.base.labels.index(_START)].float()
         optimizer, task, epochs = baselines.PlainScheduleFree(start, tag), workload.task(self._folder, name, [], []), []
         for epoch in range(tag.max_epochs):
@@ -136,8 +132,8 @@ class _OneTagAtATime:
                 epochs.append(self._pool.logits(self._pool.exported(optimizer.x), *held_out[:2]))
         return min(epochs, key=lambda logits: float(F.binary_cross_entropy_with_logits(logits, held_out[2])))
 
-    def _load(self, name: str, positives: str, negatives: str) -> tuple[Tensor, Tensor, Tensor]:
-        opened, yes, no = self._opened, decode_numbers(positives), decode_numbers(negatives)
+    def _load(self, name: str, positives: np.ndarray, negatives: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        opened, yes, no = self._opened, positives.tolist(), negatives.tolist()
         cache = {opened.selection.images[i]: self._folder / name / opened.selection.images[i] for i in yes + no}
         missing = [image for image, path in cache.items() if not path.exists()]
         (self._folder / name).mkdir(exist_ok=True)

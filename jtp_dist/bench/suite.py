@@ -22,6 +22,7 @@ BENCHMARKS = {
     "balance": "jtp_dist.bench.scale:balance",
     "quality": "jtp_dist.bench.quality:quality",
     "nights": "jtp_dist.bench.nights:nights",
+    "bits": "jtp_dist.bench.bits:bits",
     "ranks": "jtp_dist.bench.ranks:ranks",
 }
 NAMES = tuple(BENCHMARKS)

@@ -16,7 +16,6 @@ from jtp_dist.stages import checks
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
-from jtp_dist.workspace.releases import StoredRelease
 
 if TYPE_CHECKING:
     from jtp_dist.training.packs import PackTrainer
@@ -36,21 +35,37 @@ def train(opened: OpenedPlan, part: int, local: LocalRank, watch: Watch | None =
             return
         cache = opened.cache(local, done)
         trainer = opened.trainer(cache)
-        cache.fill(opened.images_of(names))  # A failed extract part may have left some images out.
-        tasks = _tasks(opened, names, cache.store, done)
-        epochs = _EpochCounter([] if watch else tasks)
+        layout = trainer.layout(opened.plan.tags[names[0]].tag.precision)
+        done.note_device(layout.device, layout.dtype, layout.backend.__name__.removesuffix("Ragged").lower())
+        cache.fill(opened.images_of(names, lacking_in=cache.store))  # A failed extract part may have left some out.
+        for batch in opened.batches_of(part):
+            _train_batch(opened, batch, cache, trainer, done, watch)
 
-        def train_group(names: list[str]) -> None:
-            # The tasks are built anew, since a repair may have found more files unavailable.
-            done.failures |= trainer.train(_tasks(opened, names, cache.store, done), watch or epochs.count)
 
-        for group in [[task.tag.name for task in group] for group in trainer.groups(tasks)]:
-            cache.with_repair(opened.images_of(group), partial(train_group, group))
-            for name in group:
-                epochs.finish(name)
-                if name not in done.failures:
-                    done.trained.append(name)
-                    _prepare_gate(opened, name, cache, trainer)
+def _train_batch(
+    opened: OpenedPlan,
+    batch: Sequence[str],
+    cache: FeatureCache,
+    trainer: "PackTrainer",
+    done: PartProgress,
+    watch: Watch | None,
+) -> None:
+    tasks = _tasks(opened, batch, cache.store, done)
+    epochs = _EpochCounter([] if watch else tasks)
+    groups = [[task.tag.name for task in group] for group in trainer.groups(tasks)]
+    del tasks
+
+    def train_group(names: list[str]) -> None:
+        # The tasks are built anew, since a repair may have found more files unavailable.
+        done.failures |= trainer.train(_tasks(opened, names, cache.store, done), watch or epochs.count)
+
+    for group in groups:
+        cache.with_repair(opened.images_of(group), partial(train_group, group))
+        for name in group:
+            epochs.finish(name)
+            if name not in done.failures:
+                done.trained.append(name)
+                _prepare_gate(opened, name, cache, trainer)
 
 
 def score_baseline(
@@ -69,7 +84,7 @@ def score_baseline(
 def _prepare_gate(opened: OpenedPlan, name: str, cache: FeatureCache, trainer: "PackTrainer") -> None:
     """Score the published head while this part has a device, so that gather needs none."""
     planned = opened.plan.tags[name]
-    release = StoredRelease.current(opened.workspace) if planned.tag.gate else None
+    release = opened.release if planned.tag.gate else None
     if release and release.state.base.key == opened.plan.base.key and (published := release.checkpoint(name)):
         new = Checkpoint.read(opened.workspace.run(name, planned.inputs.key) / RESULT)
         if not gate.stored_baseline(opened.workspace, new, published):
@@ -82,7 +97,7 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
     for name in names:
         planned = opened.plan.tags[name]
         splits = opened.splits_of(name)
-        train, validation, test = (split.where([image in store for image in split.images]) for split in splits)
+        train, validation, test = (split.where(store.has(split.images)) for split in splits)
         if reason := checks.impossible(planned.tag, train.counts, validation.counts):
             done.failures[name] = f"without the images that could not be read, {reason}"
             continue
