@@ -7,7 +7,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-triton=3.9.0 # Installed only where torch does not bring its own Triton.
+triton=3.7.1 # What a CUDA build of the pinned torch brings. A CPU build brings none, and gets this one.
 python=${PYTHON:-python3}
 extra=${1:-}
 stamp=.venv/installed${extra:+-$extra}

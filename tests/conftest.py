@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -34,6 +35,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "nights" in item.fixturenames or any(name in item.nodeid for name in SLOW):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every job collects garbage, and would otherwise walk all that torch and the tests have imported.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
 
 
 @pytest.fixture

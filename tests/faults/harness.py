@@ -29,17 +29,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 # Importing torch takes longer than a whole run. pytest's own process cannot be forked: it has libvips' threads.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        *("pytest", "webdataset", "torch.distributed.run", "torch.fx.experimental.symbolic_shapes"),
-        *(
-            "jtp_dist.cli.commands.run",
-            "jtp_dist.training.packs",
-            "jtp_dist.runtime.rendezvous",
-            "tests.faults.driver",
-        ),
-    ]
-)
+_FORKS.set_forkserver_preload(["tests.faults.preloaded"])
 
 
 def wait_until(condition, what, meanwhile=lambda: None):
