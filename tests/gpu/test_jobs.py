@@ -1,0 +1,153 @@
+"""Whole commands on the second GPU of a fake node, beside the same commands on the CPU."""
+
+import csv
+import io
+
+import pytest
+import torch
+
+from jtp_dist.errors import Stopped
+from jtp_dist.runtime import stop
+from jtp_dist.training import optim
+from tests.faults.harness import Heads
+from tests.gpu.conftest import ON_CPU, ON_GPU, TAGS, new_process_on_a_node
+from tests.support import DEFAULT_TRAINING, FIXTURES, Job, statuses
+
+pytestmark = pytest.mark.slow
+
+HYDRA = str(FIXTURES / "reference" / "hydra35" / "base.safetensors")
+
+
+def assert_clean(node, result):
+    assert (result.status, node.faults) == (0, []), result.stderr
+    assert "warning" not in result.stderr
+    assert node.used == {1}
+
+
+@pytest.fixture(scope="module", params=[("builtin:demo", 16), (HYDRA, 4)], ids=["jtp3", "hydra35"])
+def first_run(request, tmp_path_factory):
+    """The default training in bf16, from pictures to a release."""
+    model, bits = request.param
+    settings = {"model": model, "cache": {"max_seqlen": 64, "bits": bits}, "tags": TAGS}
+    job = Job(tmp_path_factory.mktemp("gpu"), 60, defaults=DEFAULT_TRAINING | {"max_epochs": 1}, **settings)
+    with new_process_on_a_node() as node:
+        return job, node, job.cli("run", *ON_GPU)
+
+
+def test_a_run_publishes_heads_that_a_cpu_verifies(first_run):
+    job, node, result = first_run
+    assert_clean(node, result)
+    assert set(statuses(job.report()).values()) == {"promoted"}
+    assert node.replays > node.recordings > 0
+    assert node.streams == 1
+    verified = job.cli("verify", *ON_CPU)
+    assert verified.status == 0, verified.stdout
+
+
+def test_predict_gives_the_cpus_probabilities(first_run):
+    job, *_ = first_run
+    pictures = sorted(job.pictures.glob("*.png"))[:4]
+
+    def probabilities(result):
+        return [float(row["probability"]) for row in csv.DictReader(io.StringIO(result.stdout))]
+
+    with new_process_on_a_node() as node:
+        result = job.cli("predict", *pictures, "--built-in", *ON_GPU)
+    assert_clean(node, result)
+    wanted = probabilities(job.cli("predict", *pictures, "--built-in", *ON_CPU))
+    assert len(wanted) >= 8 and probabilities(result) == pytest.approx(wanted, abs=0.05)
+
+
+def test_scan_lists_what_it_lists_on_a_cpu(first_run):
+    job, *_ = first_run
+
+    def listed():
+        files = sorted(job.workspace.glob("scans/*/*.csv"))
+        rows = [row for file in files for row in csv.DictReader(io.StringIO(file.read_text("utf-8-sig")))]
+        return {(row["tag"], row["path"]) for row in rows}
+
+    job.add(100, ["stripes"]).with_suffix(".txt").write_text("drawing")
+    with new_process_on_a_node() as node:
+        assert_clean(node, job.cli("scan", *ON_GPU))
+    found = listed()
+    assert job.cli("scan", *ON_CPU).status == 0
+    assert found and found == listed()
+
+
+def test_a_streamed_run_that_is_stopped_and_resumed_gives_the_cpus_heads(job, monkeypatch):
+    job.change(train={"memory": "64KiB"})
+    with new_process_on_a_node() as node, monkeypatch.context() as patch:
+
+        def check():
+            if node.replays == 4:
+                raise Stopped("stopped")
+
+        patch.setattr(stop, "check", check)
+        assert job.cli("run", *ON_GPU).status == 3
+    assert list(job.workspace.glob("runs/*/*/last.safetensors")) and not node.faults
+    with new_process_on_a_node() as node:
+        result = job.cli("run", *ON_GPU)
+    assert_clean(node, result)
+    assert "streams its features" in result.stderr
+    assert Heads.of(job).logits == job.wanted
+
+
+def test_packs_of_one_shape_share_a_graph(job, node):
+    assert_clean(node, job.cli("run", "--set", "train.pack=1", *ON_GPU))
+    assert node.recordings == 1
+    assert Heads.of(job).logits == job.wanted
+
+
+def test_a_failed_recording_is_announced_and_leaves_the_main_stream_current(job, node, monkeypatch):
+    update = optim.update
+    monkeypatch.setattr(
+        optim, "update", lambda state, *args, **kwargs: (state[1].sum().item(), update(state, *args, **kwargs))
+    )
+    result = job.cli("run", *ON_GPU)
+    assert result.status == 0 and "launched one by one" in result.stderr
+    assert node.thread.stream is None and node.replays == 0
+    assert Heads.of(job).logits == job.wanted
+
+
+def test_a_gpu_that_breaks_stops_the_run_and_fails_no_tag(job, monkeypatch):
+    with new_process_on_a_node() as node, monkeypatch.context() as patch:
+
+        def check():
+            if node.replays == 4:
+                node.error = "CUDA error: uncorrectable ECC error encountered\nFor debugging consider..."
+
+        patch.setattr(stop, "check", check)
+        result = job.cli("run", *ON_GPU)
+    assert result.status == 3 and not job.current.exists()
+    assert "has failed: CUDA error: uncorrectable ECC error encountered. Finished work is saved" in result.stderr
+    with new_process_on_a_node() as node:
+        assert_clean(node, job.cli("run", *ON_GPU))
+    assert Heads.of(job).logits == job.wanted
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_driver_that_is_too_old_is_refused_and_the_cpu_is_not_used(tmp_path, node, device):
+    job = Job(tmp_path, 40)
+    node.error = "The NVIDIA driver on your system is too old (found version 12040)."
+    result = job.cli("run", "--device", device)
+    assert result.status == 2 and "driver on your system is too old" in result.stderr
+    assert not list(job.workspace.rglob("shard.tar"))
+
+
+def test_a_gpu_that_cannot_train_is_refused_before_it_extracts(tmp_path, node, monkeypatch):
+    def update(*_, **__):
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+    monkeypatch.setattr(optim, "update", update)
+    job = Job(tmp_path, 40)
+    result = job.cli("run", *ON_GPU)
+    assert result.status == 2 and "cannot train a trial tag" in result.stderr and "NOT_SUPPORTED" in result.stderr
+    assert not list(job.workspace.rglob("shard.tar"))
+
+
+def test_a_t4_extracts_in_fp16_without_flash_attention(tmp_path, node, monkeypatch):
+    monkeypatch.setattr("jtp_dist.training.rehearsal.rehearse", lambda *_: None)
+    node.capability = (7, 5)
+    job = Job(tmp_path, 40)
+    assert_clean(node, job.cli("run", "--no-train", *ON_GPU))
+    assert str(torch.float16) in (job.workspace / "logs" / "rank-0.log").read_text()
