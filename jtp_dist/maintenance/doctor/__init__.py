@@ -1,0 +1,1 @@
+"""Whether this machine can run a job, and how fast."""
