@@ -27,12 +27,13 @@ _OPTIONAL: dict[str, dict[str, Any]] = {
 PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink", "retrain", "accept-labels")
 
 
-def add_manifest(parser: argparse.ArgumentParser, *used: str) -> None:
+def add_manifest(parser: argparse.ArgumentParser, *used: str, optional: bool = False) -> None:
     """Add the manifest and the shared flags.
 
     Flags that are not in `used` are hidden but accepted, so that a script can pass the same flags to every stage.
     """
-    parser.add_argument("manifest", metavar="MANIFEST", help="the YAML file that describes the job")
+    text = "the YAML file that describes the job"
+    parser.add_argument("manifest", metavar="MANIFEST", nargs="?" if optional else None, help=text)
     for name, settings in _OPTIONAL.items():
         flag = parser.add_argument(f"--{name}", **settings)
         flag.help = flag.help if name in used else argparse.SUPPRESS

@@ -25,12 +25,14 @@ _GROUPS = {
         "export": "Write a folder to share, or one merged model file for other tagging apps",
     },
     "checking heads and labels": {
+        "review": "Correct labels and grow new tags in the browser",
         "history": "List the releases, and each tag's figures over them",
         "evaluate": "Compare releases or resolutions, on held-out images or a labelled folder",
         "scan": "Score every source image, and list likely missing tags and suspect labels",
         "verify": "Score the published files as a client would, and compare with scores.csv",
     },
     "upkeep": {
+        "doctor": "Check that this machine can run the job, and measure what will bound its speed",
         "status": "Show the current release, and what is done, running, failed or waiting",
         "rollback": "Publish an earlier release's heads again",
         "prune": "List or delete the cache, runs and releases that are no longer needed",
