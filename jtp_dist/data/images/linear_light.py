@@ -166,7 +166,9 @@ def _libvips_filter(before: int, after: int, strip: int) -> tuple[int, np.ndarra
     centres = np.arange(_PHASES + 1)[:, None] / _PHASES + taps / 2 - 1
     weights = _kernel(np.abs((np.arange(taps) - centres) * (1 / shrink)))
     weights = np.trunc(weights / weights.cumsum(1)[:, -1:] * _WEIGHT_STEPS)
-    return box, sources.clip(0, math.ceil(before / box) - 1), weights[phases]
+    used = weights.any(0)  # The outermost taps lie beyond the kernel.
+    used = np.maximum.accumulate(used) & np.maximum.accumulate(used[::-1])[::-1]
+    return box, sources[:, used].clip(0, math.ceil(before / box) - 1), weights[phases][:, used]
 
 
 def _kernel(x: np.ndarray) -> np.ndarray:
