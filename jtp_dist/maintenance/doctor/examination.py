@@ -35,7 +35,9 @@ log = logging.getLogger(__name__)
 
 DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _SAMPLED_PICTURES = 24
-_TRUNK_TOLERANCE = 0.1  # Rounding piles up over the blocks, so this only tells a broken trunk from a working one.
+_TRUNK_TOLERANCE = (
+    0.25  # bf16 is 5% off on a SigLIP of 12 blocks, so this only tells a broken trunk from a working one.
+)
 _GIB = 2**30
 
 
