@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 60  # Notice of the time limit. A stage needs at most stop.GRACE_SECONDS to save.
 _POLL_SECONDS = 0.5
+DEFAULT_MAX_ARRAY = 1001
 _WAIT = ("--wait", "-W")
 _REFUSED = {
     r"--array(=.*)?|-a.*": "submit makes the arrays. Give --parts N, or --at-once N to limit the running tasks",
@@ -43,6 +44,7 @@ class Request:
     sbatch: Sequence[str]
     gather_sbatch: Sequence[str] | None  # If given, these replace `sbatch` for the gather job.
     at_once: int | None
+    max_array: int  # The most tasks in one array.
     max_restarts: int
     no_train: bool
     only_unfinished: bool
@@ -61,14 +63,16 @@ class Request:
 @dataclass(frozen=True)
 class Job:
     stage: str
-    parts: list[int]  # Empty for gather.
+    parts: list[int]  # Empty for gather. A stage has several jobs if its parts do not fit one array.
     path: Path
     script: str
     options: list[str]
+    after: list[int]  # The jobs that it waits for, by their places in the list.
 
-    def command(self, after: str | None) -> list[str]:
-        # sbatch obeys the last --dependency, so a user's own delays only the first job, and with it the others.
-        dependency = [f"--dependency=afterany:{after}"] if after else []
+    def command(self, ids: Sequence[str]) -> list[str]:
+        """`ids` are those of the jobs before it."""
+        # sbatch obeys the last --dependency, so a user's own delays only the first stage, and with it the others.
+        dependency = [f"--dependency=afterany:{':'.join(ids[at] for at in self.after)}"] if self.after else []
         return ["sbatch", "--parsable", *self.options, *dependency, str(self.path)]
 
 
@@ -93,12 +97,34 @@ def require_sbatch() -> None:
         raise InputError("sbatch is not on the PATH. Submit from a SLURM node, or give --dry-run.")
 
 
+def largest_array(parts: int) -> int:
+    """The site's limit on an array's tasks, or SLURM's default if the site cannot be asked."""
+    if parts == 1 or not shutil.which("scontrol"):
+        return DEFAULT_MAX_ARRAY
+    config = _run(["scontrol", "show", "config"]).stdout
+    limits = [int(limit) for limit in re.findall(r"\b(?:MaxArraySize|max_array_tasks) *= *(\d+)", config)]
+    if 0 in limits:
+        raise InputError("this cluster has turned job arrays off. Use launch/multinode.sbatch in place of submit.")
+    return min(limits, default=DEFAULT_MAX_ARRAY)
+
+
 def jobs_for(opened: OpenedPlan, request: Request) -> list[Job]:
     """Return the plan's jobs, in the order in which they run."""
     stages: list[Stage] = ["extract"] if request.no_train else list(STAGES)
-    arrays = [(stage, parts) for stage in stages if (parts := _parts(opened, stage, request.only_unfinished))]
-    wanted = [*arrays, *([] if request.no_train else [("gather", list[int]())])]
-    return [_job(opened, request, stage, parts, last=stage == wanted[-1][0]) for stage, parts in wanted]
+    wanted: list[tuple[str, list[int]]] = [
+        (stage, list(parts))
+        for stage in stages
+        for _, parts in groupby(_parts(opened, stage, request.only_unfinished), lambda part: part // request.max_array)
+    ]
+    wanted += [] if request.no_train else [("gather", [])]
+    # Arrays run one by one if the limit on running tasks must hold over all, or if only the last can be waited for.
+    in_turn = request.at_once or (request.waits and request.no_train)
+    jobs: list[Job] = []
+    for stage, parts in wanted:
+        earlier = [(at, job.stage) for at, job in enumerate(jobs) if in_turn or job.stage != stage]
+        after = [at for at, name in (earlier[-1:] if in_turn else earlier) if name == earlier[-1][1]]
+        jobs.append(_job(opened, request, stage, parts, after, last=len(jobs) == len(wanted) - 1))
+    return jobs
 
 
 def queue(opened: OpenedPlan, jobs: Sequence[Job], waits: bool) -> list[Queued]:
@@ -112,7 +138,7 @@ def queue(opened: OpenedPlan, jobs: Sequence[Job], waits: bool) -> list[Queued]:
         for job in jobs:
             stop.check()
             files.write_bytes(job.path, os.fsencode(job.script))
-            queued.append(_sbatch(job, queued[-1].id if queued else None, waits and job is jobs[-1]))
+            queued.append(_sbatch(job, [earlier.id for earlier in queued], waits and job is jobs[-1]))
     except (JtpDistError, OSError):
         if queued:
             _cancel(queued)
@@ -148,8 +174,10 @@ def _parts(opened: OpenedPlan, stage: Stage, only_unfinished: bool) -> list[int]
     return [part for part in parts if not only_unfinished or opened.folder.state(opened.plan, stage, part) != "done"]
 
 
-def _job(opened: OpenedPlan, request: Request, stage: str, parts: list[int], last: bool) -> Job:
+def _job(opened: OpenedPlan, request: Request, stage: str, parts: list[int], after: list[int], last: bool) -> Job:
     folder = output_folder(opened)
+    first = parts[0] - parts[0] % request.max_array if parts else 0  # SLURM also limits a task's number.
+    name = f"{stage}-{first}" if first else stage
     options = request.sbatch
     device = request.device
     if stage == "gather" and request.gather_sbatch is not None:
@@ -159,16 +187,17 @@ def _job(opened: OpenedPlan, request: Request, stage: str, parts: list[int], las
     script = _template().render(
         stage=stage,
         plan=opened.folder.id,
-        array=parts and ranges(parts) + (f"%{request.at_once}" if request.at_once else ""),
+        array=parts and ranges([part - first for part in parts]) + (f"%{request.at_once}" if request.at_once else ""),
+        first_part=first,
         warning_seconds=_WARNING_SECONDS,
         max_restarts=request.max_restarts,
         folder=os.getcwd(),
         command=[*command, f"--device={device}", *request.flags],
     )
-    output = f"--output={_output_pattern(folder / stage, array=bool(parts))}"
+    output = f"--output={_output_pattern(folder / name, array=bool(parts))}"
     wait = ["--wait"] if last and request.waits else []  # An earlier job's failure must not hold up the gather.
     options = [output, *(word for word in options if word not in _WAIT), *wait]
-    return Job(stage, parts, folder / f"{stage}.sbatch", script, options)
+    return Job(stage, parts, folder / f"{name}.sbatch", script, options, after)
 
 
 def _output_pattern(path: Path, array: bool) -> str:
@@ -189,8 +218,8 @@ def _template() -> jinja2.Template:
     return environment.get_template("stage.sbatch")
 
 
-def _sbatch(job: Job, after: str | None, waits: bool) -> Queued:
-    done = _run(job.command(after), interruptible=waits)
+def _sbatch(job: Job, ids: Sequence[str], waits: bool) -> Queued:
+    done = _run(job.command(ids), interruptible=waits)
     found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     stderr = "; ".join(done.stderr.strip().splitlines())
     if not found and not done.returncode:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.storage.documents import Document
-from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import Decision, StoredRelease
 from jtp_dist.workspace.report import Report, TagReport
@@ -59,7 +59,7 @@ def _unpinned(names: Sequence[str], current: StoredRelease, strict: bool) -> lis
 
 
 def _draft(
-    current: StoredRelease, target: StoredRelease, restored: dict[str, Checkpoint], sequence: int, thumbnails: bool
+    current: StoredRelease, target: StoredRelease, restored: dict[str, Path], sequence: int, thumbnails: bool
 ) -> ReleaseDraft:
     state = current.state
     decisions = dict(state.tags)
@@ -72,7 +72,7 @@ def _draft(
             update |= {"head": head, "held": False, "restored": True, "reason": reason}
             reports[name] = TagReport(status="promoted", why=reason)
         decisions[name] = now.model_copy(update=update)
-    heads = current.checkpoints() | restored
+    heads = {name: path for name in state.heads if (path := current.checkpoint_path(name))} | restored
     return ReleaseDraft(
         state=state.model_copy(update={"tags": decisions}),
         heads={name: heads[name] for name in state.listed if name in heads},
@@ -95,7 +95,7 @@ def last_different(current: StoredRelease, names: Sequence[str]) -> StoredReleas
 
 def _heads_to_restore(
     current: StoredRelease, target: StoredRelease, names: Sequence[str], strict: bool
-) -> dict[str, Checkpoint]:
+) -> dict[str, Path]:
     if target.state.base.key != current.state.base.key:
         raise InputError(
             f'release {target.number} is for another base, "{target.state.base.title}". '
@@ -103,7 +103,7 @@ def _heads_to_restore(
         )
     heads = {}
     for name in names:
-        if head := target.checkpoint(name):
+        if head := target.checkpoint_path(name):
             heads[name] = head
         elif strict or name in target.state.heads:
             raise InputError(f'release {target.number} has no intact head for "{name}". Choose another with --to.')

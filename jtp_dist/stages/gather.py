@@ -3,13 +3,14 @@
 import logging
 from collections import ChainMap
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jtp_dist.data.places import hex_hashes, raw_hashes
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
-from jtp_dist.runtime import logs
+from jtp_dist.runtime import logs, stop
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.stages.train import score_baseline
@@ -48,7 +49,7 @@ class _Gathering:
         carried = before if before and before.state.base.key == self._state.base.key else None
         decisions = carried.state.tags if carried else {}
         self._decisions = {name: decisions[name] for name in self._state.listed if name in decisions}
-        self._heads = {name: head for name in self._decisions if carried and (head := carried.checkpoint(name))}
+        self._heads = {name: path for name in self._decisions if carried and (path := carried.checkpoint_path(name))}
         for name, decision in self._decisions.items():
             if decision.head and name not in self._heads:  # Its checkpoint is lost.
                 self._decisions[name] = Decision(sequence=decision.sequence, history=decision.history)
@@ -65,6 +66,7 @@ class _Gathering:
     def draft(self, warnings: list[str]) -> ReleaseDraft:
         opened, tags = self._opened, {}
         for name in self._state.listed:
+            stop.check()
             decided_later = name in self._decisions and self._decisions[name].sequence > self._sequence
             if name in self._plan.tags and not decided_later and self._plan.base.key == self._state.base.key:
                 tags[name] = self._decide(self._plan.tags[name])
@@ -115,7 +117,7 @@ class _Gathering:
             "reason": f"a newer head was held back: {verdict.held_because}",
         }
         if not verdict.held_because:
-            self._heads[name] = new
+            self._heads[name] = self._result_path(planned)
             decided |= {
                 "head": planned.inputs.key,
                 "restored": False,
@@ -137,7 +139,7 @@ class _Gathering:
         if decision.pinned == number:
             return TagReport(status="unchanged")
         release = StoredRelease.open(self._opened.workspace, number)
-        head = release.checkpoint(name) if release else None
+        head = release.checkpoint_path(name) if release else None
         if release is None or head is None:
             return TagReport(status="failed", reason=f"pin: release {number} has lost its head for the tag")
         self._heads[name] = head
@@ -155,17 +157,21 @@ class _Gathering:
         record = PartRecord() if planned.part is None else self._records["train"][planned.part]
         if planned.action == "refuse" or name in record.failures:
             return record.failures.get(name) or str(planned.why)
-        result = Checkpoint.read_if_intact(self._opened.workspace.run(name, planned.inputs.key) / RESULT)
+        result = Checkpoint.read_if_intact(self._result_path(planned))
         if result and (result.record.final or name in record.trained):
             return result
         if planned.part is None or record.done:
             return "its checkpoint is lost or damaged. The next run trains it again"
         return f"train part {planned.part} did not finish: {record.error or 'it has not run'}"
 
-    def _judge(self, new: Checkpoint, published: Checkpoint | None) -> gate.Verdict:
+    def _result_path(self, planned: PlannedTag) -> Path:
+        return self._opened.workspace.run(planned.tag.name, planned.inputs.key) / RESULT
+
+    def _judge(self, new: Checkpoint, published_path: Path | None) -> gate.Verdict:
         against_built_in = gate.judge_against_built_in(new)
-        if published is None or against_built_in.held_because:
+        if published_path is None or against_built_in.held_because:
             return against_built_in
+        published = Checkpoint.read(published_path)
         baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:  # Another head was published since the train stage.
             baseline = score_baseline(self._opened, new, published, *self._cache_and_trainer)

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from jtp_dist.data.catalog import Catalog, union, without
 from jtp_dist.data.labels import normalise
 from jtp_dist.data.relations import Relations
@@ -85,7 +87,7 @@ def _label_counts(catalog: Catalog, relations: Relations) -> dict[str, int]:
     """The images with each label, as the corrections leave them."""
     # A label with a space stands for the folder of a named tag.
     counts = {label: count for label, count in catalog.having.counts().items() if " " not in label}
-    corrected = {}
+    corrected: dict[str, np.ndarray] = {}
     for name in catalog.corrections:
         label = relations.canonical(normalise(name))
         answers = Corrected.of(name, catalog)

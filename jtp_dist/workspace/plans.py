@@ -21,6 +21,7 @@ from jtp_dist.workspace.saved_settings import SavedSettings, restore
 
 Stage = Literal["extract", "train"]
 STAGES: tuple[Stage, Stage] = ("extract", "train")
+_FOR_GATHER = ("listed", "by_rule", "removed", "joined", "left")  # Fields of a plan that no part needs.
 
 
 def encode_numbers(numbers: np.ndarray) -> str:
@@ -130,8 +131,8 @@ class Plan(Document):
             "tags": self._tags_by_part.get(part, {}),
             "extract": [images if number == part else "" for number, images in enumerate(self.extract)],
         }
-        of_gather = {"listed": {}, "by_rule": {}, "removed": [], "joined": [], "left": {}}
-        return Plan.model_construct(**{name: getattr(self, name) for name in Plan.model_fields} | own | of_gather)
+        fields = {name: getattr(self, name) for name in Plan.model_fields if name not in _FOR_GATHER}
+        return Plan.model_validate(fields | own | {"listed": {}})
 
 
 class PlanningRecord(Document):

@@ -20,6 +20,7 @@ from jtp_dist.workspace.report import HistoryEntry, Report, Standing
 log = logging.getLogger(__name__)
 
 STATE, IMAGE_PATHS, REPORT = "state.json", "images.json", "report.json"
+CHECKPOINTS = "checkpoints"
 
 
 class Decision(FrozenModel):
@@ -81,7 +82,7 @@ class ImagePaths(Document):
 
 
 def checkpoint_name(tag: str) -> str:
-    return f"checkpoints/{slug(tag)}.safetensors"
+    return f"{CHECKPOINTS}/{slug(tag)}.safetensors"
 
 
 def extension_folder(version: int) -> str:
@@ -136,11 +137,15 @@ class StoredRelease:
 
     def checkpoint(self, tag: str) -> Checkpoint | None:
         """The served head's checkpoint. If the release's copy is damaged, the copy in the run's folder."""
+        return next(filter(None, map(Checkpoint.read_if_intact, self._copies(tag))), None)
+
+    def checkpoint_path(self, tag: str) -> Path | None:
+        """The file that `checkpoint` would return."""
+        return next(filter(Checkpoint.read_if_intact, self._copies(tag)), None)
+
+    def _copies(self, tag: str) -> list[Path]:
         head = self.state.tags[tag].head if tag in self.state.tags else None
-        if head is None:
-            return None
-        published = Checkpoint.read_if_intact(self.path / checkpoint_name(tag))
-        return published or Checkpoint.read_if_intact(self.workspace.run(tag, head) / RESULT)
+        return [self.path / checkpoint_name(tag), self.workspace.run(tag, head) / RESULT] if head else []
 
     def last_trained(self, tag: str) -> Checkpoint | None:
         """The result of the tag's last training, even if it was held or rolled back. Failing that, the served head."""

@@ -55,7 +55,11 @@ class Selection:
         for images in lists:
             packed += _pack(np.sort(order.ranks.take(images)))
             bounds.append(len(packed))
-        arrays = {"order": order.images, "lists": np.frombuffer(packed, np.uint8), "bounds": np.array(bounds, np.int64)}
+        arrays: dict[str, np.ndarray] = {
+            "order": order.images,
+            "lists": np.frombuffer(packed, np.uint8),
+            "bounds": np.array(bounds, np.int64),
+        }
         for name, places in (("used", used), ("published", published)):
             arrays |= {f"{name}.{field.name}": getattr(places, field.name) for field in dataclasses.fields(Places)}
         return cls(arrays, tags)
@@ -96,15 +100,15 @@ class Selection:
 
     @classmethod
     def _convert(cls, old: _JsonSelection) -> "Selection":
-        others = sorted(old.published)
-        sources, paths = ([old.published[image][at] for image in others] for at in (0, 1))
+        others = dict(sorted(old.published.items()))
+        published = Places.of(raw_hashes(others), (at for at, _ in others.values()), (p for _, p in others.values()))
         lists = (
             decode_numbers(encoded)
             for tag, splits in old.splits.items()
             for encoded in (*(side for pair in splits for side in pair), old.unfair.get(tag, ""))
         )
         used = Places.of(raw_hashes(old.images), old.sources, old.paths)
-        return cls.of(used, Places.of(raw_hashes(others), sources, paths), list(old.splits), lists, seed=0)  # type: ignore[arg-type]
+        return cls.of(used, published, list(old.splits), lists, seed=0)
 
 
 def _places(arrays: Mapping[str, np.ndarray], name: str) -> Places:

@@ -1,5 +1,6 @@
 import argparse
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from jtp_dist.cli import flags, output, summary
@@ -17,10 +18,16 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MANIFEST [flags] [-- SBATCH_ARGS]"
     parser.epilog = "The arguments after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
     flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
-    parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks in each array (default: 1)")
+    parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks of each stage (default: 1)")
     parser.add_argument("--plan", metavar="ID", help="queue this plan's unfinished parts again, without planning")
     parser.add_argument("--dry-run", action="store_true", help="plan and print the scripts, and queue nothing")
     parser.add_argument("--at-once", type=flags.at_least(1), metavar="N", help="run at most N tasks at a time")
+    parser.add_argument(
+        "--max-array",
+        type=flags.at_least(1),
+        metavar="N",
+        help="the most tasks in one array; more parts take several (default: what scontrol says, or 1001 in a dry run)",
+    )
     parser.add_argument(
         "--max-restarts",
         type=flags.at_least(0),
@@ -48,12 +55,14 @@ def main(args: argparse.Namespace, world: World) -> int:
     if not args.dry_run:
         slurm.require_sbatch()
     opened = OpenedPlan.open(manifest, args.plan) if args.plan else plan(manifest, args.parts or 1, options)
+    if not (args.max_array or args.dry_run):
+        request = replace(request, max_array=slurm.largest_array(opened.plan.parts))
     jobs = slurm.jobs_for(opened, request)
     if not (args.json or args.plan):
         summary.show_plan(opened, as_json=False)
     queued = [] if args.dry_run else slurm.queue(opened, jobs, request.waits)
-    ids = [job.id for job in queued] or [f"{job.stage.upper()}_JOB" for job in jobs]
-    commands = [job.command(after) for job, after in zip(jobs, [None, *ids], strict=False)]
+    ids = [job.id for job in queued] or [f"{job.path.stem.upper()}_JOB" for job in jobs]
+    commands = [job.command(ids) for job in jobs]
     if args.json:
         described = [
             {"stage": job.stage, "parts": job.parts, "id": id if queued else None, "command": c, "script": job.script}
@@ -82,6 +91,7 @@ def _request(args: argparse.Namespace) -> slurm.Request:
         sbatch=slurm.without_quiet(args.sbatch_args),
         gather_sbatch=args.gather_sbatch and slurm.without_quiet(args.gather_sbatch),
         at_once=args.at_once,
+        max_array=args.max_array or slurm.DEFAULT_MAX_ARRAY,
         max_restarts=args.max_restarts,
         no_train=args.no_train,
         only_unfinished=bool(args.plan),

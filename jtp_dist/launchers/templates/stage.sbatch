@@ -14,7 +14,7 @@ cd {{ folder | quoted }} || exit 2
 stage="" warned="" interrupted=""
 trap 'interrupted=yes warned=yes; kill -USR1 "$stage" 2>/dev/null' USR1
 trap 'interrupted=yes; kill -TERM "$stage" 2>/dev/null' TERM
-{{ command | map("quoted") | join(" ") }} &
+{{ command | map("quoted") | join(" ") }}{{ ' --part="$((SLURM_ARRAY_TASK_ID + %d))"' % first_part if first_part else "" }} &
 stage=$!
 [[ -z $warned ]] || kill -USR1 "$stage"
 

@@ -166,3 +166,22 @@ def test_status_shows_a_plan_as_waiting_only_once_it_is_queued(job, sbatch):
     job.plan()  # A preview of the same work does not take it off the queue.
     status = job.cli("status", "--json").json
     assert ([plan["train"] for plan in status["plans"]], status["preview"]) == ([["waiting"]], None)
+
+
+@pytest.mark.parametrize(
+    ("words", "waited_for"),
+    [((), [None, None, None, "1:2:3", "1:2:3", "4:5"]), (("--at-once", 2), [None, "1", "2", "3", "4", "5"])],
+)
+def test_more_parts_than_the_sites_largest_array_take_several(job, sbatch, monkeypatch, words, waited_for):
+    sbatch("log = open('queued', 'a+'); log.write('x'); print(log.tell())")
+    program(job.root / "scontrol", "print('MaxArraySize  = 4\\nSchedulerParameters = bf_continue,max_array_tasks=2')")
+    monkeypatch.chdir(job.root)
+    monkeypatch.setattr(sys, "executable", program(job.root / "stage", "print(sys.argv[-1])"))
+    jobs = job.cli("submit", "--json", "--parts", 5, *words).json["jobs"]
+    assert [queued["parts"] for queued in jobs] == [[0, 1], [2, 3], [4], [0, 1], [2], []]
+    dependencies = [next((w.split(":", 1)[1] for w in queued["command"] if "afterany" in w), None) for queued in jobs]
+    assert dependencies == waited_for
+    assert len({word for queued in jobs for word in queued["command"] if word.startswith("--output")}) == 6
+    assert "#SBATCH --array=0-1" in jobs[1]["script"]
+    task = subprocess.check_output(["/bin/bash", "-c", jobs[1]["script"]], env={"SLURM_ARRAY_TASK_ID": "1"}, text=True)
+    assert task == "--part=3\n"

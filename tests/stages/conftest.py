@@ -1,0 +1,1 @@
+from tests.stages.nights import first_night, later_night  # noqa: F401
