@@ -62,7 +62,7 @@ class Recipe(Settings):
     init_from_tag: str | None = None
     init_from_file: Path | None = None
     init_from_rank: int | None = Field(default=None, ge=1, le=16)
-    query: Literal["random", "even", "seeking"] = "random"
+    query: Literal["random", "even", "seeking", "detector"] = "random"
     solve: bool = False
     optimizer: Literal["schedulefree", "adamw"] = "schedulefree"
     lr: float = Field(default=1e-4, gt=0)
@@ -96,7 +96,7 @@ class Recipe(Settings):
 
     @property
     def start_sees_labels(self) -> bool:
-        return self.query == "seeking" or self.init_from_rank is not None
+        return self.query in ("seeking", "detector") or self.init_from_rank is not None
 
 
 STARTS = ("init_from_tag", "init_from_file", "init_from_rank")

@@ -49,7 +49,9 @@ from jtp_dist.workspace.selections import Selection
 
 log = logging.getLogger(__name__)
 
-_SOLVE_COST = 0.5  # Of stepping on each image once.
+# Of stepping on each image once. A solve with an even query shares its pass over the library sample with other tags.
+_SOLVE_COST = 0.65
+_EVEN_SOLVE_COST = 0.2
 _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
 
 
@@ -229,9 +231,8 @@ def _training_cost(tag: Tag, recipes: Sequence[Recipe], train: Counts, patches: 
         min(r.max_epochs * images, max(r.max_steps * step, images) if r.max_steps else math.inf) for r in recipes
     )
     in_steps = stepped[-1] + _CANDIDATE_COST * sum(stepped[:-1])
-    return int(
-        patches * (in_steps / max(train.positive + train.negative, 1) + _SOLVE_COST * sum(r.solve for r in recipes))
-    )
+    in_solves = sum(_EVEN_SOLVE_COST if r.starts_even and not r.max_epochs else _SOLVE_COST for r in recipes if r.solve)
+    return int(patches * (in_steps / max(train.positive + train.negative, 1) + in_solves))
 
 
 def _starts(recipes: Sequence[Recipe], base: Base) -> tuple[dict[str, str], str | None]:

@@ -10,7 +10,7 @@ from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import FrozenModel, digest
 
 # Raise it when the same inputs would train another head.
-TRAINER_VERSION = 2
+TRAINER_VERSION = 3
 # The single-tag recipe, without a solve or a library sample, has a version of its own, so its heads outlast the others.
 PLAIN_RECIPE_VERSION = 1
 

@@ -1,7 +1,7 @@
 """What formats 1 and 2 stored still opens.
 
-Each fixture is a job with one release, and an unfinished plan. In the first, that plan's tag has saved one epoch. In the
-second, it has two parts that have not begun. They were made in other folders, so these tests also show that a workspace
+Each fixture is a job with one release, and an unfinished plan. In the first, that plan's tag has saved one epoch. In
+the second, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
 and its pictures can move. Never make them again.
 """
 
