@@ -54,7 +54,7 @@ def balance(options: BenchOptions) -> Iterator[Result]:
     manifest, extra = load_manifest(_library(options, images, tags, "table")), dict[str, float]()
     for ranks in _RANKS:
         opened = planning.plan(manifest, ranks, planning.PlanOptions(force=True))
-        shapes = [_SHAPES[int(Path(path).stem) % len(_SHAPES)] for path in opened.selection.paths]
+        shapes = [_SHAPES[int(Path(opened.paths[image]).stem) % len(_SHAPES)] for image in opened.selection.images]
         costs = extraction_costs(patch_counts(shapes, opened.plan.max_seqlen), opened.base.sizes.width)
         extracting = np.array([costs[decode_numbers(part)].sum() for part in opened.plan.extract])
         by_part = [[planned.cost for planned in opened.plan.tags_of(part)] for part in range(ranks)]

@@ -14,5 +14,10 @@ def extract(opened: OpenedPlan, part: int, local: LocalRank) -> None:
 
         device, _ = take_device(local)
         done.note_device(device, choose_trunk_dtype(device))
+        precisions = {planned.tag.precision for planned in opened.plan.tags_of(part)}
+        if device.type == "cuda" and precisions:  # Learn now, and not after hours of extraction, whether it can train.
+            from jtp_dist.training.rehearsal import rehearse
+
+            rehearse(local, opened.base, opened.manifest, precisions)
         images = opened.hashes(decode_numbers(opened.plan.extract[part]))
         opened.cache(local, done).fill(images, retry_rejected=bool(opened.plan.replaced_shards))

@@ -73,6 +73,7 @@ class SourceReading:
         ]
         hashes.clear_rehash_markers()
         self._files = [_FilesByPath(source) for source in self._sources]
+        self.image_at = PathIndex([listing.root for listing in listings], self._files)
         self._written = sum(
             set_aside_written(listing, files, workspace.written)
             for listing, files, source in zip(listings, self._files, manifest.sources, strict=True)
@@ -111,8 +112,7 @@ class SourceReading:
     def _answers(self, tags: Sequence[str]) -> Answers:
         if self._corrections is None or not (self._corrections.rows or self._corrections.warnings):
             return Answers()
-        by_path = PathIndex([source.listing.root for source in self._sources], self._files)
-        return self._corrections.answers(self.catalog.images, by_path, tags, self.relations.canonical)
+        return self._corrections.answers(self.catalog.images, self.image_at, tags, self.relations.canonical)
 
     def _unlisted_warning(self, answers: Answers, tags: Sequence[str]) -> list[str]:
         unlisted = sorted(answers.by_tag.keys() - set(tags))

@@ -74,7 +74,7 @@ def test_broken_labels_do_not_take_a_head_away(job):
 
 
 def test_the_bases_own_tags_need_built_in(job):
-    known = "fox"
+    known = "random_1"
     relabel(job, **{known: 30})
     job.change(tags=[{"match": known}])
     result = job.cli("plan")
