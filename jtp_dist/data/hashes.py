@@ -109,7 +109,6 @@ class Hashes:
             search.load()
             new = search.unknown()
         faults = _hash_into(store, listing.root, [listing.entries[entry].path for entry in new], keys[new])
-        listing.skipped.add("files that could not be read", *faults)
         listing.warnings += [f"{listing.root / path} is left out: {fault}" for path, fault in faults.items()]
         search.load()
         search.merge()

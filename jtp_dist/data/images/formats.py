@@ -111,7 +111,7 @@ def read(content: bytes, render: Callable[[pyvips.Image], np.ndarray]) -> np.nda
         with memory.for_decoding.admit(0):
             opened = format.open(content)
         needed = _bytes_needed(format, opened)
-        if needed <= memory.for_decoding.size:
+        if needed <= memory.for_decoding.size and (needed < _LARGE_BYTES or needed <= memory.spare()):
             with memory.for_decoding.admit(needed):
                 return render(opened.first_frame())
     # A picture beyond the budget runs alone. So does one that failed, since libvips has one error buffer for all
@@ -169,10 +169,10 @@ def _explain(error: Exception, format: _Format, needed: int) -> Exception:
     spare = memory.spare()
     # Several codecs report a failed allocation as a plain read error, so see whether there was ample room.
     if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, detail) or spare < needed + _LARGE_BYTES:
-        return (DoesNotFit if needed >= _LARGE_BYTES else MemoryError)(
-            f"does not fit in memory: decoding this {format.name} takes about {max(needed, _RESIZE_BYTES) >> 20:,} "
-            f"MiB, and {spare >> 20:,} MiB are free"
-        )
+        # WebP allocates as it opens, before its size is known.
+        kind = DoesNotFit if (needed or spare) >= _LARGE_BYTES else MemoryError
+        amount = f"about {needed >> 20:,} MiB" if needed else "more"
+        return kind(f"does not fit in memory: {spare >> 20:,} MiB are free, and this {format.name} takes {amount}")
     # The first line is the cause. Its prefix names a function of libvips.
     cause = re.sub(r"^\w+: ", "", detail.strip().partition("\n")[0])
     return Rejected(f"truncated or damaged {format.name}" + (f" ({cause})" if cause else ""))
