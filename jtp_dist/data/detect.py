@@ -1,21 +1,19 @@
-"""Recognise how a folder's images are labelled, and write a manifest for it."""
+"""Write a manifest for a folder: its sources, and the tags that have enough images."""
 
+import glob
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import yaml
 from pydantic import ValidationError
 
+from jtp_dist.data import layout
 from jtp_dist.data.listing import Listing
 from jtp_dist.data.relations import Relations
-from jtp_dist.data.sources import KINDS
-from jtp_dist.data.sources.base import Survey
-from jtp_dist.data.sources.table import tables_in
-from jtp_dist.data.walk import walk
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import absolute
@@ -24,84 +22,129 @@ from jtp_dist.storage.decoding import name_as_text
 log = logging.getLogger(__name__)
 
 MODEL = "hf://RedRocket/Hydra@cfa9b0a1ffcf2b8df8553be7673210fd60fba23b/models/hydra-3.5.safetensors"
+MIN_IMAGES = 60  # The fewest positives that the default split and the sanity limits accept.
+MOST_TAGS_LISTED = 30  # More are written as a rule.
 
 _SHOWN_WHEN_ALL_ARE_SMALL = 10
 _BUILT_IN_SHOWN = 20
 
 
-def manifest_for(folder: Path, model: str = MODEL, built_in: Collection[str] = (), notes: Sequence[str] = ()) -> str:
+def manifest_for(
+    folder: Path,
+    model: str = MODEL,
+    built_in: Collection[str] = (),
+    notes: Sequence[str] = (),
+    min_images: int | None = None,
+    kind: str | None = None,
+) -> str:
     """Write a commented manifest with the tags that have enough images, or else with the commonest labels.
 
-    The base's `built_in` tags are left out. `notes` become comments.
+    The base's `built_in` tags are left out. `notes` become comments. `kind` is the only kind of source to try.
     """
     root = absolute(folder, Path.cwd())
-    folders, _ = walk(root)
-    survey = Survey(root, folders, images=sum(len(found.images) for found in folders))
-    if not survey.images:
-        raise InputError(f"{root} holds no images. Check the path; its disk may be unmounted.")
-    kinds = sorted(KINDS, key=lambda kind: kind.recognition_order)
-    sources = next(found for kind in kinds if (found := kind.recognise(survey)))
-    listings = [listing for _, listing in sources]
+    found = layout.recognise(root, kind)
+    listings = [listing for _, listing in found.sources]
     exhaustive = all(listing.exhaustive for listing in listings)
-    # Of several dated exports, the newest sorts last and wins.
-    relation_tables = {key: path for key, path in tables_in(survey) if exhaustive and key != "sources"}
-    relations = Relations.load(relation_tables.get("aliases"), relation_tables.get("implications"))
+    relations = Relations.load(found.relation_tables.get("aliases"), found.relation_tables.get("implications"))
     counts = _count_images(listings, relations, exhaustive)
     if not counts:
         raise InputError(
-            " ".join([f"{root} has images, but no labels for them.", *survey.notes])
+            " ".join([f"{root} has images, but no labels for them.", *found.notes])
             + " Sort them into folders named after their tags, or add captions or a table."
         )
-    in_base = {label: count for label, count in counts.items() if label in built_in}
-    counts = {label: count for label, count in counts.items() if label not in in_base}
-    tags = [tag for tag, count in counts.items() if _is_enough(*count, drawn=exhaustive)]
+    for note in (*found.notes, *(warning for listing in listings for warning in listing.warnings)):
+        log.warning("%s", note)
 
     lines = ["# Check it with `jtp-dist plan FILE`, and train with `jtp-dist FILE`."]
-    lines += [f"# {_escaped(note)}" for note in (*survey.notes, *notes)]
+    lines += [f"# {_escaped(note)}" for note in (*found.notes, *notes)]
     lines.append(f"model: {model if re.fullmatch(r'[a-z]+:[a-zA-Z0-9_/@.-]+', model) else _yaml(model)}")
     if Path.cwd().resolve().is_relative_to(root.resolve()):  # The default, beside the manifest, would be in the source.
         lines.append(f"workspace: {_yaml(root.parent / f'{root.name}.workspace')}")
     lines.append("sources:")
-    for source, listing in sources:
+    for source, listing in found.sources:
         lines += [f"  # {_escaped(warning)}" for warning in listing.warnings]
-        settings = {"kind": source.kind} | source.model_dump(exclude_unset=True)
-        lines.append("  - {" + ", ".join(f"{key}: {_yaml(value)}" for key, value in settings.items()) + "}")
-    lines += [f"{key}: {_yaml(path)}" for key, path in relation_tables.items()]
+        lines.append(f"  - {_mapping({'kind': source.kind} | source.model_dump(exclude_unset=True))}")
+    lines += [f"{key}: {_yaml(path)}" for key, path in found.relation_tables.items()]
     lines += ["defaults:  # Any setting of a tag.", "  max_epochs: 20"]
-    if not counts:
+    return "\n".join(lines + _tag_lines(found, counts, relations, built_in, min_images)) + "\n"
+
+
+def _tag_lines(
+    found: layout.Layout,
+    counts: dict[str, tuple[int, int]],
+    relations: Relations,
+    built_in: Collection[str],
+    min_images: int | None,
+) -> list[str]:
+    """Return the manifest's last lines: the end of `defaults`, and `tags` as a list or as a rule."""
+    source, listing = found.sources[0]
+    in_base = [label for label in counts if label in built_in]
+    structure = {label for label in counts if source.kind == "tree" and layout.STRUCTURE.fullmatch(label)}
+    labels = [
+        label for label in counts if label not in built_in and (label not in structure or structure == set(counts))
+    ]
+    least = min_images or MIN_IMAGES
+    common = {label for label in counts if counts[label][0] >= least and label not in built_in}
+    # Someone who asks for tags with fewer images than the limits allow has to force them anyway.
+    tags = [
+        label
+        for label in labels
+        if label in common
+        and (counts[label][1] if least < MIN_IMAGES else _is_enough(*counts[label], listing.exhaustive))
+    ]
+    lines = []
+    if not labels:
         log.warning("the base has every label built in, so the manifest lists no tags. Name those to train anyway")
     elif not tags:
-        tags = list(counts)[:_SHOWN_WHEN_ALL_ARE_SMALL]
+        tags = labels[:_SHOWN_WHEN_ALL_ARE_SMALL]
+        need = f"{least:,} positives" + " and about 90 negatives" * (least >= MIN_IMAGES)
+        lines.append(f"  # No tag has enough images: each needs {need}. The commonest are below.")
+    if not all(_is_enough(*counts[tag], listing.exhaustive) for tag in tags):
         lines += [
-            "  # No tag has enough images: each needs about 60 positives and 90 negatives. The commonest are below.",
-            "  # Add images, or try with fewer:",
+            "  # Tags with under 60 positives or 90 negatives are refused. Add images, or try with fewer:",
             "  # force: true",
             "  # validation_samples: 5",
         ]
-    elif len(tags) < len(counts):
-        lines.append(f"# Left out: {len(counts) - len(tags):,} labels with too few positives or negatives.")
+    if len(tags) < len(labels):
+        lines.append(f"# Left out: {len(labels) - len(tags):,} labels with too few positives or negatives.")
     if in_base:
         lines.append(
             f"# Left out: {len(in_base):,} labels that the base has built in, since clients would keep the base's "
             "threshold for them. The commonest end the list."
         )
+
+    categories = layout.categories(found.tag_table, set(tags))
+    entries: dict[str, dict[str, object]] = {}
+    for tag in tags:
+        implies = [label for label in relations.implied_by(tag) if _can_be_a_tag(label)]
+        settings = {"category": categories.get(tag), "implies": implies}
+        entries[tag] = {key: value for key, value in settings.items() if value}
     lines.append("tags:")
-    lines += [f"  - {_yaml(tag)}  # images: {counts[tag][0]:,}" for tag in tags]
-    lines += [f"  # - {_yaml(tag)}  # built in; images: {in_base[tag][0]:,}" for tag in list(in_base)[:_BUILT_IN_SHOWN]]
-    return "\n".join(lines) + "\n"
+    if len(tags) > MOST_TAGS_LISTED:
+        rule = {
+            "match": "*",
+            "min_images": least,
+            "exclude": [glob.escape(label) for label in sorted(common - set(tags))],
+        }
+        lines.append(f"  # {len(tags):,} tags today. A label that reaches min_images gets a head on the next run.")
+        lines.append(f"  - {_mapping({key: value for key, value in rule.items() if value})}")
+        entries = {tag: settings for tag, settings in entries.items() if settings}
+        lines += ["  # Those of them that have a category or implications:"] * bool(entries)
+    for tag, own in entries.items():
+        lines.append(f"  - {_mapping({'name': tag} | own) if own else _yaml(tag)}  # images: {counts[tag][0]:,}")
+    return lines + [f"  # - {_yaml(tag)}  # built in; images: {counts[tag][0]:,}" for tag in in_base[:_BUILT_IN_SHOWN]]
 
 
 def _count_images(listings: list[Listing], relations: Relations, exhaustive: bool) -> dict[str, tuple[int, int]]:
     """Count the positives and possible negatives of each label that can be a tag, the commonest label first."""
     # An image is known by its inode, so links count once, as in the plan. Finding copies would mean reading every file.
-    image_labels: dict[tuple[int, int], list[str]] = {}
-    negative_pairs: set[tuple[tuple[int, int], str]] = set()
+    image_labels: dict[object, tuple[str, ...]] = {}
+    negative_pairs: set[tuple[object, str]] = set()
     for listing in listings:
         for entry in listing.entries:
             if entry.labels is not None:
-                status = os.stat(f"{listing.root}/{entry.path}")
-                image = status.st_dev, status.st_ino
-                image_labels.setdefault(image, []).extend(entry.labels)
+                image = _identity(f"{listing.root}/{entry.path}")
+                image_labels[image] = image_labels.get(image, ()) + entry.labels
                 negative_pairs.update((image, label) for label in entry.negative_for)
     positives = Counter(label for labels in image_labels.values() for label in relations.expand(labels))
     negatives = Counter(label for _, label in negative_pairs)
@@ -110,6 +153,14 @@ def _count_images(listings: list[Listing], relations: Relations, exhaustive: boo
         for label, count in sorted(positives.items(), key=lambda item: (-item[1], item[0]))
         if _can_be_a_tag(label)
     }
+
+
+def _identity(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except NotADirectoryError:  # The image is a member of a tar.
+        return path
+    return status.st_dev, status.st_ino
 
 
 def _can_be_a_tag(label: str) -> bool:
@@ -131,8 +182,16 @@ def _is_enough(positives: int, negatives: int, drawn: bool) -> bool:
     return positives + negatives >= 100 and 0.25 * negatives <= positives <= 1.5 * negatives
 
 
+def _mapping(settings: Mapping[str, object]) -> str:
+    return "{" + ", ".join(f"{key}: {_yaml(value)}" for key, value in settings.items()) + "}"
+
+
 def _yaml(value: object) -> str:
-    """Write a path or a name as a YAML scalar, with quotes where they are needed."""
+    """Write a number, a path, a name or a list of names in YAML, with quotes where they are needed."""
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_yaml, value))}]"
     text = name_as_text(str(value)) if isinstance(value, Path) else str(value)
     if isinstance(value, Path) and (text.encode() != os.fsencode(value) or "${" in text):
         raise InputError(f"a manifest cannot hold the path {value}. Rename it, or give a link to it with a plain name.")

@@ -22,7 +22,7 @@ _MARK = re.compile(
 # `bow_(weapon)` is neither a bow nor a weapon. The number in `fox_(0.93)` is no such qualifier.
 _QUALIFIER = re.compile(r"(?<=[^\W_])_\((?!0\.\d+\)|[\d.]+%)[^(),;|]+\)")
 _SEPARATORS = ",;|/\\#>·•，、；｜／"
-_WORD = re.compile(r"[\w-]*")
+_WORD = re.compile(r"(?:\w++|(?<=[^\W_])-)*+")
 
 
 def catch_hidden_labels(listing: Listing, wanted: Collection[str], relations: Relations) -> None:

@@ -1,7 +1,7 @@
 """What every kind of source returns: its image files, and their labels."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class Entry(NamedTuple):
 
     path: str  # Relative to the listing's root.
     size: int
-    mtime_ns: int
+    times: bytes  # As `walk.times_of` packs them.
     labels: tuple[str, ...] | None  # None marks an unlabelled image, which is never drawn as a negative.
     negative_for: tuple[str, ...] = ()  # Labels for which the source names the image as a negative.
     post: str | None = None  # The id of the booru post, made unique across sources.
@@ -26,6 +26,15 @@ class Example(NamedTuple):
     where: str  # A caption's path, or a table's line.
     text: str
     labels: tuple[str, ...]
+
+    @classmethod
+    def better(
+        cls, old: "Example | None", where: object, written: str | Sequence[str], labels: tuple[str, ...]
+    ) -> "Example":
+        """Return the first list with several labels, since a list of one shows nothing of how lists are split."""
+        if old and (len(old.labels) > 1 or len(labels) < 2):
+            return old
+        return cls(str(where), written if isinstance(written, str) else str(list(written)), labels)
 
 
 class Skipped(Counter[str]):
@@ -48,6 +57,10 @@ class Skipped(Counter[str]):
             self[reason] = count
             self._on_demand[reason] = names
 
+    def mention(self, reason: str, names: Sequence[str]) -> None:
+        """Record images that stay in the listing, and so do not count, but that the user may look for."""
+        self._on_demand[reason] = lambda: names
+
     def discard(self, reason: str, used: Collection[str]) -> None:
         """Take back the files that turned out to be of use, such as captions. `used` should be a set or a dict."""
         names = self._names.pop(reason, [])
@@ -56,9 +69,11 @@ class Skipped(Counter[str]):
 
     def named(self) -> Iterator[tuple[str, str]]:
         """Yield the reason and the name of everything that was skipped. This may read a table again."""
-        for reason in self:
-            names = self._on_demand[reason]() if reason in self._on_demand else self._names.get(reason, ())
-            yield from ((reason, name) for name in names)
+        for reason in dict.fromkeys([*self, *self._on_demand]):
+            yield from ((reason, name) for name in self.names(reason))
+
+    def names(self, reason: str) -> Iterable[str]:
+        return self._on_demand[reason]() if reason in self._on_demand else self._names.get(reason, ())
 
 
 @dataclass

@@ -52,6 +52,10 @@ class Relations:
         closures = self._closures
         return frozenset[str]().union(*[closures.get(label) or self._closure(label) for label in labels])
 
+    def implied_by(self, label: str) -> list[str]:
+        """Return what a canonical label implies directly, except what implies the label in turn."""
+        return sorted(other for other in self._implies.get(label, ()) if label not in self.expand([other]))
+
     def _closure(self, label: str) -> frozenset[str]:
         reached = set()
         stack = [self.canonical(label)]

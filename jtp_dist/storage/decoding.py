@@ -24,7 +24,7 @@ _ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", 
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or export the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Export it as CSV or plain text",
-    b"PAR1\x15": "a Parquet file. Export it as CSV or JSON Lines",
+    b"PAR1\x15": "a Parquet file. Give it the suffix .parquet",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
@@ -36,6 +36,10 @@ _ADVICE = 'save the text as UTF-8, or set "encoding" on a captions or table sour
 
 class NotText(InputError):
     """A file's content cannot be read as text, so trying again will not help."""
+
+
+class LongLine(NotText):
+    """A line is longer than MAX_LINE."""
 
 
 class Text(NamedTuple):
@@ -145,10 +149,10 @@ def _read_bytes(path: str | Path, limit: int) -> bytes:
         # A plain descriptor is used because `open` costs more than reading a caption.
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            content = b""
+            content = bytearray()
             while len(content) <= limit and (block := os.read(descriptor, _BLOCK)):
                 content += block
-            return content
+            return bytes(content)
         finally:
             os.close(descriptor)
 
@@ -157,7 +161,7 @@ def _read_bytes(path: str | Path, limit: int) -> bytes:
         if content.startswith(_GZIP) and len(content) <= limit:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
     if len(content) > limit:
         raise NotText(f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file.")
     return content
@@ -173,19 +177,20 @@ def _blocks(path: Path, encoding: str) -> Iterator[str]:
                 stop.check()
                 rest_of_line = text.readline(MAX_LINE)
                 if len(rest_of_line) == MAX_LINE:
-                    raise NotText(f"{path} has a line of over {MAX_LINE:,} characters. A table has one row per line.")
+                    raise LongLine(f"{path} has a line of over {MAX_LINE:,} characters. A table has one row per line.")
                 yield block + rest_of_line
     except UnicodeError:
         raise _undecodable(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
 
 
 def _undecodable(path: str | Path, encoding: str) -> NotText:
     return NotText(f"{path} cannot be read as {encoding}: {_ADVICE}")
 
 
-def _unreadable(path: str | Path, error: Exception) -> InputError:
+def unreadable(path: str | Path, error: Exception) -> InputError:
+    """Return the error for a file that could not be opened, read or unpacked."""
     if isinstance(error, FileNotFoundError):
         return InputError(f"{path} does not exist. Check the path, and that its disk is not unmounted.")
     if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile):

@@ -13,7 +13,7 @@ def lines(rows: Iterable[Sequence[object]], for_people: bool) -> str:
     # With CRLF as its line end, the writer quotes a cell that holds a CR or an LF.
     writer = csv.writer(text, lineterminator="\r\n")
     for row in rows:
-        writer.writerow([_escape_formula(cell) if for_people and isinstance(cell, str) else cell for cell in row])
+        writer.writerow([escape_formula(cell) if for_people and isinstance(cell, str) else cell for cell in row])
         text.seek(text.tell() - 2)
         text.write("\n")
         text.truncate()
@@ -28,14 +28,18 @@ def dumps(rows: Iterable[Sequence[object]], for_people: bool) -> bytes:
 def loads(content: bytes, for_people: bool) -> list[list[str]]:
     """Parse what `dumps` wrote. Every cell comes back as a string."""
     rows = csv.reader(io.StringIO(content.decode(errors="surrogateescape"), newline=""))
-    return [[_unescape_formula(cell) if for_people else cell for cell in row] for row in rows]
+    return [[unescape_formula(cell) if for_people else cell for cell in row] for row in rows]
 
 
-def _escape_formula(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Put an apostrophe before a cell that looks like a formula, even behind apostrophes, so it can be undone."""
     return f"'{cell}" if cell.lstrip("' ").startswith(_FORMULA_STARTS) else cell
 
 
-def _unescape_formula(cell: str) -> str:
-    """Remove the apostrophe that `_escape_formula` added."""
+def unescape_formula(cell: str) -> str:
+    """Remove the apostrophe that `escape_formula` added."""
     return cell.removeprefix("'") if cell.lstrip("' ").startswith(_FORMULA_STARTS) else cell
+
+
+_escape_formula = escape_formula
+_unescape_formula = unescape_formula

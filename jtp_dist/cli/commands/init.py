@@ -4,7 +4,8 @@ from importlib import resources
 from pathlib import Path
 
 from jtp_dist.cli import flags, output
-from jtp_dist.data.detect import MODEL, manifest_for
+from jtp_dist.data.detect import MIN_IMAGES, MODEL, manifest_for
+from jtp_dist.data.sources import KINDS
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import inspect_base
@@ -19,14 +20,29 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         help="the base for DIR: a file, or hf://OWNER/REPOSITORY/FILE (default: Hydra 3.5, at a fixed commit)",
     )
+    parser.add_argument(
+        "--min-images",
+        type=int,
+        metavar="N",
+        help=f"offer the labels that at least N images have (default: {MIN_IMAGES})",
+    )
+    parser.add_argument(
+        "--kind",
+        choices=[name for kind in KINDS if (name := kind.model_fields["kind"].default) != "demo"],
+        help="read DIR as this kind of source (default: recognise it)",
+    )
     flags.add_json(parser)
 
 
 def main(args: argparse.Namespace, world: World) -> int:
     if args.model and not args.folder:
         raise InputError("--model needs DIR, since the demo has its own base. Give a folder of labelled images.")
+    if (args.min_images is not None or args.kind) and not args.folder:
+        raise InputError("--min-images and --kind need DIR. Give a folder of labelled images.")
+    if args.min_images is not None and args.min_images < 1:
+        raise InputError(f"--min-images is {args.min_images}. Give 1 or more.")
     demo = resources.files("jtp_dist.cli") / "templates" / "demo.yaml"
-    text = _manifest(args.folder, args.model or MODEL) if args.folder else demo.read_text(encoding="utf-8")
+    text = _manifest(args) if args.folder else demo.read_text(encoding="utf-8")
     if args.json:
         output.document({"manifest": text})
     else:
@@ -34,13 +50,14 @@ def main(args: argparse.Namespace, world: World) -> int:
     return 0
 
 
-def _manifest(folder: Path, model: str) -> str:
+def _manifest(args: argparse.Namespace) -> str:
+    model = args.model or MODEL
     if not model.startswith(("hf://", "builtin:")):
         if "://" in model:
             raise InputError("--model must be a file, hf://OWNER/REPOSITORY/FILE or builtin:demo.")
         model = str(absolute(model, Path.cwd()))
     model, built_in, notes = inspect_base(model)
-    text = manifest_for(folder, model, built_in, notes)
+    text = manifest_for(args.folder, model, built_in, notes, args.min_images, args.kind)
     for note in notes:
         log.warning("%s", note)
     return text

@@ -16,11 +16,19 @@ KINDS: tuple[type[Source], ...] = (
 )
 
 
-def read_source(source: Source, tag_names: Sequence[str], demo_folder: Path, labels: Sequence[str] = ()) -> Listing:
+def read_source(
+    source: Source,
+    tag_names: Sequence[str],
+    demo_folder: Path,
+    labels: Sequence[str] = (),
+    hashes_folder: Path | None = None,
+) -> Listing:
     """List a source's images and labels. `tag_names` are all tags of the manifest, even if only some are trained.
 
     `labels` are the other labels that the manifest names. Like the tags, they are never taken apart.
     """
     # Only a tag can own a folder of positives and negatives.
     named = tag_names if isinstance(source, folders.FoldersSource) else [*tag_names, *labels]
-    return source.read(source.root(demo_folder), named)
+    listing = source.read_remembering(source.root(demo_folder), named, hashes_folder)
+    listing.skipped.mention("images without labels", [entry.path for entry in listing.entries if entry.labels is None])
+    return listing

@@ -5,12 +5,14 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from jtp_dist.data.listing import Listing
-from jtp_dist.data.walk import Folder
+from jtp_dist.data.listing import Entry, Listing, Skipped
+from jtp_dist.data.lists import Style
+from jtp_dist.data.sources.masks import without_masks
+from jtp_dist.data.walk import Folder, images_under
 from jtp_dist.manifest.base import Settings
 
 
@@ -22,7 +24,15 @@ def _codec_name(name: str) -> str:
     return codecs.lookup(name).name.removesuffix("-sig")
 
 
+def _separators(value: Any) -> Any:
+    separators = [value] if isinstance(value, str) else value
+    if isinstance(separators, list | tuple) and "" in separators:
+        raise ValueError('a separator is empty; put it in quotes, as in separator: "|"')
+    return separators
+
+
 Encoding = Annotated[str, AfterValidator(_codec_name)]
+Separators = Annotated[tuple[str, ...], BeforeValidator(_separators)]
 Recognised = list[tuple["Source", Listing]]
 
 
@@ -33,7 +43,11 @@ class Survey:
     root: Path
     folders: list[Folder]
     images: int
+    kind: str | None = None  # The kind of source that the user asked for.
     notes: list[str] = field(default_factory=list)  # These become comments in the manifest.
+    used: set[Path] = field(default_factory=set)  # The tables that are read, or that a note explains.
+    # Why files that describe the images could not be read. With these, folder names are no safe guess.
+    unread: list[str] = field(default_factory=list)
 
 
 class Source(Settings):
@@ -49,7 +63,11 @@ class Source(Settings):
 
     @abstractmethod
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        """List the images under `root` with their labels, without opening any image."""
+        """List the images under `root` with their labels, without decoding any image."""
+
+    def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
+        """Like `read`, for a kind that keeps an index in the workspace's `hashes_folder`."""
+        return self.read(root, tag_names)
 
     def protected_folder(self) -> Path | None:
         """Return the user's folder of images, inside which no workspace or cache may lie."""
@@ -77,3 +95,30 @@ class PathSource(Source):
         """Read the folder `path` with default settings, as an answer of `recognise`."""
         source = cls.model_validate({"path": path})
         return [(source, source.read(path, ()))]
+
+
+class TextSource(PathSource):
+    """A source whose labels are written as text."""
+
+    style: Style = "auto"
+    separator: Separators = ()
+    encoding: Encoding | None = None  # The encoding of the files that are not UTF-8. None detects it.
+
+
+def pictures_under(root: Path, tag_names: Sequence[str]) -> tuple[list[Folder], Skipped]:
+    """Like `walk.images_under`, without the masks that trainers keep beside the pictures."""
+    folders, skipped = images_under(root, tag_names)
+    return without_masks(folders, tag_names, skipped), skipped
+
+
+def unlabelled(root: Path, folders: Sequence[Folder], skipped: Skipped) -> Listing:
+    """List the images of `folders`, for a reader to fill in their labels."""
+    entries = [
+        Entry(folder.prefix + name, size, times, None) for folder in folders for name, size, times in folder.images
+    ]
+    return Listing(root, entries=entries, skipped=skipped)
+
+
+def is_many(count: int, total: int) -> bool:
+    """Whether so many rows or images lack their counterpart that the user should hear of it."""
+    return count > 1 and count >= 0.1 * total

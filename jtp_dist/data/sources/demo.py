@@ -11,6 +11,7 @@ from pydantic import Field
 
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.data.sources.base import Source
+from jtp_dist.data.walk import times_of
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 
@@ -45,7 +46,7 @@ class DemoSource(Source):
                 stop.check()
                 files.write_bytes(path, draw(tags, rng))
             status = path.stat()
-            listing.entries.append(Entry(path.name, status.st_size, status.st_mtime_ns, tags))
+            listing.entries.append(Entry(path.name, status.st_size, times_of(status), tags))
         return listing
 
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 from jtp_dist.data.labels import folder_label, normalise
 from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.data.sources.base import PathSource, Recognised, Survey
-from jtp_dist.data.walk import CLASS_FOLDERS, Folder, images_under
+from jtp_dist.data.sources.base import PathSource, Recognised, Survey, pictures_under
+from jtp_dist.data.walk import CLASS_FOLDERS, Folder
 from jtp_dist.errors import InputError
 
 
@@ -25,7 +25,7 @@ class FoldersSource(PathSource):
     kind: Literal["folders"] = "folders"
 
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        folders, skipped = images_under(root, [*tag_names, *map(folder_name, tag_names)])
+        folders, skipped = pictures_under(root, [*tag_names, *map(folder_name, tag_names)])
         places = [_tag_and_class(folder) for folder in folders]
         if not any(places):
             raise InputError(
@@ -40,14 +40,16 @@ class FoldersSource(PathSource):
         listing = Listing(root, exhaustive=False, skipped=skipped)
         for folder, found in zip(folders, places, strict=True):
             if not found:
-                skipped["images outside positive and negative"] += len(folder.images)
+                skipped.add(
+                    "images outside positive and negative", *(folder.prefix + file.name for file in folder.images)
+                )
                 continue
             name, class_name = found
             label = (tag_labels.get(name) or normalise(name),)
             labels = label if class_name == "positive" else ()
             negative_for = label if class_name == "negative" else ()
             listing.entries += [
-                Entry(folder.prefix + file, size, mtime, labels, negative_for) for file, size, mtime in folder.images
+                Entry(folder.prefix + file, size, times, labels, negative_for) for file, size, times in folder.images
             ]
         return listing
 
@@ -56,7 +58,7 @@ class FoldersSource(PathSource):
         """Accept a folder in which at least half of the images lie in `positive` or `negative` folders."""
         root = survey.root
         placed = [(place[0], folder) for folder in survey.folders if (place := _tag_and_class(folder))]
-        if 2 * sum(len(folder.images) for _, folder in placed) >= survey.images:
+        if placed and 2 * sum(len(folder.images) for _, folder in placed) >= survey.images:
             above_tags = ["/".join(folder.prefix.split("/")[: tag.count("/")]) for tag, folder in placed]
             return cls.at(root / os.path.commonpath(above_tags))
         if set(CLASS_FOLDERS) <= {folder.prefix.lower().rstrip("/") for folder in survey.folders}:

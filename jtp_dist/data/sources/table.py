@@ -1,48 +1,26 @@
 """A table with a row for each image: a booru's export, or a sheet of paths and labels."""
 
-import ast
+import glob
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
-from jtp_dist.data import labels
-from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.data.rows import Rows
-from jtp_dist.data.sources.base import Encoding, PathSource, Recognised, Survey
-from jtp_dist.data.sources.captions import captioned_share
-from jtp_dist.data.sources.lookup import Ambiguous, Lookup
-from jtp_dist.data.walk import images_under
+from jtp_dist.data import nested
+from jtp_dist.data.listing import Listing, Skipped
+from jtp_dist.data.rows import MissingColumns
+from jtp_dist.data.sources import posts
+from jtp_dist.data.sources.base import Recognised, Survey, TextSource, pictures_under, unlabelled
+from jtp_dist.data.sources.captions import CaptionsSource, captioned_share
+from jtp_dist.data.sources.masks import without_masks
+from jtp_dist.data.sources.sidecars import sidecars_of
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.base import Settings
 
-# The usual headers of each column, by preference. `Rows` yields the cells in the order of these keys.
-USUAL_HEADERS = {
-    "path": ("path", "file_path", "image_path", "file_name", "file", "image"),
-    "md5": ("md5",),
-    "id": ("id", "post_id"),
-    "tags": ("tag_string", "tags", "labels", "tag", "label", "keywords", "caption", "text"),
-    "parent": ("parent_id", "parent"),
-    "deleted": ("is_deleted", "deleted"),
-}
-
-_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
-_RELATION_WORDS = {"aliases": "alias", "implications": "implication"}
-_YES = frozenset({"t", "true", "1", "1.0", "y", "yes", "x"})
-_NO = frozenset({"f", "false", "0", "0.0", "n", "no"})
-_NOTHING = frozenset({"", "none", "null", "nan", "na", "n/a", "\\n", "-"})
-
-
-class _Post(NamedTuple):
-    """A row that names at least one image on disk."""
-
-    line: int
-    images: list[int]  # Indices into the source's image files.
-    tags: str | tuple[str, ...]  # A string has yet to be split in the table's style.
-    id: str | None
-    parent: str | None
-    deleted: bool
+_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson)(\.gz)?$|\.parquet$", re.IGNORECASE)
+_DATE = re.compile(r"20\d\d-?[01]\d-?[0-3]\d")
+_FOLDERS_TRIED = 3
 
 
 class Columns(Settings):
@@ -54,16 +32,15 @@ class Columns(Settings):
     md5: str | None = None
     parent: str | None = None
     deleted: str | None = None
+    positive: str | None = None
 
 
-class TableSource(PathSource):
+class TableSource(TextSource):
     recognition_order = 20
 
     kind: Literal["table"] = "table"
     images: Path | None = None
-    style: labels.Style = "auto"
     columns: Columns = Columns()
-    encoding: Encoding | None = None  # The table's encoding, if the table is not UTF-8. None detects it.
 
     def root(self, demo_folder: Path) -> Path:
         return self.images or self.path.parent
@@ -72,168 +49,117 @@ class TableSource(PathSource):
         # The table's own folder is only where the search for images begins, and often holds the manifest too.
         return self.images
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        rows = _open_rows(self)
-        cells = iter(rows)  # This finds the header, so that a wrong table is refused before the walk.
-        folders, skipped = images_under(root, tag_names)
-        unlabelled = [Entry(f.prefix + name, size, mtime, None) for f in folders for name, size, mtime in f.images]
-        listing = Listing(root, skipped=skipped)
-        posts = _posts(rows, cells, Lookup(root, [entry.path for entry in unlabelled]), listing)
-        listing.warnings += rows.warnings
-        if not posts:
-            raise InputError(
-                f"no row of {self.path} names an image in {root}, such as {unlabelled[0].path}. "
-                'Set "images" to the folder that the rows refer to; its disk may be unmounted.'
-            )
-        style = _style(self, rows, posts, tag_names, listing)
+    def parts(self) -> list[Path]:
+        """Return the table's files. A `*` in the file name stands for the parts of one table."""
+        if "*" not in self.path.name or self.path.exists():
+            return [self.path]
+        return sorted(self.path.parent.glob(glob.escape(self.path.name).replace("[*]", "*"))) or [self.path]
 
-        entries: dict[int, Entry] = {}
-        for post in posts:
-            if post.deleted:
-                continue
-            row_labels = labels.split(post.tags, style) if isinstance(post.tags, str) else post.tags
-            # The ids of two tables have nothing to do with each other.
-            post_id, parent = (number and f"{self.path}#{number}" for number in (post.id, post.parent))
-            for index in post.images:
-                earlier = entries.get(index, unlabelled[index])
-                merged = tuple(dict.fromkeys(earlier.labels + row_labels)) if earlier.labels else row_labels
-                entries[index] = Entry(
-                    *earlier[:3], merged or None, (), earlier.post or post_id, earlier.parent or parent
-                )
-        deleted = {index for post in posts if post.deleted for index in post.images}.difference(entries)
-        if deleted:
-            skipped["deleted posts"] = len(deleted)
-        if not any(entry.labels for entry in entries.values()):
-            raise InputError(
-                f"{self.path}: every row that has an image is deleted or has no labels. "
-                'Export it again, or name the column of labels under "columns".'
-            )
-        listing.entries = [entries.get(index, entry) for index, entry in enumerate(unlabelled) if index not in deleted]
+    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+        next(iter(self.table().open(self.parts()[0])), None)  # A wrong table is refused before the walk.
+        listing = unlabelled(root, *pictures_under(root, tag_names))
+        label_from_table(listing, self, tag_names)
         return listing
+
+    def table(self) -> posts.Table:
+        return posts.Table(self.path, self.parts(), self.columns.model_dump(exclude_none=True), self)
 
     @classmethod
     def recognise(cls, survey: Survey) -> Recognised:
         """Accept each table whose rows name images in a likely folder, unless most images have captions."""
-        if captioned_share(survey) >= 0.5:
+        if not survey.images:
             return []
-        images_below = Counter[str]()
-        for folder in survey.folders:
-            images_below[folder.prefix.partition("/")[0]] += len(folder.images)
-        fullest = [survey.root / name for name, _ in images_below.most_common(3)]
-        found: Recognised = []
-        for path in (path for key, path in tables_in(survey) if key == "sources"):
-            faults = []
-            for images in dict.fromkeys([path.parent, survey.root, *fullest]):
-                source = cls(path=path, images=images)
-                try:
-                    found.append((source, source.read(images, ())))
-                    break
-                except InputError as fault:
-                    faults.append(fault)
-            else:
-                survey.notes.append(f"Not used: {faults[0]}")
+        if not survey.kind and captioned_share(survey) >= 0.5 and (found := CaptionsSource.recognise(survey)):
+            return found
+        found = []
+        for path, parts in label_tables(survey).items():
+            survey.used.update(parts)
+            try:
+                found.append(cls._with_images(path, survey))
+            except InputError as fault:
+                survey.notes.append(f"Not used: {fault}")
+                survey.unread += [str(fault)] * isinstance(fault, posts.Unlabelled)
         return found
 
+    @classmethod
+    def _with_images(cls, path: Path, survey: Survey) -> tuple["TableSource", Listing]:
+        """Read a table with the first of the likely folders in which it finds images."""
+        faults = []
+        for prefix in _likely_folders(path, survey):
+            below = [
+                folder._replace(prefix=folder.prefix.removeprefix(prefix))
+                for folder in survey.folders
+                if folder.prefix.startswith(prefix)
+            ]
+            source = cls(path=path, images=survey.root / prefix)
+            listing = unlabelled(survey.root / prefix, without_masks(below, (), Skipped()), Skipped())
+            try:
+                label_from_table(listing, source, ())
+                return source, listing
+            except posts.NoImages as fault:
+                faults.append(fault)
+        raise faults[0]
 
-def tables_in(survey: Survey) -> Iterator[tuple[str, Path]]:
-    """Yield the tables in the top two levels of folders, each after the manifest key that its file name suggests."""
+
+def label_from_table(
+    listing: Listing, source: TableSource, tag_names: Sequence[str], open_image: Callable[[str], bytes] | None = None
+) -> None:
+    """Give a listing's entries the labels of their rows. `open_image` replaces the disk where an md5 is checked."""
+    source.table().label(listing, tag_names, open_image)
+
+
+def tables_in(survey: Survey) -> Iterator[Path]:
+    """Yield the files that may be tables: those with such a suffix that are no image's sidecar."""
     for folder in survey.folders:
-        for name in folder.others if len(folder.names) <= 1 else ():
-            if _TABLE_SUFFIX.search(name):
-                key = next((key for key, word in _RELATION_WORDS.items() if word in name.lower()), "sources")
-                yield key, survey.root / folder.prefix / name
+        names = list(filter(_TABLE_SUFFIX.search, folder.others))
+        sidecars = {name for own in sidecars_of([file.name for file in folder.images], names).values() for name in own}
+        # Among sidecars, JSON without an image belongs to a video or to a deleted file.
+        strays = {name for name in names if name.endswith(".json")} if len(sidecars) > 1 else set()
+        strays -= {"meta.json", "metadata.json", "labels.json"}
+        yield from (survey.root / folder.prefix / name for name in names if name not in sidecars and name not in strays)
 
 
-def _open_rows(source: TableSource) -> Rows:
-    named = source.columns.model_dump(exclude_none=True)
-    columns = {
-        role: (named[role],) if role in named else [name for name in usual if name not in named.values()] or [role]
-        for role, usual in USUAL_HEADERS.items()
-    }
-    required = [["path", "md5", "id"], ["tags"], *([role] for role in named if role != "tags")]
-    advice = 'Name other columns under "columns".'
-    return Rows(source.path, columns, required, last="tags", advice=advice, encoding=source.encoding)
+def label_tables(survey: Survey) -> dict[Path, list[Path]]:
+    """Return the files of each table of images, by its path. Of dated exports, only the newest is read."""
+    alike: dict[Path, list[Path]] = {}
+    for path in tables_in(survey):
+        if path not in survey.used and not path.name.endswith(".corrections.csv"):
+            alike.setdefault(path.with_name(re.sub(r"\d+(?:\D{1,4}\d+)*", "*", path.name)), []).append(path)
+    tables = {}
+    for pattern, paths in alike.items():
+        if len(paths) > 1 and all(_DATE.search(path.name) for path in paths):
+            tables[max(paths)] = [max(paths)]
+        elif len(paths) > 1 and TableSource(path=pattern).parts() == sorted(paths):
+            tables[pattern] = paths
+        else:
+            tables |= {path: [path] for path in paths}
+    return {path: parts for path, parts in tables.items() if _is_about_images(parts[0])}
 
 
-def _posts(rows: Rows, cells: Iterator[tuple[Any, ...]], lookup: Lookup, listing: Listing) -> list[_Post]:
-    """Collect the rows that name an image on disk. The other rows may be millions, and are only counted."""
-    posts = []
-    absent = 0
+def _is_about_images(path: Path) -> bool:
+    """Whether a table has labels, or names files. A booru's other exports have only an id."""
+    rows = TableSource(path=path).table().open(path)
     try:
-        for path, md5, number, tags, parent, deleted in cells:
-            images = lookup.by_path(str(path)) if path else None
-            if not images and md5:
-                images = lookup.by_stem.get(str(md5).strip().lower())
-            # Beside a path, an id is often a row's number, which says nothing of a file with that name.
-            if "path" not in rows.headers:
-                numbered = lookup.by_stem.get(str(number).strip().lower().removesuffix(".0"))
-                images = [*(images or ()), *numbered] if numbered else images
-            if images:
-                tags = _parse_tags(tags, rows, lookup)
-                posts.append(
-                    _Post(rows.line, images, tags, _parse_id(number), _parse_id(parent), _is_deleted(deleted, rows))
-                )
-            else:
-                absent += 1
-    except Ambiguous as fault:
-        raise rows.error(str(fault)) from None
-    if absent:
-        listing.skipped["rows without an image"] = absent
-    return posts
+        next(iter(rows), None)
+    except MissingColumns:
+        return False
+    except InputError:
+        return True  # Reading it gives the user the cause.
+    return nested.has_categories(tuple(rows.other_headers)) or not rows.headers.keys().isdisjoint(
+        ("path", "md5", "tags")
+    )
 
 
-def _style(source: TableSource, rows: Rows, posts: list[_Post], tag_names: Sequence[str], listing: Listing) -> str:
-    """Return the style in which the table's labels are separated: the setting, or else the detected style."""
-    if source.style != "auto":
-        return source.style
-    texts = {f"line {post.line}": post.tags for post in posts if isinstance(post.tags, str)}
-    if rows.headers.get("tags", "").lower() == "tag_string" and not any(", " in text for text in texts.values()):
-        return "spaces"
-    style, warnings = labels.detect_style(texts, tag_names)
-    listing.warnings += [f"{source.path}: {warning}" for warning in warnings]
-    return style
-
-
-def _parse_tags(cell: Any, rows: Rows, lookup: Lookup) -> str | tuple[str, ...]:
-    """Return the labels of a cell that holds a list, or else the cell's text."""
-    if not isinstance(cell, str):
-        return labels.distinct(_label_names(cell))
-    text = cell.strip()
-    if rows.delimiter and "\n" in text:
-        swallowed = (other.strip('"') for line in text.split("\n")[1:] for other in line.split(rows.delimiter))
-        if any("." in other and lookup.by_path(other) for other in swallowed):
-            raise rows.error("a quote opens in this row and takes in the next one. Close it.")
-    if text.startswith(("['", '["', "[]")) and text.endswith("]"):  # pandas writes a list like this.
-        try:
-            return labels.distinct(_label_names(ast.literal_eval(text)))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise rows.error(f"the list {text[:80]} cannot be read. Write its labels with commas between.") from None
-    return text
-
-
-def _label_names(value: Any) -> Iterator[str]:
-    """Yield the labels in a list of names, in Danbooru's list of objects, or in e621's lists by category."""
-    stack = [value]
-    while stack:
-        value = stack.pop()
-        if isinstance(value, dict):
-            stack += [value["name"]] if "name" in value else reversed(value.values())
-        elif isinstance(value, list):
-            stack += reversed(value)
-        elif value is not None:
-            yield str(value)
-
-
-def _parse_id(cell: Any) -> str | None:
-    if not cell:
-        return None
-    # A column of numbers with gaps comes out of pandas as 100.0, and Danbooru's "no parent" is 0.
-    text = str(cell).strip().lower().removesuffix(".0").lstrip("0")
-    return None if text in _NOTHING else text
-
-
-def _is_deleted(cell: Any, rows: Rows) -> bool:
-    text = str(cell).strip().lower()
-    if text not in _YES and text not in _NO and text not in _NOTHING:
-        raise rows.error(f'"{rows.headers["deleted"]}" is "{str(cell)[:80]}". Write true or false.')
-    return text in _YES
+def _likely_folders(table: Path, survey: Survey) -> list[str]:
+    """Return the prefixes of the folders that a table's paths may begin at: its own, those above, and the fullest."""
+    own = table.parent.relative_to(survey.root).parts
+    likely = []
+    for depth in range(len(own), -1, -1):
+        above = "".join(f"{name}/" for name in own[:depth])
+        images = Counter[str]()
+        for folder in survey.folders:
+            if folder.images and folder.prefix.startswith(above):
+                name, slash, _ = folder.prefix.removeprefix(above).partition("/")
+                images[above + name + slash] += len(folder.images)
+        likely += [above] * bool(images) + [prefix for prefix, _ in images.most_common(_FOLDERS_TRIED)]
+    return list(dict.fromkeys(likely))

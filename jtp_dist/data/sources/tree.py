@@ -1,13 +1,16 @@
 """Images sorted into folders: each folder on an image's path is one of its labels."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from jtp_dist.data import labels
+from jtp_dist.data.labels import distinct, normalise
 from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.data.sources.base import PathSource, Recognised, Survey
-from jtp_dist.data.walk import images_under
+from jtp_dist.data.sources.base import PathSource, Recognised, Survey, pictures_under
+
+# kohya's `10_red fox` shows each picture ten times. Four digits are a year.
+_REPEAT_COUNT = re.compile(r"\d{1,3}_(?=.*[^\W\d_])")
 
 
 class TreeSource(PathSource):
@@ -16,13 +19,35 @@ class TreeSource(PathSource):
     kind: Literal["tree"] = "tree"
 
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        folders, skipped = images_under(root, tag_names)
+        folders, skipped = pictures_under(root, tag_names)
         listing = Listing(root, skipped=skipped)
-        for folder in folders:
-            names = labels.distinct(folder.names)
-            listing.entries += [Entry(folder.prefix + name, size, mtime, names) for name, size, mtime in folder.images]
+        paths = [tuple(folder.names) for folder in folders]
+        label_of = _folder_labels(paths, set(map(normalise, tag_names)))
+        for folder, path in zip(folders, paths, strict=True):
+            labels = distinct(label_of[path[: depth + 1]] for depth in range(len(path)))
+            listing.entries += [Entry(folder.prefix + name, size, times, labels) for name, size, times in folder.images]
         return listing
 
     @classmethod
     def recognise(cls, survey: Survey) -> Recognised:
-        return cls.at(survey.root)
+        return cls.at(survey.root) if survey.images else []
+
+
+def _folder_labels(paths: Sequence[tuple[str, ...]], named: set[str]) -> dict[tuple[str, ...], str]:
+    """Map each folder on `paths` to its label.
+
+    A leading number is a repeat count if the rest is a `named` label, or if all folders beside it have one too.
+    A named label such as `3_toes` keeps its number, and shows that those of the folders beside it are no counts.
+    """
+    siblings: dict[tuple[str, ...], set[str]] = {}
+    for path in paths:
+        for depth, name in enumerate(path):
+            siblings.setdefault(path[:depth], set()).add(name)
+    labels = {}
+    for parent, names in siblings.items():
+        all_counted = all(_REPEAT_COUNT.match(name) and normalise(name) not in named for name in names)
+        for name in names:
+            rest = name[count.end() :] if (count := _REPEAT_COUNT.match(name)) else name
+            is_counted = all_counted or (normalise(rest) in named and normalise(name) not in named)
+            labels[*parent, name] = rest if is_counted else name
+    return labels

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -85,3 +87,64 @@ def test_a_caption_that_does_not_fit_the_encoding_is_named(write):
     found, warnings = captioned(write, ["fox", b"caf\xe9"], encoding="gbk")
     assert found == [("fox",), None]
     assert "1.txt cannot be read as gbk" in warnings[0] and '"encoding"' in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "document"),
+    [
+        ("a.png.json", {"id": 1, "tags": {"species": ["red_fox"], "general": ["snow"], "lore": []}}),
+        ("a.png.json", {"tag_string": "red_fox snow", "search_tags": "wolf", "tag_string_general": "snow"}),
+        ("a.png.json", {"tags": "red_fox snow", "category": "gelbooru"}),
+        ("a.png.json", {"tags_species": ["red_fox"], "tags_general": ["snow"], "tags_count": 2}),
+        ("a.png.json", {"tags": [{"name": "red fox", "translated_name": "wolf"}, {"name": "snow"}], "caption": "wolf"}),
+        ("a.json", {"post": {"tags": {"species": "red_fox", "general": "snow"}}}),
+        ("a.json", {"caption": "red fox, snow", "caption_short": "wolf"}),
+        ("a.json", {"tags": {"red fox": 0.9, "snow": 0.6, "wolf": 0.1}}),
+        ("a.png.json", ["species:red fox", "snow"]),
+        ("a.png.json", {"my tags": ["species:red fox", "snow"], "urls": ["wolf"]}),
+        (
+            "a.png.json",
+            {"tags": {"6c": {"name": "my tags", "storage_tags": {"0": ["red fox", "snow"], "2": ["wolf"]}}}},
+        ),
+        ("a.png.tags.txt", "species:red fox\nsnow"),
+        ("A.tags.txt", "red fox\nsnow"),
+    ],
+)
+def test_each_tools_sidecar_gives_its_labels(write, name, document):
+    root = write("a.png", content={name: document if isinstance(document, str) else json.dumps(document)})
+    listing = read_source(CaptionsSource(path=root), [], root)
+    assert (listing.entries[0].labels, listing.warnings, listing.skipped) == (("red_fox", "snow"), [], {})
+
+
+def test_a_caption_does_not_shadow_other_sidecars(write):
+    content = {"a.txt": "red fox, hat", "a.png.json": '{"tag_string": "snow tree"}', "a.png.tags.txt": "blue sky"}
+    others = {"b.txt": "cat", "b.json": '{"caption": "wolf"}', "a.png.urls.txt": "wolf"}
+    found = labels(write("a.png", "b.png", content=content | others))
+    assert found == {"a.png": ("red_fox", "hat", "blue_sky", "snow", "tree"), "b.png": ("cat",)}
+
+
+def test_json_that_is_broken_or_has_no_labels_makes_no_negative(write):
+    root = write("a.png", "b.png", "c.png", content={"b.json": '{"tags": ["fo', "c.json": '{"width": 1}'})
+    with pytest.raises(InputError, match=r"c\.json has no labels .* keys are: width"):
+        labels(root)
+    listing = read_source(CaptionsSource(path=write(content={"a.json": '["fox"]'})), [], root)
+    assert [entry.labels for entry in listing.entries] == [("fox",), None, None]
+    assert "b.json is not valid JSON" in listing.warnings[0]
+    assert ("images without labels", "c.png") in set(listing.skipped.named())
+
+
+def test_a_caption_of_only_sentences_makes_no_negative(write):
+    found, (warning,) = captioned(write, ["fox, snow", "A fox sleeps under a tree. Its fur is red."])
+    assert found == [("fox", "snow"), None] and "1.txt" in warning
+
+
+def test_captions_that_miss_their_images_are_named(write):
+    root = write("a.png", "b.png", "c.png", content={"a.txt": "fox", "b_tags.txt": "fox", "c_tags.txt": "fox"})
+    (warning,) = read_source(CaptionsSource(path=root), [], root).warnings
+    assert "such as b.png" in warning and "such as b_tags.txt" in warning
+
+
+def test_the_example_shows_a_list_of_several_labels(write):
+    root = write("a.png", "b.png", content={"a.txt": "fox", "b.txt": "(Red Fox:1.2)/snow\n"})
+    example = read_source(CaptionsSource(path=root, separator="/"), [], root).example
+    assert example == ("b.txt", "(Red Fox:1.2)/snow", ("red_fox", "snow"))

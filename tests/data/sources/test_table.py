@@ -1,8 +1,11 @@
 import csv
 import gzip
+import hashlib
 import io
+import json
 import os
 
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,6 +37,21 @@ def read(write):
         '{"file_name": "a.png", "text": "red fox, snow"}\n\n{"text": "tree", "file_name": "b.png"}\n',
         '{"path": "a.png", "tags": [{"id": 1, "name": "red_fox"}, {"name": "snow"}]}\n{"id": 0}\n'
         '{"path": "b.png", "tags": {"general": ["tree"], "lore": []}}',
+        "path,tags\na.png,\"['red fox'\n 'snow']\"\nb.png,['tree']\n",
+        '[{"path": "a.png", "tags": ["red fox", "snow"]}, {"path": "b.png", "tags": "tree"}]',
+        json.dumps({"a": {"tags": "red fox, snow", "caption": "wolf"}, "b": {"tags": "tree"}}, indent=2),
+        '{"a.png": ["red fox", "snow"], "b.png": "tree"}',
+        '{"a.png": {"species": ["red fox"], "general": ["snow"]},\n"b.png": {"general": ["tree"]}}',
+        '{"a.png": {"red fox": true, "snow": 1}, "b.png": {"tree": true, "fox": false}}',
+        '{"count": 2, "posts": [{"file": "a.png", "tags": "red_fox snow"}, {"file": "b.png", "tags": "tree"}]}',
+        '{"path": {"0": "a.png", "1": "b.png"}, "tags": {"0": "red fox, snow", "1": "tree"}}',
+        "path,tag_string_species,tag_string_general\na.png,red_fox,snow\nb.png,,tree\n",
+        "filename, red fox, snow, tree, width\na.png, 1, 1, 0, 640\nb.png, 0, 0, 1, 480\n",
+        "My sheet\nFile;Red Fox;Snow;Tree\na.png;x;X;\nb.png;;;x\n",
+        "file,red_fox,snow,tree,text\na.png,True,1.0,-1,0\nb.png,False,0.0,1,0\n",
+        "path,tag,probability,positive\na.png,red_fox,0.3,1\na.png,snow,0.9,1\na.png,tree,0.6,0\nb.png,tree,0.9,1\n",
+        "tag,path,label\nred fox,a.png,1\nsnow,a.png,1\nsnow,b.png,0\ntree,b.png,1\n",
+        "path,tags\na.jpg,red_fox snow\nb.JPEG,tree\n",
         gzip.compress(b"path,tags\ra.png,red_fox snow\rb.png,tree", mtime=0),
     ],
 )
@@ -103,7 +121,13 @@ def test_columns_can_be_named(read):
         ("path,tags\na.png,fox\n", ':2: "a.png" could be x/a.png or y/a.png'),
         ("path,tags\nc.png,fox\n", 'Set "images"'),
         ('{"path": "b.png", "tags": "fox"}\n{"path": "b', ":2: this is not valid JSON"),
-        ('[{"path": "b.png", "tags": "fox"}]', "one object per line"),
+        ('[\n{"path": "b.png", "tags": "fox"},\n{"path"', ":3: this is not valid JSON"),
+        ('[{"path": "b.png", "tags": "fox"}, 7]', "row 2: this is not a JSON object"),
+        ("path,tags\nb.png,['fox' ... 'snow']\n", ":2: .* was shortened"),
+        ("path,fox,wolf\nb.png,0.7,0\n", ':2: "fox" is "0.7"'),
+        ("path,Schlagwörter\nb.png,fox\n", 'expected the columns .*"tags".*Schlagwörter'),
+        ("path,tag,positive\nb.png,fox,maybe\n", ':2: "positive" is "maybe"'),
+        ("id,post_id,tags,added_tags\n1,2,fox,fox\n", "history"),
         ('{"path": "b.png"}', "no record has such keys"),
     ],
 )
@@ -133,3 +157,110 @@ def test_a_table_in_a_code_page_is_named_unless_its_encoding_is_set(read):
     assert (told.entries[0].labels, told.warnings) == (("狐狸", "雪地"), [])
     with pytest.raises(InputError, match=r't\.csv cannot be read as ascii: .*"encoding"'):
         read(content, encoding="ascii")
+
+
+def parquet(columns):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"id": [1, 2, 3], "tag_string": ["fox snow", "tree", None], "parent_id": [None, 1.0, None], "score": [0, 0, 0]},
+        {"image": [b"", b""], "file_name": ["1.png", "2.png"], "tags": [["fox", "snow"], ["tree"]]},
+        {"path": ["1", "2"], "fox": [True, False], "snow": [1, 0], "tree": [0.0, 1.0]},
+    ],
+)
+def test_parquet_is_read(read, columns):
+    listing = read(parquet(columns), ["1.png", "2.png"], name="t.parquet")
+    assert [entry.labels for entry in listing.entries] == [("fox", "snow"), ("tree",)]
+
+
+def test_unusable_parquet_is_refused_with_the_cause(read):
+    content = parquet({"image": [{"bytes": b"", "path": "a.png"}], "label": ["fox"]})
+    with pytest.raises(InputError, match="Pictures within a table"):
+        read(content, name="t.parquet")
+    with pytest.raises(InputError, match="not a whole Parquet file"):
+        read(content[:-9], name="t.parquet")
+
+
+def test_a_json_document_may_be_one_long_line(read, monkeypatch):
+    monkeypatch.setattr("jtp_dist.storage.decoding.MAX_LINE", 2**17)
+    text = json.dumps({"a": {"tags": "fox", "note": "x" * 2**18}})
+    assert read(text, name="t.json").entries[0].labels == ("fox",)
+
+
+def test_the_parts_of_a_table_are_one_table(write):
+    parts = {"p[0].csv": "id,tags\n1,fox\n", "p[1].csv": "id,tags,parent\n2,wolf,1\n"}
+    root = write("1.png", "2.png", content=parts)
+    parent, child = read_source(TableSource(path=root / "p[*].csv"), [], root).entries
+    assert (parent.labels, child.labels, child.parent) == (("fox",), ("wolf",), parent.post)
+
+
+def test_a_no_makes_a_negative_and_a_gap_beside_it_does_not(read):
+    listing = read("path,fox,wolf\na.png,1,0\nb.png,0,0\nc.png,,1\n", ["a.png", "b.png", "c.png"])
+    assert [(e.labels, e.unknown) for e in listing.entries] == [(("fox",), ()), ((), ()), (("wolf",), ("fox",))]
+    listing = read("path,tag,probability,positive\na.png,'@_@,0.9,1\nb.png,'@_@,0.1,0\n")
+    assert [entry.labels for entry in listing.entries] == [("@_@",), (), None]
+
+
+def test_probabilities_without_a_verdict_are_cut_with_a_warning(read):
+    listing = read("path,tag,probability\na.png,fox,0.9\nb.png,fox,0.1\n")
+    assert [entry.labels for entry in listing.entries] == [("fox",), ()]
+    assert "0.5 or more" in listing.warnings[0]
+
+
+def test_another_suffix_never_takes_an_image_that_has_its_own_row(read):
+    assert read("path,tags\na.jpg,wolf\na.png,fox\n", ["a.png"]).entries[0].labels == ("fox",)
+
+
+def md5(number):
+    return hashlib.md5(str(number).encode()).hexdigest()
+
+
+def posts(write, files, columns="id,md5,tags"):
+    """Read files, each with the number of the post whose content it has, with a table of the posts 1 and 100 to 104."""
+    rows = [f"{n},{md5(n) if 'md5' in columns else ''},post{n}" for n in (1, *range(100, 105))]
+    root = write(content={"t.csv": "\n".join([columns, *rows])} | {name: str(n) for name, n in files.items()})
+    listing = read_source(TableSource(path=root / "t.csv"), [], root)
+    found = {entry.path: entry.labels and int(entry.labels[0][4:]) for entry in listing.entries}
+    return [found[name] for name in files], listing
+
+
+def test_an_md5_finds_its_file_within_a_longer_name_and_after_reencoding(write):
+    files = {f"__fox_by_someone__{md5(100)}.jpg": 100, f"sample-{md5(101).upper()}.jpg": 0, f"{md5(102)}.webp": 0}
+    assert posts(write, files | {f"e621_104_{md5(103)}.png": 103})[0] == [100, 101, 102, 103]
+
+
+def test_an_id_claims_no_stranger_in_a_library_that_is_named_by_md5(write):
+    files = {f"{md5(100)}.png": 100, "101.png": 101, "x_102.png": 102, "comic/001.png": 0, "IMG_0103.jpg": 0}
+    found, listing = posts(write, files)
+    assert found == [100, 101, 102, None, None]
+    assert "another md5" in listing.warnings[0]
+
+
+@pytest.mark.parametrize("columns", ["id,md5,tags", "id,note,tags"])
+@pytest.mark.parametrize("name", ["{}.jpg", "danbooru_{}.jpg", "{}_p0.jpg", "{} fox 2 tails.jpg"])
+def test_a_library_that_is_named_by_id_may_be_reencoded(write, name, columns):
+    assert posts(write, {name.format(n): 0 for n in (100, 101)}, columns)[0] == [100, 101]
+
+
+def test_a_page_number_is_no_id(write):
+    files = {"100.png": 100, "101.png": 101, "102.png": 102, "page_1.png": 0, "post_103.png": 103}
+    assert posts(write, files, "id,note,tags")[0] == [100, 101, 102, None, 103]
+
+
+def test_many_rows_or_images_without_a_partner_are_named(read):
+    listing = read("path,tags\na.png,fox\nx.png,fox\ny.png,fox\n", ["a.png", "b.png", "c.png"])
+    (warning,) = listing.warnings
+    assert "2 of 3 rows name no image" in warning and "t.csv:3: x.png" in warning and "such as b.png" in warning
+    assert [name[-14:] for name in listing.skipped.names("rows without an image")] == [
+        "t.csv:3: x.png",
+        "t.csv:4: y.png",
+    ]
+
+
+def test_an_export_of_a_whole_booru_raises_no_alarm(write):
+    assert posts(write, {f"{md5(100)}.png": 100})[1].warnings == []

@@ -1,0 +1,66 @@
+"""Read a table that has a column for each label, with a yes or a no in each cell."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from jtp_dist.data.labels import distinct, normalise
+from jtp_dist.data.lists import Memo, Parsed
+from jtp_dist.data.rows import Others, Rows
+
+NO, YES, BLANK, OTHER = range(4)
+NOTHING = frozenset({"", "none", "null", "nan", "na", "n/a", "\\n", "-"})
+
+# The words of English and of German, French and Spanish spreadsheets. In CelebA, -1 is no. Beside 0 it is unsure.
+_YES = frozenset({"t", "true", "1", "1.0", "y", "yes", "x", "✓", "wahr", "vrai", "verdadero"})
+_NO = frozenset({"f", "false", "0", "0.0", "n", "no", "falsch", "faux", "falso"})
+_UNSURE = frozenset({"-1", "-1.0", "?", "skip"})
+
+
+def flag(cell: Any) -> int:
+    """Return what a cell means: NO, YES, BLANK or OTHER."""
+    text = str(cell).strip().lower()
+    return YES if text in _YES else NO if text in _NO else BLANK if text in NOTHING or text in _UNSURE else OTHER
+
+
+class FlagColumns:
+    """Collects rows, one byte to a cell. Only all rows together tell which columns hold labels."""
+
+    def __init__(self, named: Collection[str]) -> None:
+        self._named = frozenset(map(normalise, named))
+        self._cells: dict[tuple[str, ...], dict[int, bytes]] = {}  # By headers, and then by the caller's row number.
+        self._meanings = Memo(flag)
+        self.passed_over: dict[str, str] = {}  # By header, where the first cell is that is neither yes nor no.
+        self.doubtful: list[str] = []  # Those of them that also have yes and no.
+
+    def add(self, number: int, row: Others, rows: Rows) -> None:
+        cells = bytes(map(self._meanings.__getitem__, map(str, row.cells)))
+        if len(self._meanings) > 10_000:  # A column of text would fill it.
+            self._meanings.clear()
+        self._cells.setdefault(row.headers, {})[number] = cells
+        column = -1
+        while (column := cells.find(OTHER, column + 1)) >= 0:
+            header = row.headers[column]
+            if header not in self.passed_over:
+                fault = f'"{header}" is "{str(row.cells[column])[:80]}"'
+                if normalise(header) in self._named:
+                    raise rows.error(f"{fault}. Write 1 or 0 in a column of a label.")
+                self.passed_over[header] = f"{rows.place}: {fault}"
+
+    def parsed(self) -> dict[int, Parsed]:
+        """Return each row's labels by its number. A blank is unknown in a column that has a no, and otherwise a no."""
+        found: dict[int, Parsed] = {}
+        for headers, by_number in self._cells.items():
+            cells = np.frombuffer(b"".join(by_number.values()), np.uint8).reshape(-1, len(headers))
+            is_label = np.array([header not in self.passed_over for header in headers])
+            has_no = (cells == NO).any(0)
+            is_mostly_flags = 2 * (cells <= YES).sum(0) > len(cells)
+            self.doubtful += [headers[column] for column in np.flatnonzero(~is_label & is_mostly_flags)]
+            if not (is_label & (cells == YES).any(0)).any() and len(self._cells) == 1:
+                continue
+            names = np.array(headers, object)
+            for number, row in zip(by_number, cells, strict=True):
+                unknown = names[is_label & has_no & (row == BLANK)]
+                found[number] = Parsed(distinct(names[is_label & (row == YES)]), distinct(unknown))
+        return found

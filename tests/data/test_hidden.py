@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+
+from jtp_dist.data.hidden import catch_hidden_labels
+from jtp_dist.data.listing import Entry, Listing
+from jtp_dist.data.relations import Relations
+
+
+def catch(labels, wanted=("fox",), aliases=None, implications=()):
+    listing = Listing(Path("set"), entries=[Entry(f"{n}.png", 0, b"", own) for n, own in enumerate(labels)])
+    catch_hidden_labels(listing, wanted, Relations(aliases or {}, implications))
+    assert [entry.labels for entry in listing.entries] == list(labels)
+    return [entry.unknown for entry in listing.entries], listing.warnings
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        *("fox|snow", "tree/fox/snow", "snow;fox", "fox,", "fox._schön", "animal:fox", "#fox", "'fox'", "**fox**"),
+        *("fox:0.93", "fox_(0.93)", "(fox)", "-_fox", "tree_-_fox", "fox!", "species:wolf|species:fox"),
+    ],
+)
+def test_a_hidden_tag_makes_no_negative(label):
+    unknown, (warning,) = catch([("fox",), (label, "snow"), ("wolf",), None])
+    assert unknown == [(), ("fox",), (), ()]
+    assert f'"{label}" for 1.png' in warning
+
+
+@pytest.mark.parametrize(
+    "label",
+    ["flying_fox", "fox_tail", "fox-girl", "fox's_den", "fox_(studio)", "vixen_(fox)", "fox.com", "red_fox|snow"],
+)
+def test_a_longer_label_is_another_label(label):
+    assert catch([("fox",), (label,)]) == ([(), ()], [])
+
+
+def test_the_warning_names_the_cure():
+    assert "set \"separator\" on the source: '/'" in catch([("tree/fox",)])[1][0]
+    assert '"positive"' in catch([("animal:fox",)])[1][0]
+
+
+def test_a_tag_with_punctuation_is_found_whole():
+    wanted = ["bow_(weapon)", "dr._who"]
+    assert catch([("bow_(weapon)/dr._who/snow",)], wanted)[0] == [("bow_(weapon)", "dr._who")]
+
+
+def test_a_wanted_label_is_never_taken_apart():
+    assert catch([("steins;gate",), ("gate",)], ["gate", "steins;gate"]) == ([(), ()], [])
+
+
+def test_a_rare_case_or_a_picture_that_has_the_tag_raises_no_alarm():
+    assert catch([("fox/wolf",), *[("fox",)] * 100])[1] == []
+    assert catch([("fox/wolf", "fox")])[1] == []
+
+
+def test_a_hidden_label_stands_for_its_alias_and_what_it_implies():
+    assert catch([("vulpine/snow",)], ["canid"], {"vulpine": "fox"}, [("fox", "canid")])[0] == [("canid",)]
