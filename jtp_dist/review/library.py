@@ -81,7 +81,9 @@ class ReviewedLibrary:
         with self._lock:
             if (stamp := self._table_stamp()) != self._stamp:
                 table = Corrections.read(self.table)
-                self._answers = table.answers(self.images, self._image_at, self.listed, self.library.relations.canonical)
+                self._answers = table.answers(
+                    self.images, self._image_at, self.listed, self.library.relations.canonical
+                )
                 self._stamp = stamp
             return self._answers
 
@@ -130,7 +132,9 @@ class ReviewedLibrary:
         found[self.library.catalog.having.any_of([self._label(words)])] = True
         bounds = self.images.path_bounds
         pattern = re.compile(re.escape(words.encode(errors="surrogatepass")), re.IGNORECASE)
-        starts, ends = np.array([match.span() for match in pattern.finditer(self.images.path_bytes.data)]).reshape(-1, 2).T
+        starts, ends = (
+            np.array([match.span() for match in pattern.finditer(self.images.path_bytes.data)]).reshape(-1, 2).T
+        )
         numbers = bounds.searchsorted(starts, "right") - 1
         found[numbers[ends <= bounds[numbers + 1]]] = True  # The paths lie end to end, so a match may span two.
         return np.flatnonzero(found)

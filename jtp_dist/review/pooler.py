@@ -47,8 +47,8 @@ class Pooler:
         self._manifest = manifest
         self._local = local
         self._store = FeatureStore(workspace.features(key), bits=cache.bits, read_only=True)
-        self._folder = workspace.review / "vectors" / digest(key, base_id.pool)
-        self.vectors = Vectors.empty().updated(self._folder)
+        self.folder = workspace.review / "vectors" / digest(key, base_id.pool)
+        self.vectors = Vectors.empty().updated(self.folder)
         self.unreadable: frozenset[str] = frozenset()  # Pictures that cannot have a vector.
 
     def uncached(self, library: Library) -> tuple[np.ndarray, np.ndarray]:
@@ -65,7 +65,7 @@ class Pooler:
     def refresh(self) -> None:
         """Take in what a run, a scan or another review has stored meanwhile."""
         self._store.refresh()
-        self.vectors = self.vectors.updated(self._folder)
+        self.vectors = self.vectors.updated(self.folder)
 
     def extract(self, library: Library, numbers: np.ndarray) -> None:
         """Put the first few of these images into the cache."""
@@ -93,8 +93,8 @@ class Pooler:
             if time.monotonic() > deadline:
                 break
         if pooled:
-            write_vectors(self._folder, list(pooled), torch.stack(list(pooled.values())))
-            self.vectors = self.vectors.updated(self._folder)
+            write_vectors(self.folder, list(pooled), torch.stack(list(pooled.values())))
+            self.vectors = self.vectors.updated(self.folder)
 
     def _pooled(self, images: Sequence[str]) -> dict[str, Tensor]:
         try:

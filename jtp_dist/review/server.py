@@ -92,7 +92,9 @@ def create_app(review: Review, token: str, manifest: Path) -> flask.Flask:
 
     @routes.get("/report.css")
     def style() -> flask.Response:
-        return flask.Response((files("jtp_dist.release.html") / "templates/report.css").read_bytes(), mimetype="text/css")
+        return flask.Response(
+            (files("jtp_dist.release.html") / "templates/report.css").read_bytes(), mimetype="text/css"
+        )
 
     @routes.get("/pictures/<any(small, large):size>/<image>")
     def picture(size: Literal["small", "large"], image: str) -> flask.Response:

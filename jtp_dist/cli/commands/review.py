@@ -46,7 +46,9 @@ def main(args: argparse.Namespace, world: World) -> int:
         print(f"Answers are saved in {manifest.corrections}.")
         port = address.split(":")[2].partition("/")[0]
         print(f"From another machine, first run: ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}")
-        print(f"\nOpen {address}\n\nThe address is the key to your library, so keep it private. Ctrl-C stops.", flush=True)
+        print(
+            f"\nOpen {address}\n\nThe address is the key to your library, so keep it private. Ctrl-C stops.", flush=True
+        )
 
     serve(review, Path(args.manifest), args.port, announce)
     return 0

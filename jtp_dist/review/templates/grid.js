@@ -99,7 +99,7 @@ function card(picture, number, size) {
 }
 
 function showAnswers() {
-  find("#saving").textContent = !unsaved() ? (undoable.length ? "All saved" : "") : failed ? `${unsaved()} not saved` : "Saving…";
+  find("#saving").textContent = !unsaved() ? "All saved" : failed ? `${unsaved()} not saved` : "Saving…";
   if (!page) return;
   for (const shown of document.querySelectorAll(".picture")) {
     const picture = page.pictures[shown.dataset.number];
@@ -137,7 +137,7 @@ function toggleLarge() {
 function answer(pictures, label) {
   const changed = pictures.filter((picture) => picture && picture.answer !== label);
   if (!changed.length) return;
-  undoable.push({ page, at, changes: changed.map((picture) => ({ picture, label: picture.answer })) });
+  undoable.push({ page, at, given: label, changes: changed.map((picture) => ({ picture, label: picture.answer })) });
   save(page.tag.name, changed.map((picture) => ({ picture, label })));
 }
 
@@ -151,7 +151,8 @@ function undo() {
   if (!last) return;
   if (last.page === page) moveTo(last.at);
   else show(last.page, last.at);
-  save(page.tag.name, last.changes);
+  // An answer from another tab is not this one's to undo.
+  save(page.tag.name, last.changes.filter(({ picture }) => picture.answer === last.given));
 }
 
 const next = () => page.pictures.length && load(page.tag.name, page.view, page);

@@ -1,0 +1,55 @@
+import shutil
+
+import pytest
+
+from jtp_dist.manifest.load import load_manifest
+from jtp_dist.review.session import Review
+from jtp_dist.runtime.world import LocalRank
+from tests.support import DEFAULT_TRAINING, Job
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A job with a release. Its library has a missing label, a wrong one, and a picture without a caption."""
+    tags = ["red_circle", {"name": ">_<", "positive": "stripes"}]
+    job = Job(tmp_path_factory.mktemp("reviewed"), pictures=120, tags=tags, defaults=DEFAULT_TRAINING)
+    for number, shown, caption in ((900, ["red_circle"], "drawing"), (901, [], "drawing, red_circle")):
+        job.add(number, shown).with_suffix(".txt").write_text(caption)
+    job.add(902, ["red_circle"]).with_suffix(".txt").unlink()
+    for path in list(job.pictures.glob("000*")):
+        path.rename(path.with_name(f"<img src=x onerror=alert(1)>{path.name}"))
+    for caption in list(
+        job.pictures.glob("*.txt")
+    ):  # Only their names tell of blue squares, which tests grow as a tag.
+        if "blue_square" in caption.read_text():
+            caption.with_suffix(".png").rename(caption.with_name(f"{caption.stem}-blue.png"))
+            caption.with_name(f"{caption.stem}-blue.txt").write_text(caption.read_text().replace(", blue_square", ""))
+            caption.unlink()
+    job.run()
+    return job
+
+
+@pytest.fixture(scope="session")
+def copy_job(trained, tmp_path_factory):
+    def copy_job():
+        root = tmp_path_factory.mktemp("copy")
+        shutil.copytree(trained.root, root, symlinks=True, dirs_exist_ok=True)
+        return Job(root, pictures=0, **trained.settings)
+
+    return copy_job
+
+
+@pytest.fixture
+def job(copy_job):
+    return copy_job()
+
+
+@pytest.fixture(scope="session")
+def open_review():
+    def open_review(job, extract=False):
+        review = Review(load_manifest(job.manifest), LocalRank("cpu"), extract)
+        while review.work():
+            pass
+        return review
+
+    return open_review

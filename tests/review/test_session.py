@@ -1,0 +1,168 @@
+import random
+import shutil
+
+import pytest
+import yaml
+
+from jtp_dist.data.corrections import Corrections
+from jtp_dist.data.hashes import hash_file
+from jtp_dist.data.sources.demo import draw
+from jtp_dist.errors import InputError
+from jtp_dist.features.store import FeatureStore
+from jtp_dist.manifest.load import load_manifest
+from jtp_dist.review import vectors
+from jtp_dist.review.library import Change
+from jtp_dist.review.session import Review
+from jtp_dist.runtime.world import LocalRank
+from tests.support import DEFAULT_TRAINING, statuses
+
+
+def paths(page):
+    return [picture.path for picture in page.pictures]
+
+
+def answer(review, tag, pictures, label):
+    changes = [Change(image=p.image, label=label(p) if callable(label) else label, was=p.answer) for p in pictures]
+    return review.reviewed.save(review.reviewed.tag(tag), changes)
+
+
+def test_the_planted_mistakes_come_first(job, open_review):
+    review = open_review(job, extract=True)
+    missing = review.page("red_circle", "missing")
+    says = {picture.path: picture.source_says for picture in missing.pictures[:2]}
+    assert says == {"0900.png": "untagged", "0902.png": "unlabelled"}
+    assert paths(review.page("red_circle", "suspect"))[0] == "0901.png"
+    uncertain = review.page("red_circle", "uncertain").pictures
+    assert {"tagged", "untagged"} <= {picture.source_says for picture in uncertain}
+
+
+def test_an_answer_leaves_its_view_and_can_be_changed_and_withdrawn(job, open_review):
+    review = open_review(job)
+    first, second = review.page("red_circle", "missing").pictures[:2]
+    answer(review, "red_circle", [first], "1")
+    answer(review, "red_circle", [second], "skip")
+    assert not {first.path, second.path} & set(paths(review.page("red_circle", "missing")))
+    answered = review.page("red_circle", "answered").pictures
+    assert [(picture.path, picture.answer) for picture in answered] == [(second.path, "skip"), (first.path, "1")]
+    answer(review, "red_circle", answered[:1], "0")
+    answer(review, "red_circle", answered[1:], None)
+    assert paths(review.page("red_circle", "missing"))[0] == first.path
+    rows = Corrections.read(job.root / "tags.corrections.csv").rows
+    assert [row.label for row in rows] == ["1", "skip", "0", "undo"]
+    assert rows[0][:4] == ("red_circle", f"pictures/{first.path}", "1", first.image)
+
+
+def test_a_stale_page_does_not_replace_an_answer_from_another_review(job, open_review):
+    one, other = open_review(job), open_review(job)
+    first, second = other.page("red_circle", "missing").pictures[:2]
+    answer(one, "red_circle", [first], "1")
+    assert answer(other, "red_circle", [first, second], "0") == {first.image: "1", second.image: "0"}
+    assert one.page("red_circle", "answered").counts["answered"] == 2
+
+
+def test_rows_written_by_hand_show_at_once_and_a_lost_picture_is_reported(job, open_review):
+    review = open_review(job)
+    (job.root / "tags.corrections.csv").write_text("tag,path,label\nRed Circle,pictures/0901.png,0\nx,gone.png,1\n")
+    assert paths(review.page("red_circle", "answered")) == ["0901.png"]
+    assert "gone.png on line 3" in review.reviewed.answers().warnings[0]
+
+
+def test_pages_of_the_library_cover_it_once_and_can_be_searched(job, open_review):
+    review = open_review(job)
+    seen = []
+    while pictures := review.page("new", "library", seen).pictures:
+        seen += [picture.image for picture in pictures]
+    assert sorted(seen) == review.reviewed.library.catalog.hashes
+    assert paths(review.page("new", "library", search="0901.PNG")) == ["0901.png"]
+    assert paths(review.page("new", "library", search=".png0")) == []
+    assert {picture.source_says for picture in review.page(">_<", "library", search="Stripes").pictures} == {"tagged"}
+
+
+def test_a_second_start_reads_no_features_and_a_damaged_file_is_made_again(job, open_review, monkeypatch):
+    before = open_review(job)
+    assert before.coverage().model_dump() == {"total": 123, "ranked": 122, "waiting": 0, "uncached": 1, "problem": None}
+    with monkeypatch.context() as patched:
+        patched.setattr(FeatureStore, "read", None)
+        assert open_review(job).page(">_<", "missing") == before.page(">_<", "missing")
+    (stored,) = job.workspace.glob("review/vectors/*/*")
+    stored.write_bytes(stored.read_bytes()[:-1])
+    assert open_review(job).coverage().ranked == 122
+
+
+def test_vectors_that_come_after_the_basis_rank_as_those_before(job, open_review, monkeypatch):
+    monkeypatch.setattr(vectors, "_BASIS_SAMPLE", 100)
+    review = open_review(job, extract=True)
+    assert len(list(job.workspace.glob("review/vectors/*/*"))) == 2
+    assert "0902.png" in paths(review.page("red_circle", "missing"))[:2]
+
+
+def test_a_cache_that_is_pruned_meanwhile_costs_only_its_pictures(job):
+    review = Review(load_manifest(job.manifest), LocalRank("cpu"))
+    shutil.rmtree(job.workspace / "cache")
+    while review.work():
+        pass
+    assert review.coverage().ranked == 0 and not review.page("red_circle", "missing").ranked
+
+
+def test_tags_come_in_the_order_of_their_need(job, open_review):
+    job.change(tags=[*job.settings["tags"], "untrained"])
+    review = open_review(job)
+    answer(review, "new one", review.page("new one", None).pictures[:1], "1")
+    tags = review.tags()
+    assert [(tag.name, tag.state) for tag in tags[:2]] == [("new_one", "new"), ("untrained", "no head")]
+    assert len(tags) == 4 and tags[2].average_precision < tags[3].average_precision
+
+
+@pytest.mark.slow
+def test_a_tag_grown_from_a_folder_is_published_with_what_the_page_says_to_add(job, open_review):
+    job.change(defaults=DEFAULT_TRAINING | {"force": False}, tags=[{"name": "red_circle", "force": True}])
+    folder = job.root / "my: examples"
+    folder.mkdir()
+    for number in range(5):
+        (folder / f"{number}-blue.png").write_bytes(draw(("blue_square",), random.Random(5000 + number)))
+    review = open_review(job)
+    name = review.start('no: "blue"', folder).name
+    assert review.page(name, None).preparing == 5
+    while review.work():
+        pass
+    review = open_review(job)  # The folder is remembered.
+    assert not review.page(name, None).advice.enough
+    while not (page := review.page(name, None)).advice.enough:
+        answer(review, name, page.pictures, lambda picture: "1" if "blue" in picture.path else "0")
+    assert page.finds[1][0] >= 15 and page.finds[-1][0] <= 2
+
+    added = {key: [yaml.safe_load(entry) for entry in entries] for key, entries in page.advice.additions.items()}
+    assert added["sources"] == [{"kind": "tree", "path": str(folder)}]
+    job.change(**{key: job.settings[key] + entries for key, entries in added.items()})
+    report = job.run("--tags", name)
+    assert statuses(report)[name] == "promoted" and report["tags"][name]["average_precision"] > 0.9
+    assert open_review(job).page(name, None).advice is None
+
+
+def test_examples_from_the_library_need_no_source_and_a_rule_needs_no_entry(job, open_review):
+    job.change(tags=[{"match": "blue*", "min_images": 4}])
+    folder = job.root / "copies"
+    folder.mkdir()
+    copied = [shutil.copy(path, folder) for path in sorted(job.pictures.glob("*blue.png"))[:4]]
+    review = open_review(job)
+    review.start("blue", folder)
+    assert set(review.reviewed.answers().by_tag["blue"]) == {hash_file(folder / path) for path in copied}
+    assert review.page("blue", None).advice.additions == {}
+    review.start("other", folder)
+    assert review.page("other", None).advice.additions == {"tags": ['{name: "other"}']}
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "message"),
+    [
+        ("a\\b", None, "cannot be a tag"),
+        (" ", None, "cannot be a tag"),
+        ("x", "absent", "is not a folder"),
+        ("x", ".", 'holds the folder "pictures"'),
+        ("x", "tags.workspace/locks", "holds 0 pictures"),
+    ],
+)
+def test_a_bad_start_is_explained_and_writes_nothing(trained, name, folder, message):
+    with pytest.raises(InputError, match=message):
+        Review(load_manifest(trained.manifest), LocalRank("cpu")).start(name, folder and trained.root / folder)
+    assert not (trained.root / "tags.corrections.csv").exists()
