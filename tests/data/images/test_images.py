@@ -1,5 +1,4 @@
 import io
-import os
 import struct
 import subprocess
 import sys
@@ -74,7 +73,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 try:
     print(decode(content, {JTP3}).shape)
 except (Rejected, MemoryError) as error:
-    print("Rejected" if isinstance(error, Rejected) else "MemoryError", error)
+    print(type(error).__name__, error)
 """
     done = subprocess.run([sys.executable, "-c", script], input=content, capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
@@ -89,7 +88,7 @@ def test_pixels_agree_with_the_clients(path, base, preprocessing):
     assert (pixels.shape, pixels.dtype) == (expected.shape, np.uint8)
     assert pixels.flags.c_contiguous and pixels.flags.writeable
     assert np.abs(pixels.astype(int) - expected).mean() <= 0.5
-    assert grid(*measure(path), 128) == (pixels.shape[0] // PATCH, pixels.shape[1] // PATCH)
+    assert grid(*measure(path.read_bytes()), 128) == (pixels.shape[0] // PATCH, pixels.shape[1] // PATCH)
 
 
 @pytest.mark.parametrize("orientation", range(10))
@@ -100,7 +99,7 @@ def test_every_orientation_comes_out_upright(orientation, tmp_path):
     path.write_bytes(encoded(NOISE, exif=exif))
     expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))
     assert np.array_equal(decode(path.read_bytes(), JTP3), expected)
-    assert measure(path) == expected.shape[:2]
+    assert measure(path.read_bytes()) == expected.shape[:2]
 
 
 @given(st.integers(1, 40) | st.integers(1, 900), st.integers(1, 900), st.sampled_from([JTP3, HYDRA]))
@@ -177,7 +176,6 @@ def test_a_cut_animation_is_read_only_if_its_first_frame_is_whole():
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 32 32\n", "text"),
         (b'{"error": "rate limited"}', "text"),
         (b"\0\0\0\x18ftypisom\0\0\0\0isommp42", "video"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
         (bytes(4096), "known format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -200,12 +198,75 @@ def test_threads_get_the_same_pixels_and_their_own_reasons():
         assert list(pool.map(outcome, contents * 4)) == [outcome(content) for content in contents] * 4
 
 
-def test_measure_takes_any_name_and_gives_zero_for_what_it_cannot_read(tmp_path):
-    path = tmp_path / os.fsdecode(b"caf\xe9.png[1]")
-    assert measure(path) == measure(tmp_path) == (0, 0)
-    for content, size in [(b"", (0, 0)), (b"\x89PNG", (0, 0)), (encoded(NOISE)[:200], (96, 160))]:
-        path.write_bytes(content)
-        assert measure(path) == size
+def test_measure_gives_zero_for_what_it_cannot_read():
+    assert [measure(content) for content in (b"", b"\x89PNG", encoded(NOISE)[:200])] == [(0, 0), (0, 0), (96, 160)]
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}], ids=str)
+def test_a_jpeg_may_lack_its_end_mark_and_nothing_more(options):
+    content = encoded(NOISE[:32, :48], "JPEG", comment=b"\xff\xd9 \xff\xda", **options)
+    for cut in (1, 2):
+        assert np.array_equal(decode(content[:-cut], JTP3), decode(content, JTP3))
+    before_the_last_scan = content.rindex(b"\xff\xda")
+    for size in (len(content) - 3, len(content) - 20, before_the_last_scan, content.rindex(b"\xff\xc4")):
+        with pytest.raises(Rejected, match="truncated"):
+            decode(content[:size], JTP3)
+
+
+def encoded_by_extra(pixels: np.ndarray, format: str, **options) -> bytes:
+    if format == "JXL":
+        pytest.importorskip("pillow_jxl")
+        return encoded(pixels, format, lossless=True, effort=1, **options)
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    return encoded(pixels, format, quality=-1, chroma=444, matrix_coefficients=0, **options)
+
+
+@pytest.mark.parametrize("format", ["JXL", "HEIF"])
+class TestTheExtraFormats:
+    @pytest.mark.parametrize("channels", [0, slice(3), slice(4)], ids=["grey", "colour", "alpha"])
+    def test_a_picture_gives_the_pixels_of_its_png_and_is_rejected_when_cut(self, format, channels):
+        pixels = np.dstack([NOISE, NOISE[::-1, :, 0]])[:64, :96, channels]
+        content = encoded_by_extra(pixels, format)
+        assert measure(content) == (64, 96)
+        assert np.array_equal(decode(content, HYDRA), decode(encoded(pixels), HYDRA))
+        for size in (30, len(content) // 2):
+            with pytest.raises(Rejected, match="truncated"):
+                decode(content[:size], HYDRA)
+
+    def test_without_its_package_the_reason_names_the_extra(self, format, monkeypatch):
+        content = encoded_by_extra(NOISE[:64, :64], format)
+        monkeypatch.setitem(sys.modules, "pillow_jxl" if format == "JXL" else "pillow_heif", None)
+        with pytest.raises(Rejected, match=r'needs an extra: pip install "jtp-dist\[formats\]"'):
+            decode(content, JTP3)
+
+    def test_too_many_pixels_are_refused_from_the_header(self, format, monkeypatch):
+        monkeypatch.setattr(formats, "MAX_BUFFERED_PIXELS", 4000)
+        with pytest.raises(Rejected, match="too many pixels: 70×65"):
+            decode(encoded_by_extra(NOISE[:65, :70], format), JTP3)
+
+
+def test_a_heic_is_turned_upright_and_converted_through_its_profile():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    profile = Image.open(REFERENCE / "images/good/display-p3.jpg").info["icc_profile"]
+    content = encoded_by_extra(NOISE, "HEIF", exif=exif.tobytes(), icc_profile=profile)
+    assert measure(content) == (160, 96)
+    assert np.array_equal(decode(content, JTP3), decode(encoded(NOISE, exif=exif, icc_profile=profile), JTP3))
+
+
+@pytest.mark.parametrize("name", ["exif-6.jpg", "display-p3.jpg"])
+def test_a_jpeg_that_was_packed_as_jpeg_xl_keeps_its_pixels(name):
+    pytest.importorskip("pillow_jxl")
+    path = REFERENCE / "images/good" / name
+    packed = io.BytesIO()
+    Image.open(path).save(packed, "JXL", lossless_jpeg=True)
+    assert measure(packed.getvalue()) == measure(path.read_bytes())
+    assert np.array_equal(decode(packed.getvalue(), JTP3), decode(path.read_bytes(), JTP3))
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (256, 192), (90, 160), (30, 36), (600, 7), (3, 9000)])
+def test_a_jpeg_xl_header_gives_the_size_in_each_of_its_spellings(shape):
+    assert measure(encoded_by_extra(np.zeros(shape, np.uint8), "JXL")) == shape
 
 
 def test_a_thumbnail_is_small_upright_and_on_white():
@@ -249,7 +310,19 @@ class TestUnderAMemoryCap:
     @pytest.mark.parametrize(("format", "options"), [("JPEG", {"progressive": True}), ("WEBP", {"method": 0})])
     def test_running_out_of_memory_is_not_blamed_on_the_picture(self, format, options):
         content = encoded(np.zeros((5000, 5000), np.uint8), format, **options)
-        assert decode_under_cap(content, spare_mib=45).startswith("MemoryError")
+        assert decode_under_cap(content, spare_mib=45).startswith(("MemoryError", "DoesNotFit"))
+
+    def test_a_gif_that_cannot_fit_is_refused_before_its_allocation_aborts_the_process(self):
+        dot = encoded(np.zeros((1, 1), np.uint8), "GIF")
+        frame = dot.index(b",\0\0\0\0\x01\0\x01\0")
+        size = struct.pack("<HH", 11_000, 11_000)
+        content = dot[:6] + size + dot[10 : frame + 5] + size + dot[frame + 9 :]
+        assert decode_under_cap(content, spare_mib=400).startswith("DoesNotFit does not fit in memory")
+
+    def test_a_webp_that_cannot_even_be_opened_is_still_the_one_that_does_not_fit(self):
+        small = encoded(np.zeros((8, 8), np.uint8), "WEBP")
+        content = small[:26] + struct.pack("<HH", 11_000, 11_000) + small[30:]
+        assert decode_under_cap(content, spare_mib=300).startswith("DoesNotFit")
 
     def test_libvips_warns_of_nothing_on_stderr(self):
         assert decode_under_cap(encoded(NOISE, "JPEG", icc_profile=b"broken" * 40), spare_mib=500) == "(96, 160, 3)"
