@@ -208,7 +208,7 @@ def _extended(path: Path, stored: bytes, added: Sequence[Correction]) -> tuple[C
         text.write("".join(lines) + (line_end if lines[-1] else ""))
         writer = csv.writer(text, delimiter=delimiter, lineterminator=line_end)
         for row in added:
-            by_header = dict(zip(columns.values(), map(spreadsheet._escape_formula, row[:4]), strict=True))
+            by_header = dict(zip(columns.values(), map(spreadsheet.escape_formula, row[:4]), strict=True))
             writer.writerow([by_header.get(name, "") for name in header])
         return before, text.getvalue().encode(encoding)
     except (UnicodeError, StopIteration, csv.Error):
@@ -237,7 +237,7 @@ def _parse(rows: Rows) -> Corrections:
     unanswered = []
     for cells in rows:
         texts = ("" if cell is None else str(cell).strip() for cell in cells)
-        tag, path, label, image = (spreadsheet._unescape_formula(text) for text in texts)
+        tag, path, label, image = (spreadsheet.unescape_formula(text) for text in texts)
         if any(_MERGE_MARK.match(text) for text in (tag, path, label, image)):
             raise rows.error("git has marked a conflict here. Keep the rows of both sides, and delete the marks.")
         if label == rows.headers.get("label") or not (tag or path or label or image):  # Joined tables repeat headers.
