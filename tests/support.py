@@ -5,10 +5,12 @@ import io
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 from unittest import mock
 
 import yaml
@@ -76,6 +78,11 @@ class Job:
             "tags": list(TAGS),
         }
         self.change(**settings)
+
+    def copy(self, root: Path) -> Self:
+        """The same job in another folder, with its workspace, for a test that changes a shared job."""
+        shutil.copytree(self.root, root, symlinks=True, dirs_exist_ok=True)
+        return type(self)(root, 0, **self.settings)
 
     def add(self, number: int, tags=None) -> Path:
         chance = random.Random(number)

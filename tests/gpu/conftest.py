@@ -1,4 +1,3 @@
-import shutil
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -48,15 +47,14 @@ def extracted(tmp_path_factory):
     root = tmp_path_factory.mktemp("extracted")
     job = Job(root / "cpu", 80, tags=TAGS, defaults=DEFAULTS | {"precision": "fp32"})
     job.run("--no-train", *ON_CPU)
-    shutil.copytree(job.root, root / "extracted")
+    untrained = job.copy(root / "extracted")
     job.run(*ON_CPU)
-    return root / "extracted", job.settings, Heads.of(job)
+    return untrained, Heads.of(job)
 
 
 @pytest.fixture
 def job(extracted, tmp_path):
-    folder, settings, heads = extracted
-    shutil.copytree(folder, tmp_path / "job")
-    job = Job(tmp_path / "job", 0, **settings)
+    untrained, heads = extracted
+    job = untrained.copy(tmp_path / "job")
     job.wanted = pytest.approx(heads.logits, rel=2e-3, abs=2e-3)
     return job
