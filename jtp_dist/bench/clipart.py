@@ -70,7 +70,7 @@ def _write_whole(folder: Path, clipart: Path) -> dict[Path, set[str]]:
     """Each distinct picture, shrunk onto white. Returns the files' labels."""
     copies = defaultdict[str, list[Path]](list)
     for path in sorted(clipart.rglob("*.png")):
-        height, width = decoder.measure(path)
+        height, width = decoder.measure(path.read_bytes())
         if height * width in _PIXELS:
             copies[hash_file(path)].append(path)
     pictures = [copies[image] for image in sorted(copies)]

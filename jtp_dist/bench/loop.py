@@ -9,7 +9,8 @@ from jtp_dist.bench.steps import BATCH, Steps
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.runtime.compute import choose_device
-from jtp_dist.training.packs import PackTrainer, memory_budget
+from jtp_dist.runtime.world import LocalRank
+from jtp_dist.training.packs import PackTrainer
 from jtp_dist.training.run import TagRun
 from jtp_dist.workspace.checkpoints import RESULT
 
@@ -27,7 +28,7 @@ def _measure(options: BenchOptions, base_name: str) -> Result:
     patches, epochs = (32, 1) if options.quick else (1024, 10)
     folder, images = options.folder / f"loop-{base_name}", workload.image_names(_TRAIN + _VALIDATION)
     store = workload.store(folder / "cache", base, [patches] * len(images))
-    trainer = PackTrainer(base, store, device, patches, TrainSettings(), memory_budget(TrainSettings(), device, 1))
+    trainer = PackTrainer.on(LocalRank(options.device), base, store, patches, TrainSettings())
     bare, steps = Steps(trainer, tags=1, candidates=1), epochs * (_TRAIN // BATCH)
     bare.take(1)  # A part loads the pool's weights once, for all its tags.
 

@@ -84,11 +84,11 @@ class Trial:
         self._unseen: OpenedPlan | None = None
         if unseen:
             # With every negative in the sample, a tag's splits hold the whole library.
-            self._unseen, _ = self._run({"library_negatives": 10**9}, no_train=True, sources=(unseen,))
+            self._unseen, _ = self.run({"library_negatives": 10**9}, no_train=True, sources=(unseen,))
 
     def train(self, method: str, seed: int) -> tuple[OpenedPlan, dict[str, Outcome], float]:
         """Run a job. Returns its plan, each tag's outcome, and the seconds of its train stage."""
-        opened, report = self._run(METHODS[method] | {"seed": seed} | ({} if self._unseen else _HELD_OUT))
+        opened, report = self.run(METHODS[method] | {"seed": seed} | ({} if self._unseen else _HELD_OUT))
         assert report
         if report.failed:
             raise JtpDistError(f"bench quality: {report.failed[0]} failed: {report.tags[report.failed[0]].reason}")
@@ -130,9 +130,7 @@ class Trial:
         unseen = train + validation + test if self._unseen else test
         return unseen.where([image in store for image in unseen.images])
 
-    def _run(
-        self, settings: dict[str, Any], no_train: bool = False, **changes: Any
-    ) -> tuple[OpenedPlan, Report | None]:
+    def run(self, settings: dict[str, Any], no_train: bool = False, **changes: Any) -> tuple[OpenedPlan, Report | None]:
         tags = tuple(tag.model_copy(update=settings | {"gate": False}) for tag in self.manifest.tags)
         workspace = Path(tempfile.mkdtemp(dir=self._options.folder))
         manifest = self.manifest.model_copy(update={"tags": tags, "workspace": workspace} | changes)

@@ -15,6 +15,7 @@ BENCHMARKS = {
     "pack": "jtp_dist.bench.steps:pack",
     "candidates": "jtp_dist.bench.steps:candidates",
     "extract": "jtp_dist.bench.extract:extract",
+    "decode": "jtp_dist.bench.extract:decode",
     "loop": "jtp_dist.bench.loop:loop",
     "memory": "jtp_dist.bench.memory:memory",
     "refresh": "jtp_dist.bench.refresh:refresh",
@@ -23,6 +24,8 @@ BENCHMARKS = {
     "quality": "jtp_dist.bench.quality:quality",
     "nights": "jtp_dist.bench.nights:nights",
     "bits": "jtp_dist.bench.bits:bits",
+    "review": "jtp_dist.bench.review:review",
+    "ranking": "jtp_dist.bench.review:ranking",
     "ranks": "jtp_dist.bench.ranks:ranks",
 }
 NAMES = tuple(BENCHMARKS)

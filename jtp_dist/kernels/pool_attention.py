@@ -30,6 +30,11 @@ class Batch:
         """
         return _Attend.apply(u, self)
 
+    def attend_plainly(self, w: Tensor) -> Tensor:
+        """Compute Σ softmax(x · w) x for each row of w [m, width], without key scales: float32 [images, m, width]."""
+        weights = (self.ragged.scores(w[None]) + self.ragged.mask[:, None]).softmax(2)
+        return self.ragged.pool(weights.to(w.dtype)).float()
+
     def weights(self, u: Tensor) -> Tensor:
         """Return the attention weights of the queries u: float32 [images, candidates, heads, longest]."""
         return self.ragged.scaled_scores(u.flatten(1, 2), self.key_scale).softmax(2).unflatten(1, u.shape[1:3])
@@ -41,6 +46,12 @@ class Batch:
         """
         weights = self.ragged.mask.softmax(1)[:, None, None] * (self.scale if scaled else 1)
         return self.pool(weights.to(self.ragged.x.dtype))[:, 0].float()
+
+    def patches_at(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the float32 features and the key scales at `places` [images, count], in shares of the lengths."""
+        lengths = self.ragged.lengths[:, None]
+        rows = (self.ragged.starts[:, None] + (places * lengths).long().minimum(lengths - 1)).flatten()
+        return self.ragged.x[rows].float(), self.key_scale[rows]
 
     def images(self) -> list[Tensor]:
         """Return each image's features, [patches, width]. This synchronizes with the device."""

@@ -27,6 +27,10 @@ class BatchByImage(Batch):
     def attend(self, u: Tensor) -> Tensor:
         return _Attend.apply(u, self._views(u.dtype), torch.is_grad_enabled() and u.requires_grad)
 
+    def attend_plainly(self, w: Tensor) -> Tensor:
+        unscaled = BatchByImage(self.ragged, torch.ones(1, 1).expand(len(self.key_scale), 1))
+        return unscaled.attend(w[None, :, None])[:, :, 0].float()
+
     def mean(self, scaled: bool = False) -> Tensor:
         means = []
         for image in self._views(torch.float32):

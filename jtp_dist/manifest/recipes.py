@@ -5,19 +5,19 @@ from typing import Any
 from jtp_dist.manifest.settings import STARTS, Recipe, Tag
 
 _NO_START = dict.fromkeys(STARTS)
-_EVEN: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0}
+_SOLVED: dict[str, Any] = {"solve": True, "max_epochs": 0}
 _QUERY_STEPS: dict[str, Any] = {
     "solve": True,
     "optimizer": "adamw",
-    "lr": 0.05,
+    "lr": 0.03,
     "relative_lr": True,
-    "query_lr": 0.07,
+    "query_lr": 0.04,
     "beta2": 0.99,
     "weight_decay": 0,
     "warmup_steps": 0,
     "decay_fraction": 0,
     "ema_decay": 0.99,
-    "max_steps": 300,
+    "max_steps": 120,
 }
 
 
@@ -25,7 +25,7 @@ def recipes_of(tag: Tag) -> list[Recipe]:
     """The recipe as written and then the tag's own `candidates`, or else the default ones. No recipe appears twice."""
     written = tag.model_dump(include=set(Recipe.model_fields))
     if tag.candidates is None:
-        return _default_recipes(Recipe.model_validate(written))
+        return _default_recipes(Recipe.model_validate(written), wants_epochs=bool(tag.checkpoint_interval))
     recipes = []
     for own in ({}, *(candidate.model_dump(exclude_unset=True) for candidate in tag.candidates)):
         replaces_start = "query" in own or any(own.get(start) is not None for start in STARTS)
@@ -33,13 +33,13 @@ def recipes_of(tag: Tag) -> list[Recipe]:
     return list(dict.fromkeys(recipes))
 
 
-def _default_recipes(written: Recipe) -> list[Recipe]:
-    """The single-tag trainer's own recipe is not among them, since it does not win. A recipe that the user wrote is."""
-    stepped = _QUERY_STEPS | {"max_epochs": written.max_epochs}
-    recipes = [Recipe(**_EVEN), Recipe(**stepped, query="even")]
+def _default_recipes(written: Recipe, wants_epochs: bool) -> list[Recipe]:
+    """Two solves. Steps gain nothing over them, so they are taken only for a tag whose settings speak of steps."""
+    recipes = [Recipe(**_SOLVED, query="even"), Recipe(**_SOLVED, query="detector")]
     changed = written.model_dump(exclude={"max_epochs", "patience"}, exclude_defaults=True)
-    if start := {key: value for key, value in changed.items() if key in STARTS}:
-        recipes.append(Recipe(**stepped, **start))
+    if written.max_epochs and (wants_epochs or written != Recipe()):
+        start = {key: value for key, value in changed.items() if key in STARTS} or {"query": "detector"}
+        recipes.append(Recipe(**_QUERY_STEPS, max_epochs=written.max_epochs, **start))
     return list(dict.fromkeys([written, *recipes] if changed else recipes))
 
 

@@ -87,8 +87,8 @@ class Architecture(ABC):
         """The pool's frozen layers under `attn_pool.`, apart from the keys and values."""
 
     @abstractmethod
-    def before_last_layer(self, pool: "Pool", queries: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
-        """The pool from the queries up to `last_feed_forward`. `attend` takes queries to float32 [..., pooled]."""
+    def before_last_layer(self, pool: "Pool", x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        """From the first attention's output x to `last_feed_forward`. `attend` takes queries to such an output."""
 
     @abstractmethod
     def logit(self, projections: "Tensor") -> "Tensor":

@@ -52,8 +52,8 @@ class Pool:
         The last layer's second matrix is folded into the output weights, so that it meets one or two rows for each
         head, and not one for each image.
         """
-        x = self.architecture.before_last_layer(self, heads[:, :, 0], partial(self._attend, batch=batch))
-        x = x.unflatten(0, (len(heads), -1))
+        attend = partial(self._attend, batch=batch)
+        x = self.architecture.before_last_layer(self, attend(heads[:, :, 0]), attend).unflatten(0, (len(heads), -1))
         layer = self.architecture.last_feed_forward
         outputs = heads[:, :, 1:]
         direct = torch.einsum("ticp,tcrp->ticr", x, outputs)
@@ -66,7 +66,15 @@ class Pool:
 
     def pooled_with(self, queries: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         """Pooled vectors under any implementation of attention, which takes queries to float32 [..., pooled]."""
-        x = self.architecture.before_last_layer(self, queries, attend)
+        return self._after_attention(attend(queries), attend)
+
+    def evenly_pooled(self, means: Tensor, batch: Batch) -> Tensor:
+        """`pooled` under the zero query, whose attention gives the mean patches [images, width]: [images, pooled]."""
+        x = (means.to(self.dtype) @ self._values).transpose(0, 1).flatten(1).float()
+        return self._after_attention(x[:, None], partial(self._attend, batch=batch))[:, 0]
+
+    def _after_attention(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        x = self.architecture.before_last_layer(self, x, attend)
         return self.feed_forward(self.architecture.last_feed_forward, x)
 
     def feed_forward(self, layer: FeedForward, x: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Watch = Callable[["TagRun"], bool]  # Called for each tag after each epoch. Returning False ends the training.
+_TAGS = "tags trained"
 _EPOCHS = "epochs trained"
 
 
@@ -112,6 +113,7 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
             validation=validation,
             test=test,
             library=planned.library,
+            bits=opened.plan.bits,
             unfair=opened.unfair_of(name),
             complete=not any(store.missing(split.images) for split in splits),
         )
@@ -120,10 +122,11 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
 
 
 class _EpochCounter:
-    """Reports progress in epochs. A tag that stops early counts its remaining epochs as done."""
+    """Reports progress in tags, and in epochs if there are any. A tag that stops early counts the rest as done."""
 
     def __init__(self, tasks: Sequence[TagTask]) -> None:
         self._remaining = {task.tag.name: max(map(task.last_epoch, task.recipes)) for task in tasks}
+        progress.expect(_TAGS, len(tasks))
         progress.expect(_EPOCHS, sum(self._remaining.values()))
 
     def count(self, run: "TagRun") -> bool:
@@ -134,4 +137,6 @@ class _EpochCounter:
         return True
 
     def finish(self, name: str) -> None:
-        progress.advance(_EPOCHS, self._remaining.pop(name, 0))
+        if name in self._remaining:
+            progress.advance(_TAGS)
+            progress.advance(_EPOCHS, self._remaining.pop(name))

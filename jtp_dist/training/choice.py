@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.training.optim import SERVED
+from jtp_dist.runtime import phases
 from jtp_dist.training.pooled import PooledVectors, near_copies
 from jtp_dist.training.run import TagRun, state_arrays
 from jtp_dist.training.solved_head import library_loss, solve_head
@@ -31,12 +31,12 @@ class Finalist:
     held_out: np.ndarray | None = None  # For a solved head, its left-out logits on `task.judged`.
 
 
+@phases.timed("solves")
 def finalists_of(runs: Sequence[TagRun], vectors: PooledVectors) -> list[list[Finalist]]:
     """Each run's candidates at their best epochs. One pass over the features serves all the solves."""
-    pool = vectors.pool
-    heads = [pool.exported(run.best.weights[:, SERVED]) for run in runs]
+    heads = [{number: run.best_head(number, vectors.pool) for number in run.usable} for run in runs]
     solved = [(at, number) for at, run in enumerate(runs) for number in run.usable if run.task.recipes[number].solve]
-    pooled = vectors.under([(heads[at][number, 0], runs[at].task.judged.images) for at, number in solved])
+    pooled = vectors.under([(heads[at][number][0], runs[at].task.judged.images) for at, number in solved])
     by_candidate = dict(zip(solved, pooled, strict=True))
     return [
         [_finalist(run, number, heads[at][number], by_candidate.get((at, number)), vectors) for number in run.usable]
@@ -66,6 +66,7 @@ def _finalist(run: TagRun, number: int, head: Tensor, x: Tensor | None, vectors:
     return Finalist(number, head, validation, held_out)
 
 
+@phases.timed("validation")
 def choose(task: TagTask, finalists: Sequence[Finalist]) -> Finalist:
     """The favourite, unless a paired bootstrap on validation says that the one with the lowest loss there is better.
 
@@ -93,6 +94,7 @@ def choose(task: TagTask, finalists: Sequence[Finalist]) -> Finalist:
     return lowest if sure else favourite
 
 
+@phases.timed("validation")
 def result_of(run: TagRun, chosen: Finalist, vectors: PooledVectors) -> Checkpoint:
     task, pool, candidate = run.task, vectors.pool, run.candidates[chosen.number]
     validation = replace(task.validation, logits=_logits(vectors, chosen.head, task.validation.images))

@@ -16,8 +16,8 @@ from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
 from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.pool import Pool
-from jtp_dist.runtime import stop
-from jtp_dist.runtime.compute import large_zeros, upload
+from jtp_dist.runtime import phases, stop
+from jtp_dist.runtime.compute import enter_device, large_zeros, upload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,18 +55,49 @@ class FeatureLoader:
         at_once: int,
     ) -> None:
         """`at_once` is the most images in one step. Two such steps are held, whatever the `budget` in bytes."""
-        self._read, self._layout, self._images = read, layout, list(patches)
-        self._numbers = {image: number for number, image in enumerate(patches)}
-        self._lengths = np.array(list(patches.values()), np.int64)
+        self._read = read
+        self.layout = layout
         self.at_once = at_once
+        self._name_images(patches)
+        needed = int(self._lengths.sum())
         self._half = max(budget // layout.patch_bytes // 2, at_once * int(self._lengths.max(initial=0)))
-        self.resident = int(self._lengths.sum()) <= 2 * self._half
-        rows = (int(self._lengths.sum()) if self.resident else 2 * self._half) + layout.longest
+        self.resident = needed <= 2 * self._half
+        # Images that fill most of the budget are likely to be followed by others, which `reload` then has room for.
+        self._room = needed if needed <= self._half else 2 * self._half
+        rows = self._room + layout.longest
         self._x = large_zeros(rows, layout.sizes.width, layout.device, layout.dtype)
         self._key_scale = torch.zeros(rows, layout.sizes.attention_heads, device=layout.device)
         self._starts = np.zeros(len(patches), np.int64)
         if self.resident:
             self._starts = self._fill(np.arange(len(patches)), 0)
+
+    def _name_images(self, patches: Mapping[str, int]) -> None:
+        self._images = list(patches)
+        self._numbers = {image: number for number, image in enumerate(patches)}
+        self._lengths = np.array(list(patches.values()), np.int64)
+
+    def can_reload(self, patches: Mapping[str, int], layout: FeatureLayout) -> bool:
+        return self.resident and layout == self.layout and sum(patches.values()) <= self._room
+
+    def reload(self, patches: Mapping[str, int], at_once: int) -> None:
+        """Hold these images instead, in the same buffer. What it has, such as the library sample, is not read."""
+        kept = sorted((int(self._starts[self._numbers[image]]), image) for image in patches if image in self)
+        new = np.flatnonzero([image not in self for image in patches])
+        self._name_images(patches)
+        self.at_once = at_once
+        starts = np.zeros(len(patches), np.int64)
+        at = 0
+        for start, image in kept:
+            length = patches[image]
+            if start != at:
+                for buffer in (self._x, self._key_scale):
+                    buffer[at : at + length] = buffer[start : start + length].clone()
+            starts[self._numbers[image]] = at
+            at += length
+        self._starts = starts + self._fill(new, at)
+
+    def __contains__(self, image: str) -> bool:
+        return image in self._numbers
 
     def __len__(self) -> int:
         return len(self._images)
@@ -76,7 +107,7 @@ class FeatureLoader:
 
     def batch(self, spans: Tensor) -> Batch:
         """`spans` is [2, images]: starts and lengths."""
-        ragged = self._layout.backend(self._x, spans[0], spans[1], self._layout.longest)
+        ragged = self.layout.backend(self._x, spans[0], spans[1], self.layout.longest)
         return (pool_attention_cpu.BatchByImage if pool_attention_cpu.suits(ragged) else Batch)(ragged, self._key_scale)
 
     def batches(self, numbers: np.ndarray) -> Iterator[Batch]:
@@ -99,7 +130,7 @@ class FeatureLoader:
             yield from self._upload(steps, self._starts)
             return
         windows = list(self._windows(steps))
-        with ThreadPoolExecutor(1) as loader:
+        with ThreadPoolExecutor(1, initializer=enter_device, initargs=(self.layout.device,)) as loader:
             # One half of the buffer is filled while the other is used. On a GPU, the stream's order keeps them apart.
             def load(number: int) -> np.ndarray:
                 return self._fill(np.unique(np.concatenate(windows[number])), number % 2 * self._half)
@@ -123,12 +154,13 @@ class FeatureLoader:
 
     def _upload(self, steps: Sequence[np.ndarray], starts: np.ndarray) -> Sequence[Tensor]:
         numbers = np.concatenate(steps)
-        spans = upload(np.stack([starts[numbers], self._lengths[numbers]]), self._layout.device)
+        spans = upload(np.stack([starts[numbers], self._lengths[numbers]]), self.layout.device)
         return spans.split([len(step) for step in steps], 1)
 
+    @phases.timed("loading")
     def _fill(self, numbers: np.ndarray, at: int) -> np.ndarray:
         """Read these images into the buffer from row `at` on. Returns starts, by image number."""
-        starts, device = np.zeros_like(self._starts), self._layout.device
+        starts, device = np.zeros_like(self._lengths), self.layout.device
         workers = 4 if device.type == "cuda" else 0  # A CPU's cores are busy stepping.
         samples = prefetch(self._read, (self._images[number] for number in numbers), workers, 2 * workers)
         for number, sample in zip(numbers, samples, strict=True):

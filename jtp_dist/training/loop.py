@@ -16,10 +16,11 @@ from torch import Tensor
 
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.model.pool import Pool
-from jtp_dist.runtime import stop
+from jtp_dist.runtime import phases, stop
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import choice, optim
 from jtp_dist.training.cuda_graphs import Step, replayed
+from jtp_dist.training.detector import detector_queries
 from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
 from jtp_dist.training.pooled import PooledVectors
@@ -32,21 +33,27 @@ from jtp_dist.workspace.checkpoints import LAST, RESULT
 _CHECKPOINT_SHARE = 0.02
 
 
-def train_pack(tasks: Sequence[TagTask], vectors: PooledVectors, watch: Callable[[TagRun], bool]) -> dict[str, str]:
+def train_pack(
+    tasks: Sequence[TagTask], vectors: PooledVectors, take_step: Step, watch: Callable[[TagRun], bool]
+) -> dict[str, str]:
     """Train tags that share `batch` and `accumulate`, and write their results. Returns why any tag failed."""
     pool, features = vectors.pool, vectors.features
     runs = []
     failures = {}
     began = time.monotonic()
-    for task in tasks:
-        try:
-            saved = task.saved(LAST)
-            runs.append(TagRun.resume(task, saved, pool) if saved else start_run(task, vectors))
-        except InputError as error:
-            failures[task.tag.name] = str(error)
+    with phases.timed("starts"):
+        saved = {task.tag.name: task.saved(LAST) for task in tasks}
+        searching = [task for task in tasks if task.needs_detector and not saved[task.tag.name]]
+        queries = dict(zip((task.tag.name for task in searching), detector_queries(searching, vectors), strict=True))
+        for task in tasks:
+            name = task.tag.name
+            try:
+                last = saved[name]
+                runs.append(TagRun.resume(task, last, pool) if last else start_run(task, vectors, queries.get(name)))
+            except InputError as error:
+                failures[name] = str(error)
     _share_time(runs, began)
 
-    take_step = make_step(pool, features)
     next_save = 0.0
     try:
         while unfinished := [run for run in runs if run.active]:
@@ -71,12 +78,15 @@ def train_pack(tasks: Sequence[TagTask], vectors: PooledVectors, watch: Callable
     _share_time(runs, began)
     for run, own in zip(runs, finalists, strict=True):
         try:
-            choice.result_of(run, choice.choose(run.task, own), vectors).write(run.task.folder / RESULT)
+            result = choice.result_of(run, choice.choose(run.task, own), vectors)
+            with phases.timed("saving"):
+                result.write(run.task.folder / RESULT)
         except InputError as error:
             failures[run.task.tag.name] = str(error)
     return failures
 
 
+@phases.timed("steps")
 def train_epoch(runs: Sequence[TagRun], take_step: Step, features: FeatureLoader) -> None:
     """Take the rest of each run's epoch. Nothing here waits for the device.
 
@@ -136,11 +146,12 @@ def step(
         by_image = F.binary_cross_entropy_with_logits(logits, labels[..., None].expand_as(logits), reduction="none")
         loss = by_image.mean(1).flatten() / accumulate
         # Heads never interact, so the gradient of the summed loss is each head's own.
-        gradients += torch.autograd.grad(loss, trained, state.counters[:, LOSS_SCALE])
+        gradients += torch.autograd.grad(loss @ state.counters[:, LOSS_SCALE].clone(), trained)
         state.counters[:, LOSS_SUM] += loss.detach()
     optim.update(state, sum(gradients[1:], gradients[0]), coefficients, scaled=pool.dtype == torch.float16)
 
 
+@phases.timed("validation")
 def validate(runs: Sequence[TagRun], pool: Pool, features: FeatureLoader) -> None:
     """End each run's epoch: score its active candidates as they would be exported, and stop those that are done.
 
@@ -165,6 +176,7 @@ def _share_time(runs: Sequence[TagRun], began: float) -> None:
         run.seconds += (time.monotonic() - began) / len(runs)
 
 
+@phases.timed("saving")
 def _save(runs: Sequence[TagRun], pool: Pool) -> None:
     for run in runs:
         if run.unsaved:

@@ -15,11 +15,12 @@ from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base, BaseChanged
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.weights import Weights
-from jtp_dist.runtime import machine
-from jtp_dist.runtime.compute import choose_dtype, free_memory, is_out_of_memory, take_device
+from jtp_dist.runtime import gpu, phases
+from jtp_dist.runtime.compute import choose_dtype, free_memory, is_out_of_memory, memory_share, take_device
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.training.cuda_graphs import Step
 from jtp_dist.training.loader import FeatureLayout, FeatureLoader
-from jtp_dist.training.loop import train_pack
+from jtp_dist.training.loop import make_step, train_pack
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun
 from jtp_dist.training.task import TagTask
@@ -33,15 +34,19 @@ _FIXED_BYTES = 1500 * 2**20  # torch itself, and the published pool in two types
 _LEAST_BUDGET = 64 * 2**20
 
 
-def memory_budget(settings: TrainSettings, device: torch.device, local_ranks: int) -> int:
+def memory_budget(settings: TrainSettings, local: LocalRank, device: torch.device) -> int:
     """Bytes of features that this rank may hold."""
     if settings.memory:
-        return settings.memory // local_ranks
-    if device.type == "cuda":
-        share = torch.cuda.get_device_properties(device).total_memory / -(-local_ranks // torch.cuda.device_count())
-    else:
-        share = machine.memory() / local_ranks
-    return max(int((share - _FIXED_BYTES) * _BUDGET_SHARE), _LEAST_BUDGET)
+        return settings.memory // local.local_ranks
+    return max(int((memory_share(local, device) - _FIXED_BYTES) * _BUDGET_SHARE), _LEAST_BUDGET)
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """The last group's features, and the step on them, which on a GPU has recorded its graphs."""
+
+    features: FeatureLoader
+    take_step: Step
 
 
 @dataclass
@@ -55,6 +60,7 @@ class PackTrainer:
     settings: TrainSettings
     budget: int  # Bytes of features on the device.
     _pools: dict[torch.dtype, Pool] = field(default_factory=dict)
+    _loaded: _Loaded | None = None
 
     @classmethod
     def on(
@@ -62,12 +68,13 @@ class PackTrainer:
     ) -> "PackTrainer":
         """A trainer with this rank's device and its share of the memory."""
         device, _ = take_device(local)
-        return cls(base, store, device, max_seqlen, settings, memory_budget(settings, device, local.local_ranks))
+        return cls(base, store, device, max_seqlen, settings, memory_budget(settings, local, device))
 
     def pool(self, precision: str = "auto") -> Pool:
         dtype = choose_dtype(self.device, precision)
         if dtype not in self._pools:
-            self._pools[dtype] = Pool(Weights(self.base, self.device), dtype)
+            with phases.timed("loading"):
+                self._pools[dtype] = Pool(Weights(self.base, self.device), dtype)
         return self._pools[dtype]
 
     def layout(self, precision: str = "auto") -> FeatureLayout:
@@ -78,14 +85,22 @@ class PackTrainer:
 
     def features(self, images: Sequence[str], precision: str = "auto", at_once: int = 0) -> FeatureLoader:
         """Load these images' features. `at_once` is the most images in one step."""
-        patches = {image: self.store.slot(image).patches for image in images}
+        self._loaded = None  # The budget has room for one set of features.
         layout = self.layout(precision)
-        return FeatureLoader(self.store.read, patches, layout, self.budget, max(at_once, _SCORED_AT_ONCE))
+        return FeatureLoader(self.store.read, self._patches(images), layout, self.budget, max(at_once, _SCORED_AT_ONCE))
+
+    def _patches(self, images: Sequence[str]) -> dict[str, int]:
+        distinct = list(dict.fromkeys(images))
+        return dict(zip(distinct, self.store.patches(distinct).tolist(), strict=True))
 
     def logits(self, head: np.ndarray, images: Sequence[str]) -> np.ndarray:
         """Score one head on cached images, in float32 as the published scores are."""
         heads = torch.from_numpy(head)[None].to(self.device)
-        return self.features(images).logits(self.pool().float32, heads, images)[:, 0].cpu().numpy()
+        features = self._loaded.features if self._loaded else None
+        if features is None or features.layout != self.layout() or not all(image in features for image in images):
+            del features
+            features = self.features(images)
+        return features.logits(self.pool().float32, heads, images)[:, 0].cpu().numpy()
 
     def groups(self, tasks: Sequence[TagTask]) -> Iterator[list[TagTask]]:
         """Share tags of one shape into groups whose features are loaded once, so that they share the library sample.
@@ -97,7 +112,7 @@ class PackTrainer:
             return task.tag.precision, task.tag.batch, task.tag.accumulate
 
         def patches(images: Iterable[str]) -> int:
-            return sum(self.store.slot(image).patches for image in images)
+            return int(self.store.patches(list(images)).sum())
 
         ordered = sorted(tasks, key=lambda task: (shape(task), -task.epoch_steps, task.tag.name))
         for (precision, *_), alike in itertools.groupby(ordered, shape):
@@ -131,6 +146,7 @@ class PackTrainer:
         except (Stopped, Damaged, BaseChanged, OSError):
             raise
         except Exception as error:
+            gpu.require_working(self.device)
             out_of_memory = is_out_of_memory(error)
             reason = f"{type(error).__name__}: {error}"
             log.debug("a pack failed", exc_info=True)
@@ -145,15 +161,21 @@ class PackTrainer:
             return {name: reason}
         if self.budget <= _LEAST_BUDGET:
             return {name: "out of memory, even with its features streamed. Lower batch and raise accumulate."}
+        budget = self.budget
         self.budget //= 2
         log.warning("out of memory on %s; going on with %d MiB of features at a time", name, self.budget >> 20)
-        return self.train(group, watch)
+        try:
+            return self.train(group, watch)
+        finally:
+            self.budget = budget  # The next tag may well fit.
+            self._loaded = None
 
     def _train(self, group: Sequence[TagTask], watch: Callable[[TagRun], bool]) -> dict[str, str]:
         packs = self._packs(group)
         first = group[0]
         images = [image for task in group for image in task.images]
-        features = self.features(images, first.tag.precision, len(packs[0]) * first.step_images)
+        loaded = self._load(images, first.tag.precision, len(packs[0]) * first.step_images)
+        features = loaded.features
         if not features.resident:
             names = ", ".join(task.tag.name for task in group)
             log.info("%s streams its features, which exceed the budget of %d MiB", names, self.budget >> 20)
@@ -161,5 +183,18 @@ class PackTrainer:
         failures: dict[str, str] = {}
         for pack in packs:
             self.base.check_unchanged()
-            failures |= train_pack(pack, vectors, watch)
+            failures |= train_pack(pack, vectors, loaded.take_step, watch)
+        self._loaded = loaded
         return failures
+
+    def _load(self, images: Sequence[str], precision: str, at_once: int) -> _Loaded:
+        """Reuse the last group's buffer if these images fit. It is kept again only if this group succeeds."""
+        loaded = self._loaded
+        self._loaded = None
+        patches = self._patches(images)
+        if loaded and loaded.features.can_reload(patches, self.layout(precision)):
+            loaded.features.reload(patches, max(at_once, _SCORED_AT_ONCE))
+            return loaded
+        del loaded
+        features = self.features(images, precision, at_once)
+        return _Loaded(features, make_step(self.pool(precision), features))

@@ -1,13 +1,16 @@
 """Pooled vectors of loaded images, which solves work on, and the near-copies among them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.model.pool import Pool
+from jtp_dist.runtime.compute import upload
 from jtp_dist.training.loader import FeatureLoader
 
 # Two images are near-copies if they are this much nearer to each other than images are to their tenth nearest.
@@ -17,6 +20,8 @@ _NEIGHBOURS = 10
 _MOST_COPIES = 16
 _ROWS_AT_ONCE = 1024
 
+Request = tuple[Tensor, Sequence[str]]  # A query or a detector, with the images to pool under it.
+
 
 class PooledVectors:
     def __init__(self, pool: Pool, features: FeatureLoader) -> None:
@@ -25,40 +30,60 @@ class PooledVectors:
 
     def even(self, images: Sequence[str]) -> Tensor:
         """Under the zero query, which attends to all patches alike: [images, pooled]. All tags share these."""
-        return self._even[self.features.numbers(images)]
+        return self._shared[1][self._numbers(images)]
+
+    def means(self, images: Sequence[str]) -> Tensor:
+        """Each image's mean patch: [images, width]."""
+        return self._shared[0][self._numbers(images)]
+
+    def under(self, requests: Sequence[Request]) -> list[Tensor]:
+        """For each query [pooled] with its images, the vectors [images, pooled]. Each image is read once for all."""
+        is_own = [bool(query.any()) for query, _ in requests]
+        own = iter(self._in_one_pass(list(compress(requests, is_own)), lambda q, b: self.pool.pooled(q[None], b)[0]))
+        return [
+            next(own) if has_query else self.even(images)
+            for has_query, (_, images) in zip(is_own, requests, strict=True)
+        ]
+
+    def found_by(self, requests: Sequence[Request]) -> list[Tensor]:
+        """For each detector [width] with its images, their patches weighted by the softmax of its scores."""
+        return self._in_one_pass(requests, lambda detectors, batch: batch.attend_plainly(detectors.to(self.pool.dtype)))
+
+    def _numbers(self, images: Sequence[str]) -> Tensor:
+        return upload(self.features.numbers(images), self.pool.device)
 
     @cached_property
     @torch.no_grad()
-    def _even(self) -> Tensor:
-        query = torch.zeros(1, 1, self.pool.base.sizes.pooled, device=self.pool.device)
-        batches = self.features.batches(np.arange(len(self.features)))
-        return torch.cat([self.pool.pooled(query, batch)[0, :, 0] for batch in batches])
+    def _shared(self) -> tuple[Tensor, Tensor]:
+        means = []
+        even = []
+        for batch in self.features.batches(np.arange(len(self.features))):
+            means.append(batch.mean()[:, 0])
+            even.append(self.pool.evenly_pooled(means[-1], batch))
+        return torch.cat(means), torch.cat(even)
 
     @torch.no_grad()
-    def under(self, requests: Sequence[tuple[Tensor, Sequence[str]]]) -> list[Tensor]:
-        """For each query [pooled] with its images, the vectors [images, pooled]. Each image is read once for all."""
-        own = [number for number, (query, _) in enumerate(requests) if query.any()]
-        results = {number: self.even(images) for number, (_, images) in enumerate(requests) if number not in own}
-        if own:
-            queries = torch.stack([requests[number][0] for number in own])
-            places = np.full((len(own), len(self.features)), -1)  # Of each loaded image in each request.
-            for request, number in enumerate(own):
-                images = requests[number][1]
-                places[request, self.features.numbers(images)] = np.arange(len(images))
-                results[number] = queries.new_empty(len(images), queries.shape[1])
-            # Images that the same queries want share a batch.
-            order = np.lexsort(places >= 0)
-            order = order[places[:, order].max(0) >= 0]
-            starts = range(0, len(order), self.features.at_once)
-            for start, batch in zip(starts, self.features.batches(order), strict=True):
-                wanted = places[:, order[start : start + batch.count]]
-                asking = np.flatnonzero((wanted >= 0).any(1))
-                for row, pooled in zip(
-                    asking, self.pool.pooled(queries[asking][None], batch)[0].unbind(1), strict=True
-                ):
-                    inside = np.flatnonzero(wanted[row] >= 0)
-                    results[own[row]][wanted[row, inside]] = pooled[inside]
-        return [results[number] for number in range(len(requests))]
+    def _in_one_pass(self, requests: Sequence[Request], pooled: Callable[[Tensor, Batch], Tensor]) -> list[Tensor]:
+        """`pooled` takes some of the requests' vectors [count, size] and a batch to [images, count, size]."""
+        if not requests:
+            return []
+        device = self.pool.device
+        vectors = torch.stack([vector for vector, _ in requests])
+        counts = [len(images) for _, images in requests]
+        # The row of the results for each loaded image and request. What no request wants goes to a spare last row.
+        spare = sum(counts)
+        rows = np.full((len(self.features), len(requests)), spare)
+        for number, (_, images) in enumerate(requests):
+            rows[self.features.numbers(images), number] = sum(counts[:number]) + np.arange(len(images))
+        results = vectors.new_empty(spare + 1, vectors.shape[1])
+        order = np.lexsort((rows < spare).T)  # Images that the same requests want share a batch.
+        order = order[rows[order].min(1) < spare]
+        starts = range(0, len(order), self.features.at_once)
+        for start, batch in zip(starts, self.features.batches(order), strict=True):
+            own = rows[order[start : start + batch.count]]
+            asking = np.flatnonzero(own.min(0) < spare)
+            results[upload(own[:, asking], device)] = pooled(vectors[upload(asking, device)], batch)
+        return list(results[:spare].split(counts))
 
 
 def near_copies(vectors: Tensor, trained: int, rows: np.ndarray) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.model.architecture import Architecture
@@ -65,6 +66,11 @@ class TagRun:
         recipes = self.task.recipes
         fair_solve = [recipe.solve and (self.task.can_validate or not recipe.start_sees_labels) for recipe in recipes]
         return [number for number, candidate in enumerate(self.candidates) if candidate.history or fair_solve[number]]
+
+    def best_head(self, number: int, pool: Pool) -> Tensor:
+        """A candidate at its best epoch, as it is exported. Only a query that is trained goes through JTP-3's norm."""
+        weights = self.best.weights[number, SERVED]
+        return pool.exported(weights) if self.task.recipes[number].max_epochs else weights.bfloat16().float()
 
     def hard_negatives(self) -> np.ndarray:
         """Half of this epoch's negatives, drawn by their last scores, as places in the training images.

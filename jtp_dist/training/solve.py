@@ -16,7 +16,55 @@ from jtp_dist.model.architecture import Architecture
 # weighs most on the few directions in which all images differ, which would otherwise crowd out a rare tag's own.
 _SHRINKAGE = 4.0
 _INTERCEPT_PENALTY = 1e-3
-_LBFGS_STEPS = 60
+# The counts are fixed, so that a GPU is never waited for.
+_NEWTON_STEPS = 7
+_CONJUGATE_STEPS = 6
+_STEP_SIZES = 12  # Tried for each step of Newton's method, from 2 down by halves.
+_TINY = 1e-30
+
+
+class _Whitening:
+    """Takes vectors to coordinates in which the penalty is their squared length, after a first coordinate of 1."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.mean = x.mean(0)
+        # With fewer images than dimensions, all the work fits into the span of the images.
+        self._basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
+        centred = self._in_basis(x - self.mean)
+        self._count = len(x)
+        self._covariance = _gram(centred)
+        self._covariance /= self._covariance.trace().clamp(min=1e-12)
+        self._factor = _cholesky(self._covariance, _SHRINKAGE / len(self._covariance))
+        z = torch.linalg.solve_triangular(self._factor.T, centred, upper=True, left=False)
+        scale = (z.square().sum() / len(z)).clamp(min=1e-12).sqrt()
+        self._factor *= scale
+        self.z = F.pad(z.div_(scale), (1, 0), value=1)  # Of `x`.
+
+    def __call__(self, x: Tensor) -> Tensor:
+        z = torch.linalg.solve_triangular(self._factor.T, self._in_basis(x - self.mean), upper=True, left=False)
+        return F.pad(z, (1, 0), value=1)
+
+    def direction(self, weights: Tensor) -> Tensor:
+        """The weights on the centred vectors that give the scores of these weights on z, less the intercept."""
+        return self._from_basis(torch.linalg.solve_triangular(self._factor.T, weights[1:, None], upper=True)[:, 0])
+
+    def constant(self) -> Tensor:
+        """A direction that is about 1 on every vector, for a head has no bias. The vectors' large mean provides it."""
+        mean = self._in_basis(self.mean)
+        constant = torch.cholesky_solve(mean[:, None], _cholesky(self._covariance, 1 / self._count))[:, 0]
+        return self._from_basis(constant / (constant @ mean).clamp(min=1e-12))
+
+    def _in_basis(self, x: Tensor) -> Tensor:
+        return x if self._basis is None else x @ self._basis
+
+    def _from_basis(self, weights: Tensor) -> Tensor:
+        return weights if self._basis is None else self._basis @ weights
+
+
+def logistic_direction(x: Tensor, labels: Tensor, penalty: float) -> Tensor:
+    """Only the weights of a `LogisticSolve`, at half its cost."""
+    whitening = _Whitening(x)
+    return whitening.direction(_minimise(whitening.z, labels, _penalties(whitening.z, penalty)))
 
 
 class LogisticSolve:
@@ -26,40 +74,22 @@ class LogisticSolve:
     """
 
     def __init__(self, x: Tensor, labels: Tensor, penalty: float) -> None:
-        self._mean = x.mean(0)
-        # With fewer images than dimensions, all the work fits into the span of the images.
-        basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
-        centred, mean = (rows if basis is None else rows @ basis for rows in (x - self._mean, self._mean))
-        covariance = centred.T @ centred / len(x)
-        variance = covariance.trace().clamp(min=1e-12)
-        identity = torch.eye(len(covariance), device=x.device)
-
-        # A head has no bias. The vectors share a large mean, so some direction is about 1 on every image.
-        constant = torch.cholesky_solve(mean[:, None], torch.linalg.cholesky(covariance / variance + identity / len(x)))
-        constant = constant[:, 0] / (constant[:, 0] @ mean).clamp(min=1e-12)
-        self._constant = constant if basis is None else basis @ constant
-
-        factor = torch.linalg.cholesky(covariance / variance + _SHRINKAGE / len(covariance) * identity)
-        whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
-        z = centred @ whitening
-        scale = (z.square().sum() / len(z)).clamp(min=1e-12).rsqrt()
-        self._whitening = scale * (whitening if basis is None else basis @ whitening)
-        z = F.pad(scale * z, (1, 0), value=1)
-
-        penalties = z.new_full(z.shape[1:], penalty)
-        penalties[0] = _INTERCEPT_PENALTY
+        self._whitening = _Whitening(x)
+        z = self._whitening.z
+        penalties = _penalties(z, penalty)
         weights = _minimise(z, labels, penalties)
-        # One step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
+        # One exact step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
         p = (z @ weights).sigmoid()
-        weighted = z * (p * (1 - p)).sqrt()[:, None]
-        self._hessian_factor = torch.linalg.cholesky(weighted.T @ weighted + penalties.diag())
-        gradient = z.T @ (p - labels) + penalties * weights
-        self._weights = weights - torch.cholesky_solve(gradient[:, None], self._hessian_factor)[:, 0]
         self._curvature = p * (1 - p)
-        self._residual = (z @ self._weights).sigmoid() - labels
+        self._hessian_factor = _cholesky(_gram(z * self._curvature.sqrt()[:, None]), penalties)
+        gradient = (p - labels) @ z + penalties * weights
+        weights = weights - torch.cholesky_solve(gradient[:, None], self._hessian_factor)[:, 0]
+        self._residual = (z @ weights).sigmoid() - labels
+        self._direction = self._whitening.direction(weights)
+        self._intercept = weights[0]
 
     def scores(self, x: Tensor) -> Tensor:
-        return (x - self._mean) @ (self._whitening @ self._weights[1:]) + self._weights[0]
+        return (x - self._whitening.mean) @ self._direction + self._intercept
 
     def change_without(self, x: Tensor, left_out: Tensor) -> Tensor:
         """How each vector's score would change, had some training images been left out of the fit: [images].
@@ -67,8 +97,8 @@ class LogisticSolve:
         `x` begins with the training vectors. `left_out` [images, most] gives training images by number, padded with -1.
         With h = z H⁻¹ zᵀ between the images, the change is h · (I - curvature · h)⁻¹ · residual: one Newton step.
         """
-        z = F.pad((x - self._mean) @ self._whitening, (1, 0), value=1)
-        halves = torch.linalg.solve_triangular(self._hessian_factor, z.T, upper=False).T
+        z = torch.cat([self._whitening.z, self._whitening(x[len(self._residual) :])])
+        halves = torch.linalg.solve_triangular(self._hessian_factor.T, z, upper=True, left=False)
         change = x.new_zeros(len(x))
         sizes = (left_out >= 0).sum(1)
         for size in filter(None, sizes.unique().tolist()):
@@ -76,7 +106,7 @@ class LogisticSolve:
             group = left_out[rows, :size]
             members = halves[group]
             remaining = torch.eye(size, device=x.device) - self._curvature[group][..., None] * (members @ members.mT)
-            pull = torch.linalg.solve(remaining, self._residual[group])
+            pull = torch.linalg.solve_ex(remaining, self._residual[group]).result
             change[rows] = torch.einsum("id,igd,ig->i", halves[rows], members, pull)
         return change
 
@@ -87,21 +117,61 @@ class LogisticSolve:
 
     def outputs(self, architecture: Architecture, slope: float, bias: float) -> Tensor:
         """Output weights [rows, pooled] whose logit is slope · score + bias."""
-        weights = slope * self._whitening @ self._weights[1:]
-        intercept = slope * self._weights[0] + bias - weights @ self._mean
-        return architecture.linear_outputs(weights + intercept * self._constant, self._constant)
+        weights = slope * self._direction
+        intercept = slope * self._intercept + bias - weights @ self._whitening.mean
+        constant = self._whitening.constant()
+        return architecture.linear_outputs(weights + intercept * constant, constant)
+
+
+def _penalties(z: Tensor, penalty: float) -> Tensor:
+    return F.pad(z.new_full((z.shape[1] - 1,), penalty), (1, 0), value=_INTERCEPT_PENALTY)
+
+
+def _gram(x: Tensor) -> Tensor:
+    """The lower triangle of xᵀx, which is all that a Cholesky factor reads, in five eighths of the arithmetic."""
+    gram = x.new_zeros(x.shape[1], x.shape[1])
+    block = -(-x.shape[1] // 4)
+    for start in range(0, x.shape[1], block):
+        gram[start:, start : start + block] = x[:, start:].T @ x[:, start : start + block]
+    return gram
+
+
+def _cholesky(lower: Tensor, diagonal: Tensor | float) -> Tensor:
+    matrix = lower.clone()
+    matrix.diagonal().add_(diagonal)
+    return torch.linalg.cholesky(matrix)
 
 
 def _minimise(z: Tensor, labels: Tensor, penalties: Tensor) -> Tensor:
-    weights = z.new_zeros(z.shape[1])
-    weights[0] = labels.mean().logit(1e-6)
-
-    def loss() -> Tensor:
-        scores = z @ weights
-        weights.grad = (scores.sigmoid() - labels) @ z + penalties * weights
-        return F.binary_cross_entropy_with_logits(scores, labels, reduction="sum") + penalties @ weights.square() / 2
-
-    torch.optim.LBFGS([weights], max_iter=_LBFGS_STEPS, tolerance_change=1e-4, line_search_fn="strong_wolfe").step(loss)
+    """Newton's method, with each step found by preconditioned conjugate gradients."""
+    weights = F.pad(labels.mean().logit(1e-6)[None], (0, z.shape[1] - 1))
+    scores = z @ weights
+    mean_squares = torch.linalg.vector_norm(z, dim=0).square() / len(z)
+    sizes = 2 * 0.5 ** torch.arange(_STEP_SIZES, device=z.device)[:, None]
+    for _ in range(_NEWTON_STEPS):
+        p = scores.sigmoid()
+        curvature = p * (1 - p)
+        diagonal = curvature.sum() * mean_squares + penalties
+        residual = (labels - p) @ z - penalties * weights
+        step = torch.zeros_like(weights)
+        direction = residual / diagonal
+        length = residual @ direction
+        for _ in range(_CONJUGATE_STEPS):
+            product = torch.addmv(penalties * direction, z.T, curvature * (z @ direction))
+            size = length / (direction @ product).clamp(min=_TINY)
+            step.addcmul_(size, direction)
+            residual.addcmul_(size, product, value=-1)
+            preconditioned = residual / diagonal
+            previous = length.clamp(min=_TINY)
+            length = residual @ preconditioned
+            direction = preconditioned.addcmul_(length / previous, direction)
+        # A rare class has little curvature at first, so a whole step would overshoot.
+        tried_weights = weights + sizes * step
+        tried_scores = scores + sizes * (z @ step)
+        losses = F.softplus(tried_scores * (1 - 2 * labels)).sum(1) + tried_weights.square() @ penalties / 2
+        best = losses.argmin(0, keepdim=True)
+        weights = tried_weights[best][0]
+        scores = tried_scores[best][0]
     return weights
 
 

@@ -15,7 +15,7 @@ from jtp_dist.training.task import TagTask
 
 # A query that was fitted to the labels makes the tag stand out in the pooled vectors, so smaller weights do.
 _PENALTY = 0.1
-_PENALTY_AFTER_LABELS = 0.5
+_PENALTY_AFTER_LABELS = 1.0
 _NEGATIVES_SEARCHED = 512  # For near-copies, from the highest score down. The others affect no threshold.
 
 

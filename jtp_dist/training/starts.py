@@ -12,6 +12,7 @@ from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.unfolded import UnfoldedPool
+from jtp_dist.runtime.compute import upload
 from jtp_dist.training import head_files, optim
 from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.pooled import PooledVectors
@@ -26,10 +27,10 @@ _MOST_FOLDED = 32  # For more heads it is cheaper to compute each patch's keys a
 _FOLDED_AT_ONCE = 4  # More would take more memory than a step does.
 
 
-def start_run(task: TagTask, vectors: PooledVectors) -> TagRun:
-    """A tag's run before its first step."""
+def start_run(task: TagTask, vectors: PooledVectors, detector_query: Tensor | None = None) -> TagRun:
+    """A tag's run before its first step. Give `detector_query` if `task.needs_detector`."""
     pool = vectors.pool
-    starter = _Starter(task, pool, vectors.features)
+    starter = _Starter(task, pool, vectors.features, detector_query)
     loaded = [starter.load(recipe) for recipe in task.recipes]
     starts = [starter.start(recipe, file) for recipe, file in zip(task.recipes, loaded, strict=True)]
     heads = torch.stack([head for head, _ in starts])
@@ -80,12 +81,12 @@ def _solved_outputs(run: TagRun, query: Tensor, vectors: PooledVectors) -> Tenso
 class _Starter:
     """Finds each recipe's starting head, before any solve."""
 
-    def __init__(self, task: TagTask, pool: Pool, features: FeatureLoader) -> None:
+    def __init__(self, task: TagTask, pool: Pool, features: FeatureLoader, detector_query: Tensor | None) -> None:
+        self._detector_query = detector_query
         self._task = task
         self._pool = pool
         self._features = features
         self._numbers = features.numbers(task.train.images)
-        self._labels = torch.from_numpy(task.train.labels).to(pool.device, torch.float32)
 
     def load(self, recipe: Recipe) -> head_files.LoadedHead | None:
         path = recipe.init_from_file
@@ -105,13 +106,17 @@ class _Starter:
             number = base.labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
             return self._pool.weights.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
         head = self._pool.architecture.random_head(self._pool, self._task.generator(0)).to(self._pool.device)
-        if recipe.query != "random":
-            head[0] = self._seeking_query() if recipe.query == "seeking" else 0
+        if recipe.query == "seeking":
+            head[0] = self._seeking_query()
+        elif recipe.query == "detector" and self._detector_query is not None:
+            head[0] = self._detector_query
+        elif recipe.query != "random":  # Without a detector, that candidate is neither stepped nor exported.
+            head[0] = 0
         return head, f"{recipe.query} query{solved}"
 
     def _seeking_query(self) -> Tensor:
         """In each attention head, the mean key of the positives less that of the negatives."""
-        contrast = self._labels / self._labels.sum() - (1 - self._labels) / (1 - self._labels).sum()
+        contrast = upload(metrics.class_weights(self._task.train.labels, 1, -1).astype(np.float32), self._pool.device)
         batches = zip(contrast.split(self._features.at_once), self._features.batches(self._numbers), strict=True)
         difference = sum(torch.einsum("i,ihw->hw", some, batch.mean(scaled=True)) for some, batch in batches)
         return self._pool.rms(torch.einsum("hw,hdw->hd", difference, self._pool.keys.float()).flatten())

@@ -36,7 +36,7 @@ class TagTask:
     complete: bool  # False if an image's file was unavailable. The tag is then trained again on the next run.
     library: Counts | None = None  # The images of each class that the head will meet.
     bits: int = 16  # Of each cached number.
-    unfair: frozenset[str] = frozenset()  # Negatives that were chosen for being hard.
+    unfair: frozenset[str] = frozenset()  # Images that somebody chose, such as hard negatives.
 
     @property
     def images(self) -> list[str]:
@@ -55,6 +55,11 @@ class TagTask:
     @property
     def can_validate(self) -> bool:
         return 0 < self.validation.counts.positive < len(self.validation.images)
+
+    @property
+    def needs_detector(self) -> bool:
+        """A detector has seen the training labels, so only validation images can tell what it is worth."""
+        return self.can_validate and any(recipe.query == "detector" for recipe in self.recipes)
 
     @property
     def odds(self) -> float:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from jtp_dist import metrics
 from jtp_dist.model.bases import hydra35, jtp3
 from jtp_dist.training.pooled import near_copies
-from jtp_dist.training.solve import LogisticSolve, _minimise, platt_scaling
+from jtp_dist.training.solve import LogisticSolve, _minimise, logistic_direction, platt_scaling
 
 WIDTH = 48
 
@@ -59,9 +59,30 @@ def test_left_out_scores_are_those_of_a_solve_without_the_image_and_its_copy(cou
     solve, copies = LogisticSolve(x, labels, 0.2), near_copies(x, count, np.arange(count))
     assert copies[:4, :3].tolist() == [[0, 3, -1], [1, -1, -1], [2, -1, -1], [3, 0, -1]]
     change = solve.change_without(x, copies)
-    z = F.pad((x - x.mean(0)) @ solve._whitening, (1, 0), value=1)  # The whitening is part of the penalty, and stays.
+    z = solve._whitening.z  # The whitening is part of the penalty, and stays.
     penalties = torch.tensor([1e-3] + [0.2] * (z.shape[1] - 1))
     for image in range(3):
         kept = ~torch.isin(torch.arange(count), copies[image])
         wanted = z[image] @ _minimise(z[kept], labels[kept], penalties) - solve.scores(x)[image]
         assert float(change[image]) == pytest.approx(float(wanted), rel=0.15, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("count", "positives", "penalty"), [(3000, 12, 0.1), (3000, 900, 0.03), (40, 10, 0.03), (600, 40, 4)]
+)
+def test_a_fixed_number_of_steps_reaches_the_optimum(count, positives, penalty):
+    x, _ = sample(count, gap=0)
+    labels = (torch.arange(count) < positives).float()
+    x = x * torch.logspace(1, -1, WIDTH) + labels[:, None]
+    solve = LogisticSolve(x, labels, penalty)
+    z = solve._whitening.z.double()
+    penalties = torch.tensor([1e-3] + [penalty] * (z.shape[1] - 1))
+    weights = z.new_zeros(z.shape[1])
+    for _ in range(100):  # Newton's method with the whole Hessian, damped.
+        p = (z @ weights).sigmoid()
+        weights -= (
+            torch.linalg.solve(z.T * p * (1 - p) @ z + penalties.diag(), (p - labels) @ z + penalties * weights) / 2
+        )
+    torch.testing.assert_close(solve.scores(x), (z @ weights).float(), atol=0.01, rtol=0.002)
+    direction = logistic_direction(x, labels, penalty)
+    assert torch.corrcoef(torch.stack([x @ direction, solve.scores(x)]))[0, 1] > 0.9999

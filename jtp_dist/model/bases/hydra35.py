@@ -30,8 +30,8 @@ class Hydra35(Architecture):
         projections: Shapes = {f"{name}.weight": (sizes.pooled, sizes.pooled) for name in (_Q_PROJ, _O_PROJ)}
         return projections | _FIRST.shapes(sizes) | _SECOND.shapes(sizes)
 
-    def before_last_layer(self, pool: "Pool", queries: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
-        x = pool.feed_forward(_FIRST, attend(queries))
+    def before_last_layer(self, pool: "Pool", x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        x = pool.feed_forward(_FIRST, x)
         second_queries = pool.rms(pool.linears[_Q_PROJ](x).float())
         return x + pool.linears[_O_PROJ](attend(second_queries))
 

@@ -32,8 +32,8 @@ class Jtp3(Architecture):
         # The norm comes first, since the demo base draws its weights in this order.
         return dict(sorted(shapes.items(), key=lambda item: len(item[1])))
 
-    def before_last_layer(self, pool: "Pool", queries: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
-        return attend(queries)
+    def before_last_layer(self, pool: "Pool", x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        return x
 
     def logit(self, projections: "Tensor") -> "Tensor":
         import torch.nn.functional as F
