@@ -109,6 +109,7 @@ class Hashes:
             search.load()
             new = search.unknown()
         faults = _hash_into(store, listing.root, [listing.entries[entry].path for entry in new], keys[new])
+        listing.skipped.add("files that could not be read", *faults)
         listing.warnings += [f"{listing.root / path} is left out: {fault}" for path, fault in faults.items()]
         search.load()
         search.merge()
@@ -247,19 +248,14 @@ def _convert_format_1(store: Path, listing: Listing, keys: np.ndarray) -> None:
         kept = {
             number: old
             for number, (name, size, times) in enumerate(entry[:3] for entry in listing.entries)
-            if (old := index.files.get(name)) and (old.size, old.mtime_ns % 2**64) == (size, _mtime(times))
+            if (old := index.files.get(name)) and (old.size, old.mtime_ns % 2**64) == (size, TIMES.unpack(times)[0])
         }
         shapes = np.array([(old.height, old.width) for old in kept.values()], np.int32).reshape(-1, 2)
         _save(store, keys[list(kept)], _rows(bytes.fromhex(old.hash) for old in kept.values()), shapes)
     path.unlink(missing_ok=True)
 
 
-def _mtime(times: bytes | int) -> int:
-    return times if isinstance(times, int) else TIMES.unpack(times)[0]
-
-
 def _key(path: str, size: int, times: bytes) -> bytes:
-    times = b"%d" % times if isinstance(times, int) else times
     return xxhash.xxh3_128_digest(b"%b\0%d\0%b" % (os.fsencode(path), size, times))
 
 

@@ -92,6 +92,8 @@ def measure(content: bytes | Path) -> tuple[int, int]:
     """Read the upright (height, width) from a file's header. A bad file gives (0, 0), and decoding reports why."""
     try:
         content = content.read_bytes() if isinstance(content, Path) else content
+        if (size := headers.quick_size(content)) and max(size) <= MAX_SIDE:
+            return size
         with memory.for_decoding.admit(0):
             opened = _identify(content[:_HEAD_BYTES]).open(content)
     except (Rejected, *_FAILURES):

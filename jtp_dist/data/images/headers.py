@@ -1,28 +1,57 @@
-"""What the decoding libraries do not tell about a file: whether a JPEG has all its scans, and a JPEG XL's size."""
+"""Facts from a file's header, where the decoding libraries give them slowly or not at all."""
 
 import re
+import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 END_OF_JPEG = b"\xff\xd9"
 
 _JPEG_MARKER = re.compile(rb"\xff([^\x00\xff\xd0-\xd7])")  # Neither a stuffed byte, padding, nor a restart.
+_START_OF_SCAN = b"\xda"
 _HUFFMAN_FRAMES = (b"\xc0", b"\xc1", b"\xc2")  # With arithmetic coding, libjpeg does not notice that data is missing.
 _JXL_RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
+
+
+def quick_size(content: bytes) -> tuple[int, int] | None:
+    """Return the (height, width) of a JPEG, PNG or WebP that has no EXIF data, and otherwise None.
+
+    libvips takes a millisecond to open a file, most of it in Python, which would bound the hashing of a library.
+    """
+    if content[:4] == b"\x89PNG" and content[12:16] == b"IHDR":
+        width, height = struct.unpack_from(">II", content, 16)
+        return (height, width) if content.find(b"eXIf", 0, content.find(b"IDAT")) < 0 else None
+    if content[8:16] == b"WEBPVP8 ":
+        width, height = struct.unpack_from("<HH", content, 26)
+        return height % 2**14, width % 2**14
+    size = None
+    for kind, segment in _jpeg_segments(content) if content[:2] == b"\xff\xd8" else ():
+        if kind in _HUFFMAN_FRAMES:
+            size = struct.unpack_from(">HH", segment, 1)
+        elif kind == _START_OF_SCAN:
+            return size
+        elif kind == b"\xe1" and segment.startswith(b"Exif"):
+            break
+    return None
+
+
+def _jpeg_segments(content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield each marker's kind and its segment, which is shorter than it claims if the file is cut there."""
+    at = 2
+    while marker := _JPEG_MARKER.search(content, at):
+        at = marker.end() + max(2, int.from_bytes(content[marker.end() : marker.end() + 2]))
+        yield marker[1], content[marker.end() + 2 : at]
 
 
 def jpeg_begins_every_scan(content: bytes) -> bool:
     """Whether a JPEG without an end mark has scans for the last bit of each coefficient. They may still be cut."""
     lacking = None
-    at = 2
-    while marker := _JPEG_MARKER.search(content, at):
-        kind = marker[1]
-        at = marker.end() + max(2, int.from_bytes(content[marker.end() : marker.end() + 2]))
-        segment = content[marker.end() + 2 : at]
-        if marker[0] == END_OF_JPEG or at > len(content):
+    for kind, segment in _jpeg_segments(content):
+        if kind == END_OF_JPEG[1:]:
             return False
         if kind in _HUFFMAN_FRAMES:
             lacking = {(component, number) for component in segment[6::3] for number in range(64)}
-        elif kind == b"\xda" and lacking and len(segment) >= 6:
+        elif kind == _START_OF_SCAN and lacking and len(segment) >= 6:
             first, last, bits = segment[-3:]
             if bits % 16 == 0:
                 lacking -= {(component, number) for component in segment[1:-3:2] for number in range(first, last + 1)}

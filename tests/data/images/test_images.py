@@ -155,7 +155,7 @@ def test_bad_files_are_rejected_with_their_reason(name, reason):
 @pytest.mark.parametrize(("format", "options"), ENCODINGS)
 def test_every_format_is_read_whole_and_rejected_when_cut(format, options):
     content = encoded(NOISE, format, **options)
-    assert decode(content, JTP3).shape == NOISE.shape
+    assert decode(content, JTP3).shape == (*measure(content), 3) == NOISE.shape
     for size in (20, 100, len(content) // 2, len(content) * 49 // 50):
         with pytest.raises(Rejected, match="truncated"):
             decode(content[:size], Preprocessing(8, "black", "lanczos"))
