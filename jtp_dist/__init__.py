@@ -7,7 +7,17 @@ from jtp_dist.errors import InputError, JtpDistError, Stopped
 from jtp_dist.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from jtp_dist.api import Manifest, Prediction, Release, Report, load_manifest, predict, read_release, run
+    from jtp_dist.api import (
+        Manifest,
+        Prediction,
+        Release,
+        Report,
+        load_manifest,
+        predict,
+        read_release,
+        run,
+        write_captions,
+    )
 
 __all__ = [
     "InputError",
@@ -22,6 +32,7 @@ __all__ = [
     "predict",
     "read_release",
     "run",
+    "write_captions",
 ]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jtp_dist.errors import InputError, explaining
-from jtp_dist.inference.predict import Prediction, predict
+from jtp_dist.inference.predict import Prediction, predict, write_captions
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest import load
 from jtp_dist.manifest.settings import Manifest
@@ -16,7 +16,17 @@ from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import Report
 
-__all__ = ["Manifest", "Prediction", "Release", "Report", "load_manifest", "predict", "read_release", "run"]
+__all__ = [
+    "Manifest",
+    "Prediction",
+    "Release",
+    "Report",
+    "load_manifest",
+    "predict",
+    "read_release",
+    "run",
+    "write_captions",
+]
 
 load_manifest = explaining()(load.load_manifest)
 

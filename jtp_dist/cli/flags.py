@@ -61,7 +61,7 @@ def add_plan(parser: argparse.ArgumentParser, part: bool) -> None:
         )
 
 
-def add_base_data(parser: argparse.ArgumentParser) -> None:
+def add_base_data(parser: argparse._ActionsContainer) -> None:
     text = "the folder with JTP-3's -tags.csv and -val.csv (default: the data folder that came with the base)"
     parser.add_argument("--base-data", type=Path, metavar="DIR", help=text)
 

@@ -50,7 +50,7 @@ _GROUPS = {
     },
 }
 COMMANDS = {name: text for group in _GROUPS.values() for name, text in group.items()}
-_ON_EVERY_RANK = ("run", "scan")  # Under torchrun, rank 0 runs any other command alone.
+_ON_EVERY_RANK = ("run", "scan", "predict")  # Under torchrun, rank 0 runs any other command alone.
 _NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these commands at once.
 _ONLY_PRINT = ("predict", "bench")  # These stop when their reader exits. The others finish, with their own status.
 STATUS_FILE = "JTP_DIST_STATUS_FILE"  # torchrun turns every failure into 1, so the true status goes here.
@@ -114,7 +114,7 @@ def _run(name: str, words: list[str], world: World) -> int:
         status: int = args.main(args, world)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # The reader of stdout, such as `head`, has exited.
+    except (BrokenPipeError, output.ReaderGone):  # The reader of stdout, such as `head`, has exited.
         output.discard(sys.stdout)
         return Stopped.exit_status
     except (Exception, KeyboardInterrupt) as error:

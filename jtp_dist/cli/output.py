@@ -2,7 +2,45 @@
 
 import json
 import os
-from typing import Any, TextIO
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import Any, Self, TextIO
+
+from jtp_dist.errors import Stopped
+
+
+class ReaderGone(Stopped):
+    """The reader of stdout has exited. Unlike BrokenPipeError, this reaches the other ranks as it is."""
+
+
+class LongList:
+    """A JSON document's list that may not fit in memory. It waits in a file, so an error prints no half document."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._separator = ""
+
+    def __enter__(self) -> Self:
+        self._file = tempfile.SpooledTemporaryFile(2**20, "w+", encoding="ascii")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def extend(self, entries: Sequence[str]) -> None:
+        """Each entry is JSON already."""
+        if entries:
+            self._file.write(self._separator + ", ".join(entries))
+            self._separator = ", "
+
+    def print_in(self, fields: dict[str, Any]) -> None:
+        """Print the document of `fields` and this list."""
+        sys.stdout.write(f'{json.dumps(fields, default=os.fspath)[:-1]}, "{self._key}": [')
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, sys.stdout)
+        print("]}", flush=True)
 
 
 class LastingStream:

@@ -1,7 +1,7 @@
 """The record of the tags that `predict` wrote into captions, which must never come back as labels.
 
 A batch is stored before any of its captions is touched, so a kill can leave a recorded tag unwritten, and never the
-reverse. Each batch is a file of its own, so ranks need no lock. A reader takes the captions first, and the record second.
+reverse. Each batch is a file of its own. A reader needs no lock, if it takes the captions first and the record second.
 """
 
 import os
@@ -10,7 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from jtp_dist.data.hashes import HashedFile
+import numpy as np
+
+from jtp_dist.data.hashes import HashedFile, HashedFiles
 from jtp_dist.data.listing import Listing
 from jtp_dist.errors import Damaged, InputError
 from jtp_dist.runtime import stop
@@ -43,15 +45,22 @@ def read_batches(folder: Path) -> Iterator[WrittenBatch]:
                 yield WrittenBatch.read(folder / name)
         except Damaged:
             raise InputError(
-                f"{folder / name} is damaged. It names tags that predict wrote into captions, which must not be learnt. "
+                f"{folder / name} is damaged. It names tags that predict wrote into captions, which are no labels. "
                 "Restore it from a backup, or delete it to accept those tags as labels."
             ) from None
 
 
 def set_aside_written(listing: Listing, known: Mapping[str, HashedFile], folder: Path) -> int:
+    paths = [entry.path for entry in listing.entries] if files.names_in(folder) else []
+    hashes = [np.frombuffer(bytes.fromhex(known[path].hash if path in known else "0" * 32), np.uint8) for path in paths]
+    found = np.array([path in known for path in paths])
+    return set_aside_written_tags(listing, HashedFiles(np.array(hashes), np.zeros(0), found), folder)
+
+
+def set_aside_written_tags(listing: Listing, hashed: HashedFiles, folder: Path) -> int:
     """Move the tags that we wrote from a captions source's `labels` to `unknown`, in place, and return their number.
 
-    `known` holds the listing's hashed files by path, and `folder` the record. A picture with no other label becomes
+    `hashed` has a row for each entry, and `folder` holds the record. A picture with no other label becomes
     unlabelled. A tag that the user has taken out of the caption again is absent like any other.
     """
     if not files.names_in(folder):
@@ -62,8 +71,8 @@ def set_aside_written(listing: Listing, known: Mapping[str, HashedFile], folder:
     for number, entry in enumerate(listing.entries):
         if entry.labels:
             by_stem[_stem(entry.path)].append(number)
-            if entry.path in known:
-                by_hash[known[entry.path].hash].append(number)
+            if hashed.found[number]:
+                by_hash[hashed.hashes[number].tobytes().hex()].append(number)
 
     def beside(caption: str) -> list[int]:
         """The pictures that the caption is named after, as img.txt or as img.png.txt."""

@@ -1,17 +1,17 @@
-"""Predict the current release's tags for any image files."""
+"""`predict` for Python programs, in one process."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jtp_dist import metrics
-from jtp_dist.data.walk import images_under
 from jtp_dist.errors import InputError, explaining
-from jtp_dist.inference.published import ServedHeads
+from jtp_dist.inference.captions.job import Captioning, CaptionOptions, CaptionsWritten
+from jtp_dist.inference.tagging.job import SCORED, PredictOptions, Predictor, Results
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import progress
+from jtp_dist.runtime.world import World
 from jtp_dist.workspace.report import BadImage
 
 PathLike = str | os.PathLike[str]
@@ -24,7 +24,7 @@ class Prediction:
     path: Path
     tag: str
     probability: float
-    positive: bool  # Whether the probability reaches the tag's calibrated threshold.
+    positive: bool  # Whether the probability reaches the tag's threshold, or such a tag implies this one.
 
 
 @explaining()
@@ -35,81 +35,100 @@ def predict(
     tags: Sequence[str] = (),
     device: str = "auto",
     unreadable: Callable[[BadImage], object] | None = None,
+    positive: bool = False,
+    built_in: bool = False,
+    base_data: PathLike | None = None,
+    threshold: float | None = None,
+    use_cache: bool = True,
 ) -> Iterator[Prediction]:
     """Yield each tag's prediction for each image, in the order of `paths`. A folder stands for all images under it.
 
     Each file that cannot be read is passed to `unreadable`. Without that function, an InputError names such files after
-    the last prediction. Other bad input raises at once.
+    the last prediction. Other bad input raises at once. With `positive`, only the tags that apply are yielded.
     """
-    loaded = manifest if isinstance(manifest, Manifest) else load_manifest(Path(manifest))
+    options = _options(tags, device, built_in, base_data, threshold, use_cache)
     with progress.shown():  # The base may need hashing.
-        published = ServedHeads.open(loaded, [tags] if isinstance(tags, str) else tags)
-    found = find_images([paths] if isinstance(paths, str | os.PathLike) else paths, published.tags)
-    return predictions(published, found, device, unreadable, progress.Display())
+        predictor = Predictor.open(_loaded(manifest), _listed(paths), options, World())
+    return _predictions(predictor, positive, unreadable)
 
 
-def find_images(paths: Iterable[PathLike], tags: Sequence[str]) -> list[Path]:
-    """List the image files, each once. Folders are searched as sources are, and a named file may have any suffix."""
-    found = []
-    for path in map(Path, paths):
-        if path.is_dir():
-            folders, _ = images_under(path, tags)
-            found += [path / folder.prefix / file.name for folder in folders for file in folder.images]
-        elif os.path.lexists(path):
-            found.append(path)
-        else:
-            raise InputError(f"{path} does not exist. Give image files, or folders of them.")
-    return list(dict.fromkeys(found))
+@explaining()
+def write_captions(
+    manifest: Manifest | PathLike,
+    paths: PathLike | Iterable[PathLike],
+    *,
+    out: PathLike | None = None,
+    dry_run: bool = False,
+    restore: bool = False,
+    changed: Callable[[Path, list[str]], object] | None = None,
+    tags: Sequence[str] = (),
+    device: str = "auto",
+    built_in: bool = False,
+    base_data: PathLike | None = None,
+    threshold: float | None = None,
+    use_cache: bool = True,
+) -> CaptionsWritten:
+    """Add the predicted tags to the images' caption files, as `predict --write captions` does.
+
+    `changed` is called with each caption's path and the tags that it gained, or would gain in a dry run.
+    """
+    options = _options(tags, device, built_in, base_data, threshold, use_cache)
+    captions = CaptionOptions(out=None if out is None else Path(out), dry_run=dry_run, restore=restore)
+    with progress.shown():
+        return Captioning(_loaded(manifest), _listed(paths), options, captions).run(World(), changed)
 
 
-def predictions(
-    published: ServedHeads,
-    paths: Sequence[Path],
+def _loaded(manifest: Manifest | PathLike) -> Manifest:
+    return manifest if isinstance(manifest, Manifest) else load_manifest(Path(manifest))
+
+
+def _listed(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    return [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _options(
+    tags: Sequence[str],
     device: str,
-    unreadable: Callable[[BadImage], object] | None,
-    display: progress.Display | None = None,
+    built_in: bool,
+    base_data: PathLike | None,
+    threshold: float | None,
+    use_cache: bool,
+) -> PredictOptions:
+    return PredictOptions(
+        tags=[tags] if isinstance(tags, str) else tags,
+        device=device,
+        built_in=built_in,
+        base_data=None if base_data is None else Path(base_data),
+        threshold=threshold,
+        use_cache=use_cache,
+    )
+
+
+def _predictions(
+    predictor: Predictor, only_positive: bool, unreadable: Callable[[BadImage], object] | None
 ) -> Iterator[Prediction]:
-    """Load the heads now, and return an iterator that reads and scores the images as it is consumed."""
-    from jtp_dist.features.extraction import ImageFile
-    from jtp_dist.inference.scorer import Scorer
-
-    checkpoints = [published.checkpoint(tag) for tag in published.tags]
-    thresholds = [published.calibration(checkpoint).threshold for checkpoint in checkpoints]
-    scorer = Scorer(published, [checkpoint.head for checkpoint in checkpoints], device)
-    unread: list[BadImage] = []
-
-    def failed(file: ImageFile, error: Exception) -> None:
-        unread.append(BadImage(path=str(file.path), reason=str(error)))
-
-    def score() -> Iterator[tuple[Path, list[float]]]:
+    def explained() -> Results:
+        # The loop below is outside `explaining`, so an error in the caller's function reaches the caller unchanged.
         with explaining():
-            for file, features in scorer.features(map(ImageFile, paths), failed, published.max_seqlen):
-                yield file.path, metrics.probabilities(scorer.logits(features)).tolist()
+            yield from predictor.results()
 
-    def report_unreadable() -> None:
-        # Outside `explaining`, so that an error in the caller's function reaches the caller unchanged.
-        while unreadable and unread:
-            unreadable(unread.pop(0))
-
-    def show(scored: int, last: bool = False) -> None:
-        if display:
-            display.show([{"images scored": (scored, len(paths))}], last)
-
-    def generate() -> Iterator[Prediction]:
-        scored = 0
-        show(scored)
-        try:
-            for path, probabilities in score():
-                scored += 1
-                show(scored)
-                report_unreadable()
-                for tag, probability, threshold in zip(published.tags, probabilities, thresholds, strict=True):
-                    yield Prediction(path, tag, probability, probability >= threshold)
-        finally:
-            show(scored, last=True)
-        report_unreadable()
-        if unread:
-            named = "; ".join(f"{image.path}: {image.reason}" for image in unread[:_MOST_NAMED])
-            raise InputError(f"{len(unread)} of {len(paths)} files could not be read, and the rest are done. {named}")
-
-    return generate()
+    names = predictor.vocabulary.names
+    total = len(predictor.pictures)
+    display = progress.Display()
+    unread = []
+    done = 0
+    try:
+        for done, result in enumerate(explained(), 1):
+            display.show([{SCORED: (done, total)}])
+            if not isinstance(result, BadImage):
+                for tag, probability, positive in result.by_tag(only_positive):
+                    yield Prediction(result.path, names[tag], probability, positive)
+            elif unreadable:
+                unreadable(result)
+            else:
+                unread.append(result)
+    finally:
+        display.show([{SCORED: (done, total)}], last=True)
+    if unread:
+        named = "; ".join(f"{image.path}: {image.reason}" for image in unread[:_MOST_NAMED])
+        raise InputError(f"{len(unread)} of {total} files could not be read, and the rest are done. {named}")

@@ -6,6 +6,7 @@ Hydra 3.5 holds all of it in its file. JTP-3 has two CSV files, which lie in the
 import logging
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -49,7 +50,7 @@ class TagFacts:
 class BuiltInTags:
     tags: dict[str, TagFacts]  # In the order of the base's rows.
     in_file: bool  # Whether the base's file holds the facts.
-    lacking: list[str]  # The CSV files that were not found.
+    lacking: dict[str, str]  # The names of the CSV files that were not found, by their kind: "tags" or "val".
 
     @classmethod
     def read(cls, base: Base, folder: Path | None = None) -> "BuiltInTags":
@@ -64,10 +65,11 @@ class BuiltInTags:
                 name: TagFacts(category=[*rest, "general"][0], implies=tuple(rest[1:]), table=with_thresholds(table))
                 for (name, *rest), table in zip(lines, tables, strict=True)
             }
-            return cls(tags, True, [])
+            return cls(tags, True, {})
 
-        names = [f"{base.path.stem}-{kind}.csv" for kind in ("tags", "val")]
-        tags_file, validation_file = found = [_find(base, name, folder) for name in names]
+        names = {kind: f"{base.path.stem}-{kind}.csv" for kind in ("tags", "val")}
+        found = {kind: _find(base, name, folder) for kind, name in names.items()}
+        tags_file, validation_file = found.values()
         described = _read_descriptions(tags_file) if tags_file else {}
         validated = _read_tables(validation_file) if validation_file else {}
         for path, rows in ((tags_file, described), (validation_file, validated)):
@@ -80,15 +82,15 @@ class BuiltInTags:
         for name in base.labels:
             category, implies = described.get(name, ("general", base.implications.get(name, ())))
             tags[name] = TagFacts(category=category, implies=implies, table=validated.get(name))
-        return cls(tags, False, [name for name, path in zip(names, found, strict=True) if path is None])
+        return cls(tags, False, {kind: name for kind, name in names.items() if found[kind] is None})
 
-    def warn_of_lacking(self, more: str = "") -> None:
-        losses = {"-tags.csv": "imply no others", "-val.csv": f"get a threshold of {UNCALIBRATED}"}
-        if lost := [loss for suffix, loss in losses.items() if any(name.endswith(suffix) for name in self.lacking)]:
-            log.warning(
-                "without %s, the base's own tags %s%s. Give the client's data folder as --base-data",
-                *(" and ".join(self.lacking), " and ".join(lost), more),
-            )
+    def warn_of_lacking(self, consequences: Mapping[str, str]) -> None:
+        """`consequences` says, for "tags" and for "val", what happens without that file."""
+        for kind, consequence in consequences.items():
+            if kind in self.lacking:
+                log.warning(
+                    "%s was not found, so %s. Give the client's folder as --base-data", self.lacking[kind], consequence
+                )
 
 
 def with_thresholds(table: np.ndarray) -> np.ndarray:

@@ -46,6 +46,6 @@ def trained_job(kind, folder):
         {"name": ODD_TAG, "positive": "blue_square"},
     ]
     about = {"title": "Shapes", "author": "<b>me</b>", "license": "CC-BY-4.0"}
-    job = Job(root, model="client/models/base.safetensors", tags=tags, about=about)
+    job = Job(root, model="client/models/base.safetensors", cache={"max_seqlen": 128}, tags=tags, about=about)
     job.run()
     return job

@@ -83,13 +83,13 @@ def test_an_export_names_its_maker_and_base_and_holds_no_local_path(trained, tmp
     for path in tmp_path.glob("extensions*/*"):
         with safe_open(path, "pt") as file:
             keys = ("modelspec.author", "modelspec.license", "classifier.max_seqlen", "classifier.base.sha256")
-            assert [file.metadata()[key] for key in keys] == ["<b>me</b>", "CC-BY-4.0", "64", sha256]
+            assert [file.metadata()[key] for key in keys] == ["<b>me</b>", "CC-BY-4.0", "128", sha256]
     assert len(list(tmp_path.glob("extensions/*"))) == len(OURS)
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         assert not any(private.encode() in path.read_bytes() for private in (trained.root.name, ".png", "data:image"))
     _, metadata, text = (tmp_path / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(metadata)["license"] == "cc-by-4.0"
-    assert sha256 in text and "At most 64 patches" in text and r"\<b\>me" in text
+    assert sha256 in text and "At most 128 patches" in text and r"\<b\>me" in text
     assert r"| `` >_<\|` `` | general |" in text
     assert f"| `stripes` | meta | {trained.report()['tags']['stripes']['threshold']:.2f} |" in text
 
@@ -112,7 +112,7 @@ def test_the_older_clients_calibration_has_its_own_tags_and_ours(jtp3, tmp_path)
 def test_without_the_bases_csv_files_none_is_made_up(jtp3, tmp_path):
     alone = shutil.copy(jtp3.root / "client/models/base.safetensors", tmp_path)
     result = exported(jtp3, tmp_path / "a", "--merged", "--set", f"model={alone}")
-    assert "without base-tags.csv and base-val.csv" in result.stderr
+    assert "base-val.csv was not found, so tags-val.csv is not written" in result.stderr
     assert not {"tags-tags.csv", "tags-val.csv"} & {path.name for path in (tmp_path / "a").iterdir()}
     result = exported(jtp3, tmp_path / "a", "--merged", "--set", f"model={alone}", "--base-data", jtp3.root / "client")
     assert result.stderr == ""

@@ -17,6 +17,7 @@ from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.built_in import (
     CATEGORIES,
     TAGS_COLUMNS,
+    UNCALIBRATED,
     VALIDATION_COLUMNS,
     BuiltInTags,
     TagFacts,
@@ -62,8 +63,10 @@ def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
     state = published.release.state
     built_in = BuiltInTags.read(base, options.base_data)
     base_rows = read_calibration(options.calibration) if options.calibration else _calibration_rows(built_in)
-    if options.merged or not options.calibration:
-        built_in.warn_of_lacking(", and the merged base gets no such file" if options.merged else " in calibration.csv")
+    if not options.calibration:
+        built_in.warn_of_lacking({"val": f"calibration.csv gives the base's own tags a threshold of {UNCALIBRATED}"})
+    if options.merged:
+        built_in.warn_of_lacking({kind: f"{options.name}-{kind}.csv is not written" for kind in built_in.lacking})
 
     extensions = {}
     our_rows: CalibrationRows = {}
@@ -96,9 +99,9 @@ def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
         yield "calibration.csv", _calibration_file(base_rows | served_rows)
         if options.merged and not built_in.in_file:
             yield f"{options.name}-calibration.csv", _calibration_file(base_rows | our_rows)
-            if not any(name.endswith("-tags.csv") for name in built_in.lacking):
+            if "tags" not in built_in.lacking:
                 yield f"{options.name}-tags.csv", _tags_file(merged_tags)
-            if not any(name.endswith("-val.csv") for name in built_in.lacking):
+            if "val" not in built_in.lacking:
                 yield f"{options.name}-val.csv", _validation_file(merged_tags)
 
     merged_name = f"{options.name}.safetensors"

@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jtp_dist.data.sources.captions import CaptionsSource
+from jtp_dist.inference.captions.edit import Habits, add_tags
+
+TAGS = ["arctic_fox", "ann_(artist)", "^_^"]
+PLAIN = "arctic_fox, ann_(artist), ^_^"
+
+
+def edited(content, tags=TAGS, library=(b"snow, tree",), **settings):
+    sample = {f"{number}.txt": caption for number, caption in enumerate(library)}
+    habits = Habits.of(sample, CaptionsSource(path=Path("/pictures"), **settings), tags)
+    edit = add_tags(content, "a.txt", tags, habits)
+    assert add_tags(edit.content, "a.txt", tags, habits).content == edit.content
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", PLAIN),
+        ("solo", f"solo, {PLAIN}"),
+        ("solo, snow\r\n", f"solo, snow, {PLAIN}\r\n"),
+        ("solo, snow, ", f"solo, snow, {PLAIN}, "),
+        ("solo,snow", "solo,snow,arctic_fox,ann_(artist),^_^"),
+        ("solo blue_sky\n", "solo blue_sky arctic_fox ann_(artist) ^_^\n"),
+        ("solo\r\nblue sky\r\n", "solo\r\nblue sky\r\narctic fox\r\nann (artist)\r\n^_^\r\n"),
+        (r"blue sky, bo \(artist\)", r"blue sky, bo \(artist\), arctic fox, ann \(artist\), ^_^"),
+        ("(Arctic Fox:1.2), artist:ann (artist)", "(Arctic Fox:1.2), artist:ann (artist), ^_^"),
+        ("solo, snow\nThe fox is in a field.", f"solo, snow, {PLAIN}\nThe fox is in a field."),
+        ("The fox is in a field.\n", f"The fox is in a field.\n{PLAIN}\n"),
+        ("狐，雪", "狐，雪，arctic_fox，ann_(artist)，^_^"),
+    ],
+)
+def test_a_caption_keeps_its_own_style(before, after):
+    assert edited(before.encode()).content.decode() == after
+
+
+@pytest.mark.parametrize(
+    ("library", "settings", "before", "after"),
+    [
+        ([b"solo blue_sky\r\n"], {}, b"", b"arctic_fox ann_(artist) ^_^\r\n"),
+        ([b"solo blue_sky"], {}, b"solo", b"solo arctic_fox ann_(artist) ^_^"),
+        ([b"solo blue_sky"], {}, b"solo, snow", f"solo, snow, {PLAIN}".encode()),
+        ([rb"blue sky, bo \(artist\)"], {}, b"solo", rb"solo, arctic fox, ann \(artist\), ^_^"),
+        ([b"solo, snow.", b"tree, sky."], {}, b"solo, snow.", f"solo, snow, {PLAIN}.".encode()),
+        ([], {"style": "lines"}, b"one, two", b"one, two\narctic fox\nann (artist)\n^_^"),
+        ([], {"separator": "|"}, b"solo | snow", b"solo | snow | arctic_fox | ann_(artist) | ^_^"),
+    ],
+)
+def test_what_a_caption_does_not_show_comes_from_its_library(library, settings, before, after):
+    assert edited(before, library=library, **settings).content == after
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding", "old", "tag", "setting"),
+    [
+        ("\ufeff", "utf-8", "solo, snow", "café", None),
+        ("\ufeff", "utf-16-le", "solo, snow", "狐", None),
+        ("\ufeff", "utf-16-be", "solo, snow", "狐", None),
+        ("", "cp1252", "solo, café", "piñata", None),
+        ("", "gbk", "狐狸, 雪地", "森林", "gbk"),
+        ("", "gbk", "solo, snow", "森林", "gbk"),
+    ],
+)
+def test_a_caption_keeps_its_encoding(mark, encoding, old, tag, setting):
+    edit = edited(f"{mark}{old}\r\n".encode(encoding), [tag], encoding=setting)
+    assert edit.content == f"{mark}{old}, {tag}\r\n".encode(encoding)
+
+
+def test_a_tag_that_would_not_be_read_back_is_left_out():
+    edit = edited("solo, café".encode("cp1252"), ["狐", "fox"])
+    assert (edit.content, edit.unfit) == ("solo, café, fox".encode("cp1252"), ["狐"])
+    assert edited(b'["solo", "snow"]', ["fox"]).content == b'["solo", "snow"]'
+
+
+def test_the_parts_of_a_tag_with_a_comma_are_recorded_too():
+    assert edited(b"solo, world", ["hello,_world"]).labels == ["hello", "hello,_world"]
+
+
+@given(
+    st.lists(
+        st.sampled_from(["fox", "Blue Sky", "a_b", "é", ",", ", ", " ", "\n", "\r\n", ".", "(", ":1.2)", "|", ";"])
+    ),
+    st.sampled_from([b"snow, tree", b"solo blue_sky", b"snow\ntree"]),
+    st.lists(st.sampled_from([*TAGS, "fox", ">_<", "16:9", "c.c.", ";)", "a,b"]), unique=True),
+)
+def test_any_caption_only_gains_bytes_in_one_place_and_only_once(pieces, habit, tags):
+    before = "".join(pieces).encode()
+    after = edited(before, tags, [habit]).content
+    gained = len(after) - len(before)
+    assert any(after[:at] + after[at + gained :] == before for at in range(len(before) + 1))
