@@ -1,4 +1,4 @@
-"""Score heads on image files without the cache: one pass of the trunk serves any number of heads."""
+"""Score heads on images: one pass of the trunk serves any number of heads."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.data.images import decoder
 from jtp_dist.data.images.decoder import Rejected
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable, prefetch
 from jtp_dist.inference.published import ServedHeads
@@ -69,7 +68,7 @@ class Scorer:
 
         def decode(file: ImageFile) -> tuple[ImageFile, np.ndarray | Rejected | Unavailable]:
             try:
-                return file, decoder.decode(file.read(), preprocessing)
+                return file, file.decode(preprocessing)
             except (Rejected, Unavailable) as error:
                 return file, error
 

@@ -63,10 +63,11 @@ class History:
 def _own_labels(manifest: Manifest, wanted: set[str]) -> dict[str, tuple[str, ...]]:
     """The record finds pictures by their hash. Without this, tagging a library would unlabel its copies in a source."""
     workspace = Workspace.of(manifest)
+    names = [tag.name for tag in manifest.tags]
     own: dict[str, tuple[str, ...]] = {}
     for source in manifest.sources:
         if isinstance(source, CaptionsSource):
-            listing = read_source(source, [tag.name for tag in manifest.tags], workspace.demo)
+            listing = read_source(source, names, workspace.demo, hashes_folder=workspace.hashes)
             hashed = Hashes(workspace.hashes).identify(listing, source.kind)
             set_aside_written_tags(listing, hashed, workspace.written)
             for entry, row, found in zip(listing.entries, hashed.hashes, hashed.found, strict=True):
