@@ -3,11 +3,12 @@
 import io
 import itertools
 import json
+import os
 import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -16,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result, peak_host_memory
+from jtp_dist.data import hashes
 from jtp_dist.data.sources import demo
 from jtp_dist.data.split import SPLITS
 from jtp_dist.errors import JtpDistError
@@ -64,17 +66,24 @@ def scale(options: BenchOptions) -> Iterator[Result]:
 def _scale(options: BenchOptions, images: int, tags: int) -> Result:
     folder = options.folder / "scale"
     # As on a booru: with 10,000 tags an image has 30, the commonest is on 40% of the images, and the rarest on 0.04%.
-    _write_library(folder, _captions(images, 4.4 / (np.arange(tags) + 11)), as_files=False)
-    table = (folder / "labels.csv").read_text().splitlines(keepends=True)
+    table = ["path,tags\n"]
+    for number, caption in enumerate(_captions(images, 4.4 / (np.arange(tags) + 11))):
+        name = f"{number // 1000}/{number}.png"
+        if number % 1000 == 0:
+            original = folder / "pictures" / name
+            original.parent.mkdir(parents=True)
+            original.write_bytes(b"never read")
+        else:  # Links spare the disk four gigabytes.
+            os.link(original, f"{folder}/pictures/{name}")
+        table.append(f"{name},{caption}\n")
     (folder / "labels.csv").write_text("".join(table[: images * 99 // 100]))
     manifest = folder / "tags.yaml"
     source = {"kind": "table", "path": "labels.csv", "images": "pictures"}
     rule = {"match": "tag_*", "min_images": 100}
     manifest.write_text(json.dumps({"model": "builtin:demo", "sources": [source], "tags": [rule]}))
-    hashing = _in_a_process("plan", manifest)
-    opened = OpenedPlan.open(load_manifest(manifest), hashing.output)
+    first = _in_a_process("plan-unread", manifest)
+    opened = OpenedPlan.open(load_manifest(manifest), first.output)
     _pretend_to_extract(opened)
-    first = _in_a_process("plan", manifest)
     rank = _in_a_process("rank", manifest, first.output)
     _pretend_to_publish(opened)
     (folder / "labels.csv").write_text("".join(table))
@@ -88,20 +97,26 @@ def _scale(options: BenchOptions, images: int, tags: int) -> Result:
         rate=Rate.of(images, [first.seconds]),
         peak_memory=max(first.peak, later.peak),
         sizes={"images": images, "tags": len(opened.plan.tags), "parts": _PARTS},
-        extra=hashing.named("plan_with_hashing")
-        | first.named("plan")
+        extra=first.named("plan")
         | later.named("later_plan")
         | rank.named("rank")
         | {"selection_MB": round(opened.workspace.selection(opened.plan.selection).stat().st_size / 1e6)},
     )
 
 
+def _pretend_to_hash(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) -> dict[str, str | None]:
+    """Store each file's key as its hash. A file is read once in a library's life, and all ranks share that work."""
+    shapes = np.random.default_rng(0).integers(400, 2400, (len(keys), 2), np.int32) // 8 * 8
+    hashes._save(store, keys, keys, shapes)
+    return {}
+
+
 def _pretend_to_extract(opened: OpenedPlan) -> None:
     """Give every image a slot in a shard. The tars are empty, since the measurements end before features are read."""
-    hashes = opened.selection.used.hashes.view("S16").ravel()
-    for start in range(0, len(hashes), _SHARD_IMAGES):
-        rows = np.zeros(len(hashes[start : start + _SHARD_IMAGES]), ROW)
-        rows["image"] = hashes[start : start + _SHARD_IMAGES]
+    images = opened.selection.used.hashes.view("S16").ravel()
+    for start in range(0, len(images), _SHARD_IMAGES):
+        rows = np.zeros(len(images[start : start + _SHARD_IMAGES]), ROW)
+        rows["image"] = images[start : start + _SHARD_IMAGES]
         rows["patches"] = opened.plan.max_seqlen
         shard = opened.workspace.features(opened.plan.feature_key) / f"{start:032x}"
         SlotTable(rows, opened.plan.bits).write(shard)
@@ -237,7 +252,7 @@ def _library(options: BenchOptions, images: int, tags: int, kind: str) -> Path:
     """A manifest over small distinct files. Its tags have from 0.1% to 10% of the images, spread evenly in ratio."""
     folder, names = options.folder / f"library-{images}", [f"tag_{number}" for number in range(_sizes(options)[1])]
     if not folder.exists():
-        _write_library(folder, _captions(images, np.geomspace(0.001, 0.1, len(names))), as_files=True)
+        _write_library(folder, _captions(images, np.geomspace(0.001, 0.1, len(names))))
     source = {"path": "labels.csv", "images": "pictures"} if kind == "table" else {"path": "pictures"}
     settings = {"model": "builtin:demo", "sources": [{"kind": kind} | source], "tags": names[:: len(names) // tags]}
     manifest = folder / f"{kind}-{tags}.yaml"
@@ -255,8 +270,8 @@ def _captions(images: int, shares: np.ndarray) -> Iterator[str]:
         yield " ".join(["picture", *names[pairs[start:end] % len(shares)]])
 
 
-def _write_library(folder: Path, captions: Iterable[str], as_files: bool) -> None:
-    """Small distinct pictures, with their captions in a table and, if asked, in a file beside each."""
+def _write_library(folder: Path, captions: Iterable[str]) -> None:
+    """Small distinct pictures, with their captions in a table and in a file beside each."""
     blanks = [io.BytesIO() for _ in _SHAPES]
     for shape, file in zip(_SHAPES, blanks, strict=True):
         Image.new("1", shape[::-1]).save(file, "PNG")
@@ -268,8 +283,7 @@ def _write_library(folder: Path, captions: Iterable[str], as_files: bool) -> Non
             name = f"{number % 256:02x}/{number}"
             with open(f"{folder}/pictures/{name}.png", "wb") as picture:
                 picture.write(blanks[number % len(blanks)].getvalue() + str(number).encode())
-            if as_files:
-                (folder / "pictures" / f"{name}.txt").write_text(caption)
+            (folder / "pictures" / f"{name}.txt").write_text(caption)
             table.write(f"{name}.png,{caption}\n")
 
 
@@ -296,8 +310,10 @@ def _start_a_rank(manifest: str, plan_id: str) -> str:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "plan":
-        output = planning.plan(load_manifest(sys.argv[2]), _PARTS, planning.PlanOptions()).folder.id
-    else:
+    if sys.argv[1] == "plan-unread":
+        mock.patch.object(hashes, "_hash_into", _pretend_to_hash).start()
+    if sys.argv[1] == "rank":
         output = _start_a_rank(*sys.argv[2:])
+    else:
+        output = planning.plan(load_manifest(sys.argv[2]), _PARTS, planning.PlanOptions()).folder.id
     print(json.dumps([time.process_time(), peak_host_memory(), output]))

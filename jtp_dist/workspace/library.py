@@ -15,7 +15,7 @@ from jtp_dist.data.listing import Example, Listing, Skipped
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.sources import read_source
 from jtp_dist.data.tag_labels import labels_used
-from jtp_dist.data.written import set_aside_written
+from jtp_dist.data.written import set_aside_written_tags
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.manifest.values import suggestion
@@ -65,18 +65,17 @@ class SourceReading:
         self._manifest = manifest
         self._corrections = Corrections.read(manifest.corrections) if manifest.corrections else None
         self.relations = Relations.load(manifest.aliases, manifest.implications)
-        listings = [read_source(source, names, workspace.demo, labels=labels) for source in manifest.sources]
+        listings = [read_source(source, names, workspace.demo, labels, workspace.hashes) for source in manifest.sources]
         hashes = Hashes(workspace.hashes, share_out)
         self._sources = [
             HashedListing(listing, hashes.identify(listing, source.kind))
             for listing, source in zip(listings, manifest.sources, strict=True)
         ]
         hashes.clear_rehash_markers()
-        self._files = [_FilesByPath(source) for source in self._sources]
-        self.image_at = PathIndex([listing.root for listing in listings], self._files)
+        self.image_at = PathIndex([listing.root for listing in listings], list(map(_FilesByPath, self._sources)))
         self._written = sum(
-            set_aside_written(listing, files, workspace.written)
-            for listing, files, source in zip(listings, self._files, manifest.sources, strict=True)
+            set_aside_written_tags(own.listing, own.files, workspace.written)
+            for own, source in zip(self._sources, manifest.sources, strict=True)
             if source.kind == "captions"
         )
         self.catalog = build_catalog(self._sources, self.relations)
