@@ -140,7 +140,10 @@ class Examination:
     def _check_decoding(self) -> str:
         manifest = self._manifest
         names = [tag.name for tag in manifest.tags]
-        listings = [read_source(source, names, self._workspace.demo) for source in manifest.sources]
+        listings = [
+            read_source(source, names, self._workspace.demo, hashes_folder=self._workspace.hashes)
+            for source in manifest.sources
+        ]
         paths = [(listing.root, entry.path) for listing in listings for entry in listing.entries]
         self.images = len(paths)
         chosen = np.random.default_rng(0).permutation(len(paths))[:_SAMPLED_PICTURES]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.images import decoder
 from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.errors import InputError
 from jtp_dist.features.extraction import ImageFile, Unavailable
@@ -30,7 +29,7 @@ def time_decoding(sample: Sequence[ImageFile], preprocessing: Preprocessing) -> 
     for file in sample:
         began = time.perf_counter()
         try:
-            pictures.append(decoder.decode(file.read(), preprocessing))
+            pictures.append(file.decode(preprocessing))
         except (Rejected, Unavailable) as error:
             log.warning("%s: %s", file.path, error)
         else:
