@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
-from jtp_dist.data import nested, prose
+from jtp_dist.data import emphasis, nested, prose
 from jtp_dist.data.labels import NAMESPACES, normalise, without_entities
 from jtp_dist.data.nested import Written
 
@@ -24,19 +24,19 @@ _MOST_LAYERS = 20  # Of emphasis around one label.
 _COMMAS = r"[,，、；\t]|(?<![|_])\|\|\|(?![|_])|;;;|(?:(?<=\w[\w)])|(?<=[^\x00-\x7f]));(?= |$)"
 _SEPARATORS = {"commas": _COMMAS, "spaces": r"\s+", "lines": r"\n"}
 _COMMA = re.compile(_COMMAS)
-_SPACED = re.compile(r"^(?=.*\S +\S).*\S_\S")  # Underscores within labels, and so spaces between them.
+_MAY_HAVE_COMMAS = re.compile(r"[,，、；\t|;]")
+_INNER_UNDERSCORE = re.compile(r"\S_\S")
 _NAMESPACED = re.compile(r"\w+:\S")
 # Two words with a bar, a semicolon or the `>` of a hierarchy between them.
 _JOINTS = {mark: re.compile(rf"(?<!\w)\w*[^\W_]\)? ?{re.escape(mark)} ?[^\W_]\w*") for mark in "|;>"}
 _ANY_HEADING = re.compile(r"(?!rating:)[^\W\d_]+(?: [^\W\d_]+)?:(?: +|$)", re.IGNORECASE)
 _HEADING = re.compile(rf"(?:{'|'.join(NAMESPACES)}|tag|label|keyword)s?(?:[ _]tags)?:(?: +|$)", re.IGNORECASE)
 _FULL_STOP = re.compile(r"(?<=[\w)\]])(?<!\.\w)\.$")  # Not that of `c.c.`.
-_WEIGHT = re.compile(r":\s*(?=[\d.]*[1-9])(?:\d*\.\d+|(?<!\d:)\d)\s*$")  # Not the 9 of `16:9`, and not zero.
-_NOVELAI_WEIGHT = re.compile(r"(?=[\d.]*[1-9])[\d.]+::(?=.*\w)")
-_BRACKET = re.compile(r"(?<!\\)[()\[\]{}]")
-_WORD = re.compile(r"[^\W\d_]{2}|[^\W\x00-\x7f]")
-# A piece that needs nothing but `normalise`. Nearly all are such, and a list of them is split in one pass.
-_PLAIN = re.compile(r" *+(?:[\w/+-][\w/+' -]*+(?::(?=\w)[\w/+' -]++)?(?:\\?\([\w/' -]++\\?\))? *)?")
+# What may begin emphasis or a printed list, be another separator, or end a heading or a sentence. Few pieces have any,
+# and a list without them needs nothing but `str.split` and `normalise`.
+_NOT_PLAIN = re.compile(
+    r"^ *(?:[(\[{]|array\()|[^\S ]|[,，、；\U000f0000-\U000fffff]|&#?\w+;|\|\|\||;;;|::|(?:[.!?]|.;|[^\W\d_]:)(?: |$)"
+)
 # Punctuation within a named label is swapped for private characters until the list is split.
 _HIDE = {ord(mark): 0xF0000 + ord(mark) for mark in ",，、;；|>.:!?/\\#"}
 _SHOW = {hidden: mark for mark, hidden in _HIDE.items()}
@@ -194,8 +194,11 @@ class ListParser:
 
     def _plain_label(self, piece: str) -> str | None:
         words = piece.lower().split()
-        is_plain = _PLAIN.fullmatch(piece) and len(words) <= _MOST_WORDS_IN_A_LABEL and not _SPACED.match(piece)
-        if not is_plain or not prose.FUNCTION_WORDS.isdisjoint(words) or normalise(piece) in self._before_commas:
+        if len(words) > _MOST_WORDS_IN_A_LABEL or _NOT_PLAIN.search(piece) or _is_spaced(piece):
+            return None
+        if any(mark in piece for mark in self._marks):
+            return None
+        if not prose.FUNCTION_WORDS.isdisjoint(words) or normalise(piece) in self._before_commas:
             return None
         return normalise(piece)
 
@@ -213,7 +216,8 @@ class ListParser:
         unknown = [normalise(piece.translate(_SHOW)) for piece in doubtful if piece.count(" ") < _MOST_WORDS_IN_A_LABEL]
         if self._is_detected:
             # In a list of one label to a line, too, a line may show a style of its own.
-            for part in (lines, *([line] for line in lines if _style_of_line(line) and not _is_one_label(line))):
+            own = [[line] for line in lines if len(lines) > 1 and _style_of_line(line) and not _is_one_label(line)]
+            for part in (lines, *own):
                 style = self._evident_style(part) or self._style
                 if style == self._style or (style, self._style) == ("lines", "commas"):
                     continue
@@ -254,15 +258,12 @@ class ListParser:
         labels = []
         is_prompt = style == "commas" or bool(self._given)
         for line in lines:
-            in_group = False  # Whether brackets around several labels have opened, as in `(fox, snow:1.2)`.
-            for piece in re.split(separator, line):
-                if (label := self._plain[piece]) is not None:
-                    labels.append(label)
-                    continue
-                for part in map(str.strip, self._split_at_marks(piece)):
-                    labels.append(self._label(part.translate(_SHOW), is_prompt, in_group))
-                    in_group |= part.startswith(("(", "[", "{")) and 0 in _brackets(part)[0]
-                    in_group |= bool(_NOVELAI_WEIGHT.match(part))
+            pieces = re.split(separator, line)
+            pieces = list(
+                map(str.strip, chain.from_iterable(map(self._split_at_marks, pieces)) if self._marks else pieces)
+            )
+            for piece in emphasis.ungrouped(pieces) if is_prompt else pieces:
+                labels.append(self._plain[piece] or self._label(piece.translate(_SHOW), is_prompt))
         return _distinct(labels)
 
     def _split_item(self, item: str) -> list[str]:
@@ -275,14 +276,14 @@ class ListParser:
             return re.split(f"[{self._marks}]", piece)
         return [piece]
 
-    def _label(self, piece: str, is_prompt: bool, in_group: bool) -> str:
+    def _label(self, piece: str, is_prompt: bool) -> str:
         """Return a piece's label without the emphasis around it, and without a full stop after a named label."""
         for _ in range(_MOST_LAYERS):
             if normalise(piece) in self._named:
                 break
             if piece.endswith(".") and self._is_named(piece[:-1]):
                 piece = piece[:-1]
-            elif (inner := _without_emphasis(piece, is_prompt, in_group)) != piece:
+            elif (inner := emphasis.without_one_layer(piece, is_prompt)) != piece:
                 piece = inner
                 is_prompt = True
             else:
@@ -293,7 +294,9 @@ class ListParser:
         return normalise(text.translate(_SHOW)) in self._named
 
     def _hide_named(self, text: str) -> str:
-        return self._whole.sub(lambda found: found[0].translate(_HIDE), text) if self._whole else text
+        if not self._whole or (self._style == "spaces" and not (self._given or self._marks or "," in text)):
+            return text
+        return self._whole.sub(lambda found: found[0].translate(_HIDE), text)
 
 
 def _pattern_of_whole_labels(named: Collection[str], given: Sequence[str]) -> re.Pattern[str] | None:
@@ -338,7 +341,7 @@ def _separates(mark: str, sample: list[list[str]], is_text: list[bool]) -> bool:
         if mark == ";" and (not text or len(lines) > 1 or any("," in line for line in lines)):
             continue
         pieces = (piece for line in lines if mark in line for piece in line.split(","))
-        unspaced = (piece for piece in pieces if not any(_SPACED.match(part) for part in piece.split(mark)))
+        unspaced = (piece for piece in pieces if not any(_is_spaced(part) for part in piece.split(mark)))
         found = {joint.lower() for piece in unspaced for joint in _JOINTS[mark].findall(piece)}
         joints |= found
         lists += bool(found)
@@ -349,43 +352,19 @@ def _style_of_line(line: str) -> str | None:
     if ", " in line:
         return "commas"
     # A booru's labels may hold a comma too, before an underscore or within a number.
-    has_commas = _COMMA.search(re.sub(r",_|(?<=\d),(?=\d{3})", "", line))
-    if not _SPACED.match(line):
+    has_commas = _MAY_HAVE_COMMAS.search(line) and _COMMA.search(re.sub(r",_|(?<=\d),(?=\d{3})", "", line))
+    if not _is_spaced(line):
         return "commas" if has_commas else None
     # In "my_style,fox,deep snow", the spaces and the underscores are in different pieces.
     pieces = _COMMA.split(line) if has_commas else [line]
-    return "commas" if 2 * sum(bool(_SPACED.match(piece)) for piece in pieces) < len(pieces) else "spaces"
+    return "commas" if 2 * sum(_is_spaced(piece) for piece in pieces) < len(pieces) else "spaces"
+
+
+def _is_spaced(text: str) -> bool:
+    """Whether a text has underscores within labels, and so spaces between them."""
+    return " " in text.strip() and bool(_INNER_UNDERSCORE.search(text))
 
 
 def _is_one_label(line: str) -> bool:
     """Whether a line looks like one of Hydrus's, such as `title:one, two`."""
     return bool(_NAMESPACED.match(line)) and line.count(",") < 3
-
-
-def _brackets(piece: str) -> tuple[list[int], dict[int, int | None]]:
-    """Return the indices of the brackets that stay open, and by each closing one's index that of its partner."""
-    opened: list[int] = []
-    partner: dict[int, int | None] = {}
-    for bracket in _BRACKET.finditer(piece):
-        if bracket[0] in "([{":
-            opened.append(bracket.start())
-        else:
-            partner[bracket.start()] = opened.pop() if opened else None
-    return opened, partner
-
-
-def _without_emphasis(piece: str, is_prompt: bool, in_group: bool) -> str:
-    """Remove one layer of a prompt's emphasis: `(fox:1.2)`, `[fox]`, `{fox}`, `1.2::fox::` or half of `(fox, snow)`.
-
-    Outside prompts, one bare pair of brackets is part of the label, as in a booru's `[oshi_no_ko]`.
-    """
-    if (weight := _NOVELAI_WEIGHT.match(piece)) or (in_group and piece.endswith("::")):
-        return piece[weight.end() if weight else 0 :].removesuffix("::").strip()
-    opened, partner = _brackets(piece)
-    closes = partner.get(len(piece) - 1, -1) in ((0, None) if in_group else (0,))
-    opens = opened[:1] == [0] or partner.get(len(piece) - 1) == 0
-    inner = piece[opens : len(piece) - closes].strip()
-    if closes and (weight := _WEIGHT.search(inner)) and weight.start():
-        return inner[: weight.start()].strip()
-    is_emphasis = is_prompt or (opens and piece[:2] in ("((", "[[", "{{"))
-    return inner if is_emphasis and _WORD.search(inner) else piece

@@ -7,9 +7,7 @@ from typing import NamedTuple
 # Words that nearly every English sentence has, and few labels.
 FUNCTION_WORDS = frozenset({"a", "an", "are", "has", "he", "is", "it", "its", "she", "the", "there", "they", "this"})
 
-_SENTENCE_END = re.compile(
-    rf"(?<=[.!?]) +|(?<=,) *(?=(?:{'|'.join(word.title() for word in sorted(FUNCTION_WORDS))}) )|$"
-)
+_SENTENCE_END = re.compile(rf"[.!?](?= )|,(?= *(?:{'|'.join(word.title() for word in sorted(FUNCTION_WORDS))}) )")
 _WORDS_IN_A_CLAUSE = 3
 _WORDS_WITHOUT_A_FULL_STOP = 6
 
@@ -24,14 +22,14 @@ def stretches(line: str, is_label: Callable[[str], bool]) -> Iterator[Stretch]:
     """Divide a line into sentences, and the runs of labels between them. `is_label` overrules the grammar."""
     run = 0
     start = 0
-    for found in _SENTENCE_END.finditer(line):
-        text = line[start : found.start()].strip(" ,")
+    for end in (*(found.end() for found in _SENTENCE_END.finditer(line)), len(line)):
+        text = line[start:end].strip(" ,")
         if _is_sentence(text) and not is_label(text):
             if line[run:start].strip():
                 yield Stretch(run, start, False)
-            yield Stretch(start, found.start(), True)
-            run = found.end()
-        start = found.end()
+            yield Stretch(start, end, True)
+            run = end
+        start = end
     if line[run:].strip():
         yield Stretch(run, len(line), False)
 

@@ -39,7 +39,3 @@ def escape_formula(cell: str) -> str:
 def unescape_formula(cell: str) -> str:
     """Remove the apostrophe that `escape_formula` added."""
     return cell.removeprefix("'") if cell.lstrip("' ").startswith(_FORMULA_STARTS) else cell
-
-
-_escape_formula = escape_formula
-_unescape_formula = unescape_formula

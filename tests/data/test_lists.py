@@ -184,7 +184,7 @@ def test_a_label_can_be_added_in_a_texts_own_style(text, beside, extended):
     assert parser.parse(extended).labels == (*parser.parse(text).labels, "new")
 
 
-@given(st.text("ab_ ,\n():1.'A;|\\[&"), st.sampled_from(["commas", "spaces", "lines"]))
+@given(st.text("ab_ ,\n():1.'A;|\\[&>\t!"), st.sampled_from(["commas", "spaces", "lines"]))
 def test_the_quick_way_and_the_full_way_agree(text, style):
     parser = ListParser(style)
     assert parser.parse(text).labels == parser._parse_text(text).labels

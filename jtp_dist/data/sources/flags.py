@@ -32,7 +32,8 @@ class FlagColumns:
         self._cells: dict[tuple[str, ...], dict[int, bytes]] = {}  # By headers, and then by the caller's row number.
         self._meanings = Memo(flag)
         self.passed_over: dict[str, str] = {}  # By header, where the first cell is that is neither yes nor no.
-        self.doubtful: list[str] = []  # Those of them that also have yes and no.
+        # Those of them that the user should hear of: they have yes and no too, or text that may be the real labels.
+        self.doubtful: list[str] = []
 
     def add(self, number: int, row: Others, rows: Rows) -> None:
         cells = bytes(map(self._meanings.__getitem__, map(str, row.cells)))
@@ -47,6 +48,9 @@ class FlagColumns:
                 if normalise(header) in self._named:
                     raise rows.error(f"{fault}. Write 1 or 0 in a column of a label.")
                 self.passed_over[header] = f"{rows.place}: {fault}"
+                is_text = any(map(str.isalpha, str(row.cells[column])))
+                if is_text and self._named.isdisjoint(map(normalise, row.headers)):
+                    self.doubtful.append(header)
 
     def parsed(self) -> dict[int, Parsed]:
         """Return each row's labels by its number. A blank is unknown in a column that has a no, and otherwise a no."""

@@ -113,7 +113,10 @@ class Table:
     def _fill(self, listing: Listing, found: "_Found", images: list[Sequence[int]], tag_names: Sequence[str]) -> None:
         by_flags = found.flag_columns.parsed() if "tags" not in found.rows.headers else {}
         for header in found.flag_columns.doubtful[:1]:
-            listing.warnings.append(f"{found.flag_columns.passed_over[header]}, so that column is not read as a label.")
+            listing.warnings.append(
+                f"{found.flag_columns.passed_over[header]}, so that column is passed over, and each column of 1 and 0 "
+                'is read as a label. If it holds the labels, name it as "tags" under "columns".'
+            )
         if by_flags:
             listing.skipped.add("columns that hold no labels", *found.flag_columns.passed_over)
         settings = self._settings

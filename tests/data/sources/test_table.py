@@ -264,3 +264,8 @@ def test_many_rows_or_images_without_a_partner_are_named(read):
 
 def test_an_export_of_a_whole_booru_raises_no_alarm(write):
     assert posts(write, {f"{md5(100)}.png": 100})[1].warnings == []
+
+
+def test_a_column_of_text_is_not_passed_over_silently(read):
+    (warning,) = read("path,Schlagwörter,favourite\na.png,fox,1\n").warnings
+    assert '"Schlagwörter" is "fox"' in warning and '"columns"' in warning
