@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jtp_dist.data.listing import Listing
-from jtp_dist.data.sources import captions, demo, folders, table, tree
+from jtp_dist.data.sources import captions, demo, folders, table, tree, webdataset
 from jtp_dist.data.sources.base import Source
 
 KINDS: tuple[type[Source], ...] = (
@@ -12,6 +12,7 @@ KINDS: tuple[type[Source], ...] = (
     tree.TreeSource,
     captions.CaptionsSource,
     table.TableSource,
+    webdataset.WebDatasetSource,
     demo.DemoSource,
 )
 
