@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,8 +41,8 @@ class FeatureCache:
 
     def fill(self, images: Iterable[str], retry_rejected: bool = False) -> None:
         """Extract those of `images` that the store lacks. A file that has failed once is not tried again."""
-        distinct = dict.fromkeys(images)
-        absent = [i for i in distinct if i not in self.store] if retry_rejected else self.store.missing(distinct)
+        distinct = list(dict.fromkeys(images))
+        absent = compress(distinct, ~self.store.has(distinct)) if retry_rejected else self.store.missing(distinct)
         if missing := [image for image in absent if image not in self.unavailable]:
             self.check_sources()
             self._extract(missing)
@@ -66,7 +67,8 @@ class FeatureCache:
         from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
         from jtp_dist.runtime.compute import free_memory
 
-        hashes = Hashes(Workspace.of(self.manifest).hashes)
+        workspace = Workspace.of(self.manifest)
+        hashes = Hashes(workspace.hashes)
 
         def record_failure(file: ImageFile, error: Rejected | Unavailable) -> None:
             assert file.hash
@@ -81,7 +83,7 @@ class FeatureCache:
         progress.expect(_EXTRACTED, len(images))
         extractor = Extractor.load(self.open_base(), self.max_seqlen, self.manifest.cache, self.local)
         paths = self.paths()
-        wanted = (ImageFile(Path(paths[image]), image) for image in images)
+        wanted = (ImageFile(Path(paths[image]), image, workspace.hashes) for image in images)
         writer = ShardWriter(self.store.folder, self.store.bits)
         try:
             with writer:

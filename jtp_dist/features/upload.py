@@ -30,6 +30,11 @@ def download_sample(features: Tensor, key_scale: Tensor, bits: int) -> Sample:
     return Sample(**arrays)
 
 
+def as_cached(features: Tensor, bits: int) -> Tensor:
+    """One image's bf16 features, as they would come back from a cache of this width."""
+    return _decode(narrow(Sample(features, features.new_zeros(0)), bits, torch))
+
+
 def _decode(sample: Sample) -> Tensor:
     codes = sample.features
     if sample.stored_bits == FULL:

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from jtp_dist.errors import Damaged, InputError
+from jtp_dist.features.samples import FULL
 from jtp_dist.maintenance.rollback import last_different
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace, WorkspaceMarker
-from jtp_dist.workspace.plans import GatherRecord, Plan, PlanFolder, PlanningRecord, Selection
+from jtp_dist.workspace.plans import GatherRecord, Plan, PlanFolder, PlanningRecord
 from jtp_dist.workspace.records import ScanRecord
 from jtp_dist.workspace.releases import IMAGE_PATHS, STATE, ImagePaths, ReleaseState, StoredRelease, checkpoint_name
+from jtp_dist.workspace.selections import Selection
 
 T = TypeVar("T")
 
@@ -32,6 +34,7 @@ _NAMED_BY_A_PLAN = ("selection", "run", "cache")
 class LiveSet:
     paths: set[Path] = field(default_factory=set)  # Releases, plans, selections, runs and thumbnails.
     images: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # Image hashes, by feature key.
+    bits: int = 0  # The width that its features must keep.
     busy: bool = False  # Whether a part of a plan is running.
     spared: set[str] = field(default_factory=set)  # The kinds of which nothing may be deleted.
     problems: list[str] = field(default_factory=list)  # What could not be read, what that spares, and how to recover.
@@ -49,20 +52,26 @@ def readable(read: Callable[[Path], T], path: Path) -> T | None:
         return None
 
 
-def live_set_of(workspace: Workspace, keep: int, pinned: Collection[int] = ()) -> LiveSet:
+def live_set_of(workspace: Workspace, keep: int, pinned: Collection[int] = (), bits: int | None = None) -> LiveSet:
     """Collect what the kept releases, the current heads, the plans in use and the last scan need.
 
+    `bits` is the manifest's. For another workspace, whose manifest is unknown, its last release stands in.
     Raises InputError if the current release cannot be read, since anything might then be needed.
     """
-    live = LiveSet()
     WorkspaceMarker.read_if_intact(workspace.marker)  # This refuses the workspace of a newer version.
     current = _current(workspace)
+    live = LiveSet(bits=bits or (current.state.bits if current else 0))
     if current:
         for number in _kept_releases(current, keep, pinned):
             _add_release(live, workspace, number)
         _add_heads(live, current)
     _add_plans(live, workspace, current)
     _add_scan(live, workspace, current)
+    if bits and live.bits > bits:
+        live.problems.append(
+            f"the cache keeps {live.bits} bits, since the last plan, or one that is queued, has that width. "
+            f"To narrow it to cache.bits: {bits}, run `jtp-dist plan` once those have ended, and then prune again."
+        )
     return live
 
 
@@ -158,6 +167,9 @@ def _add_plans(live: LiveSet, workspace: Workspace, current: StoredRelease | Non
         age = time.time() - (planning.time if planning else folder.path.stat().st_mtime)
         finished = folder.is_finished(plan) if plan else superseded and folder.release is not None
         is_latest = folder.gathered.exists() and bool(uncovered & plan.tags.keys() if plan else uncovered)
+        is_queued = workspace.queue_record(folder.id).exists() and folder.release is None and age <= ABANDONED_SECONDS
+        if running or is_queued or folder == folders[0]:
+            live.bits = max(live.bits, plan.bits if plan else FULL)
         if running or is_latest or not ((planning and finished) or (superseded and age > ABANDONED_SECONDS)):
             _add_plan(live, workspace, folder, plan)
             unseen -= plan.tags.keys() if plan else set()

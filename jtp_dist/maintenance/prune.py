@@ -4,17 +4,21 @@ import logging
 import os
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import numpy as np
+
 from jtp_dist.errors import Damaged, InputError, explained
-from jtp_dist.features.index import INDEX, Index
-from jtp_dist.features.shards import TAR, ShardWriter
-from jtp_dist.features.store import FeatureStore
+from jtp_dist.features.index import INDEX, SlotTable, raw_hashes
+from jtp_dist.features.samples import FULL
+from jtp_dist.features.shards import TAR, ShardWriter, read_sample
+from jtp_dist.features.store import shard_names
 from jtp_dist.maintenance.live_set import RUN_AGAIN, LiveSet, live_set_of, readable
-from jtp_dist.runtime import stop
+from jtp_dist.runtime import machine, stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.paths import CacheUser, Workspace
@@ -25,11 +29,12 @@ KEEP = 10
 _LIVE_SHARE = 0.5  # A shard is rewritten when less than this share of its bytes is needed.
 _TAR_PADDING = 10240  # A tar is padded to a multiple of this.
 _SAMPLE_OVERHEAD = 2048  # A sample's JSON member and two tar headers.
+_MOST_REWRITERS = 8  # Each needs room for a new shard before it frees an old one.
 _DRAFT_SECONDS = 3600  # An older draft belongs to a process that was killed.
 _OWN_ENTRIES = {  # Other names in these folders belong to the user, and stay.
     "release": ("releases/*", r"\d{6,}"),
     "plan": ("plans/*", r"[0-9a-f]{16}"),
-    "selection": ("selections/*", r"[0-9a-f]{16}\.json"),
+    "selection": ("selections/*", r"[0-9a-f]{16}\.(json|safetensors)"),
     "run": ("runs/*/*", r"[0-9a-f]{16}"),
     "thumbnail": ("thumbnails/*", r"[0-9a-f]{32}\.webp"),
 }
@@ -40,10 +45,16 @@ class Garbage(FrozenModel):
     path: Path
     bytes: int  # The bytes that deleting the path frees.
     live: list[str] = []  # For a shard, the images that are first copied to a new shard.
+    bits: int | None = None  # The width of that shard.
 
 
-def prune(workspace: Workspace, keep: int = KEEP, delete: bool = False, pinned: Collection[int] = ()) -> list[Garbage]:
-    """List what can be deleted while keeping `keep` releases and the `pinned` ones. Only `delete` writes anything."""
+def prune(
+    workspace: Workspace, keep: int = KEEP, delete: bool = False, pinned: Collection[int] = (), bits: int = FULL
+) -> list[Garbage]:
+    """List what can be deleted while keeping `keep` releases, the `pinned` ones, and features at the manifest's `bits`.
+
+    Only `delete` writes anything.
+    """
     if not workspace.marker.exists():
         raise InputError(
             f"{workspace.marker} is missing: the folder is not a workspace yet, or has lost that file. {RUN_AGAIN}."
@@ -53,7 +64,7 @@ def prune(workspace: Workspace, keep: int = KEEP, delete: bool = False, pinned: 
             locks.enter_context(files.locked(workspace.run_lock, f"the workspace {workspace.root}", wait=0))
             locks.enter_context(workspace.locked())
             locks.enter_context(workspace.cache_locked())
-        live_set = live_set_of(workspace, keep, pinned)
+        live_set = live_set_of(workspace, keep, pinned, bits)
         for problem in live_set.problems:
             log.warning("%s", problem)
         garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set), *_drafts(workspace)]
@@ -84,29 +95,40 @@ def _in_cache(workspace: Workspace, own: LiveSet) -> Iterator[Garbage]:
         return
     for key in keys:
         folder = workspace.features(key)
-        if needed := [live_set.images[key] for live_set in live_sets if key in live_set.images]:
-            yield from _shards(folder, set[str]().union(*needed))
+        if users := sorted((user for user in live_sets if key in user.images), key=lambda user: user.bits):
+            yield from _shards(folder, {image: user.bits for user in users for image in user.images[key]})
         else:
             yield Garbage(kind="cache", path=folder, bytes=_bytes_freed(folder, Counter()))
 
 
-def _shards(folder: Path, needed: set[str]) -> Iterator[Garbage]:
-    """The shards that are mostly unused. This reads the indexes itself, since a FeatureStore repairs what it opens."""
+def _shards(folder: Path, needed: dict[str, int]) -> Iterator[Garbage]:
+    """The shards that are mostly unused, or wider than any user needs. `needed` has each image's width, and is used up.
+
+    This reads the indexes itself, since a FeatureStore repairs what it opens.
+    """
     shards = []
-    for shard in (folder / name for name in files.names_in(folder) if re.fullmatch(r"[0-9a-f]{32}", name)):
-        index, tar = readable(Index.read, shard / INDEX), readable(Path.stat, shard / TAR)
-        if index and tar:
-            shards.append((tar.st_mtime_ns, shard, tar.st_size, index))
+    for shard in (folder / name for name in shard_names(folder)):
+        table, tar = readable(SlotTable.read, shard), readable(Path.stat, shard / TAR)
+        if table and tar:
+            shards.append((tar.st_mtime_ns, shard, tar.st_size, table.within(tar.st_size)))
         else:
             log.warning(
-                "%s is lost or damaged, so its shard is kept. %s.", shard / (TAR if index else INDEX), RUN_AGAIN
+                "%s is lost or damaged, so its shard is kept. %s.", shard / (TAR if table else INDEX), RUN_AGAIN
             )
-    for _, shard, size, index in sorted(shards, reverse=True):  # Of an image's copies, the store reads the newest.
-        live = sorted(i for i, slot in index.images.items() if i in needed and slot.offset + slot.size <= size)
-        needed.difference_update(live)
-        used = sum(index.images[image].size + _SAMPLE_OVERHEAD for image in live)
-        if not live or used < _LIVE_SHARE * (size - _TAR_PADDING):
-            yield Garbage(kind="shard", path=shard, bytes=size - used, live=live)
+    shards.sort(key=lambda entry: -entry[0])  # Of an image's copies, the store reads the newest that is wide enough.
+    live = defaultdict[Path, dict[str, int]](dict)
+    for _, shard, _, table in shards:
+        live[shard] |= {i: needed.pop(i) for i in table.images if i in needed and needed[i] <= table.bits}
+    # An image without such a copy keeps its widest, in case cache.bits goes back down.
+    for _, shard, _, table in sorted(shards, key=lambda entry: -entry[3].bits) if needed else ():
+        live[shard] |= {i: table.bits for i in table.images if needed.pop(i, None)}
+    for _, shard, size, table in shards:
+        images = live[shard]
+        bits = max(images.values(), default=table.bits)
+        sizes = table.rows["size"][np.isin(table.rows["image"], raw_hashes(list(images)))]
+        used = int(sizes.sum()) * bits // table.bits + len(sizes) * _SAMPLE_OVERHEAD
+        if not images or bits < table.bits or used < _LIVE_SHARE * (size - _TAR_PADDING):
+            yield Garbage(kind="shard", path=shard, bytes=max(size - used, 0), live=sorted(images), bits=bits)
 
 
 def _other_users(workspace: Workspace) -> Iterator[LiveSet]:
@@ -164,23 +186,31 @@ def _bytes_freed(path: Path, links: Counter[int]) -> int:
 
 def _delete(garbage: list[Garbage]) -> None:
     """Delete the garbage. Shards that need rewriting come last, so that a full disk has room for them."""
-    stores: dict[Path, FeatureStore] = {}
-    for item in sorted(garbage, key=lambda item: bool(item.live)):
+    for item in (item for item in garbage if not item.live):
         stop.check()
-        if item.live:
-            folder = item.path.parent
-            _copy_to_new_shard(stores.get(folder) or stores.setdefault(folder, FeatureStore(folder)), item.live)
-        if os.path.lexists(item.path):
-            with files.draft(item.path.parent) as trash:  # Rename first, so that no reader sees half a folder.
-                item.path.rename(trash)
+        _remove(item.path)
         if item.kind == "run" and not any(item.path.parent.iterdir()):
             item.path.parent.rmdir()
+    with ThreadPoolExecutor(min(machine.cores(), _MOST_REWRITERS)) as threads:
+        list(threads.map(_rewrite, (item for item in garbage if item.live)))
 
 
-def _copy_to_new_shard(store: FeatureStore, images: list[str]) -> None:
-    with ShardWriter(store.folder) as writer:
-        for image in images:
+def _remove(path: Path) -> None:
+    if os.path.lexists(path):
+        with files.draft(path.parent) as trash:  # Rename first, so that no reader sees half a folder.
+            path.rename(trash)
+
+
+def _rewrite(shard: Garbage) -> None:
+    """Move the needed images to a new shard. The old one goes only once the new one is on the disk."""
+    table = SlotTable.read(shard.path)
+    rows = {image: row for row, image in enumerate(table.images)}
+    with ShardWriter(shard.path.parent, shard.bits or table.bits) as writer:
+        for image in sorted(shard.live, key=rows.__getitem__):
+            stop.check()
+            slot = table.slot(rows[image])
             try:
-                writer.add(image, store.read(image), store.slot(image).blank)
+                writer.add(image, read_sample(shard.path, image, slot), slot.blank)
             except Damaged as error:
                 log.warning("%s; the next run makes it again", error)
+    _remove(shard.path)

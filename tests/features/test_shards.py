@@ -1,56 +1,148 @@
+import json
+import os
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jtp_dist.errors import Damaged
-from jtp_dist.features.shards import Sample, ShardWriter
+from jtp_dist.features import index, shards
+from jtp_dist.features.samples import Sample, narrow
+from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.storage import files, tensorfile
+
+WIDTHS = st.sampled_from([16, 8, 4])
 
 
-def write(folder, lengths):
-    generator = np.random.default_rng(0)
-    samples = {
-        f"{number:032x}": Sample(generator.integers(0, 2**16, (n, 8), np.uint16), generator.random((n, 2), np.float32))
-        for number, n in enumerate(lengths)
-    }
-    with ShardWriter(folder) as writer:
+def name_of(number):
+    return f"{number << 120:032x}"  # NumPy's strings drop the zero bytes at their end.
+
+
+def random_sample(patches):
+    generator = np.random.default_rng(patches)
+    return Sample(tensorfile.to_bf16(generator.normal(size=(patches, 8))), generator.random((patches, 2), np.float32))
+
+
+def write(folder, lengths, bits=16):
+    samples = {name_of(number): random_sample(patches) for number, patches in enumerate(lengths)}
+    with ShardWriter(folder, bits) as writer:
         for image, sample in samples.items():
-            writer.add(image, sample, blank=False)
-    return samples
+            writer.add(image, sample, blank=len(sample.features) == 1)
+    return {image: narrow(sample, bits) for image, sample in samples.items()}
 
 
 def same(found, wanted):
-    return np.array_equal(found.features, wanted.features) and np.array_equal(found.key_scale, wanted.key_scale)
+    return all(np.array_equal(found.arrays[name], array) for name, array in wanted.arrays.items())
 
 
 @settings(max_examples=20)
-@given(st.lists(st.integers(1, 70), min_size=1, max_size=8), st.booleans())
-def test_samples_come_back_as_written_with_or_without_the_index(lengths, lose_index):
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=8), st.booleans(), WIDTHS)
+def test_samples_come_back_as_written_with_or_without_the_index(lengths, lose_index, bits):
     with tempfile.TemporaryDirectory() as name:
-        samples = write(Path(name), lengths)
+        samples = write(Path(name), lengths, bits)
         if lose_index:
             next(Path(name).glob("*/index.json")).unlink()
-        store = FeatureStore(Path(name))
+        store = FeatureStore(Path(name), bits=bits)
         assert all(same(store.read(image), sample) for image, sample in samples.items())
 
 
-@given(st.floats(0, 1, exclude_max=True), st.booleans(), st.booleans())
-def test_damage_never_gives_a_wrong_sample(place, cut, lose_index):
+@given(st.floats(0, 1, exclude_max=True), st.booleans(), st.booleans(), WIDTHS)
+def test_damage_never_gives_a_wrong_sample(place, cut, lose_index, bits):
     with tempfile.TemporaryDirectory() as name:
-        samples = write(Path(name), [60, 3, 41, 70])
+        samples = write(Path(name), [60, 3, 41, 70], bits)
         tar = next(Path(name).glob("*/shard.tar"))
         content = bytearray(tar.read_bytes())
         content[at := int(place * len(content))] ^= 4
         tar.write_bytes(content[:at] if cut else content)
         if lose_index:
             tar.with_name("index.json").unlink()
-        store = FeatureStore(Path(name))
+        store = FeatureStore(Path(name), bits=bits)
         for image in (image for image in samples if image in store):
             try:
                 assert same(store.read(image), samples[image])
             except Damaged:
                 store.drop_damaged([image])
-                assert image not in FeatureStore(Path(name))
+                assert image not in FeatureStore(Path(name), bits=bits)
+
+
+def test_the_store_has_what_is_wide_enough_and_reads_the_newest_copy(tmp_path):
+    for age, (lengths, bits) in enumerate([([5], 4), ([6, 1], 16), ([7, 7, 7], 8)]):
+        before = set(tmp_path.glob("*/shard.tar"))
+        write(tmp_path, lengths, bits)
+        (tar,) = set(tmp_path.glob("*/shard.tar")) - before
+        os.utime(tar, (100 - age, 100 - age))
+    images = [name_of(number) for number in range(4)]
+    for bits, patches in ((4, [5, 1, 7, 0]), (8, [6, 1, 7, 0]), (16, [6, 1, 0, 0])):
+        store = FeatureStore(tmp_path, bits=bits)
+        assert store.patches(images).tolist() == [store.slot(i).patches if i in store else 0 for i in images] == patches
+        assert store.missing(images) == images[patches.index(0) :]
+        assert store.blank(images).tolist() == [False, True, False, False]
+        assert store.read(images[1]).bits == bits
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\1")])
+def test_an_index_is_parsed_once_if_its_array_is_missing_or_damaged(tmp_path, monkeypatch, caplog, harm):
+    write(tmp_path, [3, 4])
+    harm(next(tmp_path.glob("*/slots.safetensors")))
+    assert not FeatureStore(tmp_path).blank([name_of(1)])[0]
+    monkeypatch.delattr(index, "Index")
+    assert FeatureStore(tmp_path).patches([name_of(0), name_of(1)]).tolist() == [3, 4]
+    assert not caplog.records
+
+
+def test_a_version_without_widths_or_arrays_can_share_shards_of_16_bits(tmp_path):
+    write(tmp_path, [3, 4])
+    path = next(tmp_path.glob("*/index.json"))
+    assert list(json.loads(path.read_text())) == ["format", "images", "checksum"]
+    index.Index(images={name_of(1): index.Index.read(path).images[name_of(1)]}).write(path)  # As its repair would.
+    assert FeatureStore(tmp_path).missing([name_of(0), name_of(1)]) == [name_of(0)]
+
+
+def test_a_read_only_store_passes_over_damage_and_changes_nothing(tmp_path, caplog):
+    for _ in range(3):
+        write(tmp_path, [3, 4])
+    for shard, name in zip(tmp_path.iterdir(), ("shard.tar", "index.json", "slots.safetensors"), strict=True):
+        (shard / name).unlink()
+    before = sorted(tmp_path.rglob("*"))
+    assert len(FeatureStore(tmp_path, read_only=True).read(name_of(1)).features) == 4
+    assert (sorted(tmp_path.rglob("*")), caplog.records) == (before, [])
+
+
+def test_samples_are_taken_while_a_full_shard_is_flushed(tmp_path, monkeypatch):
+    taken = threading.Event()
+    waited = []
+    monkeypatch.setattr(shards, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(files, "sync", lambda _: waited.append(taken.wait(30)))
+    with ShardWriter(tmp_path) as writer:
+        writer.add(name_of(0), random_sample(1000), blank=False)
+        writer.add(name_of(1), random_sample(3), blank=False)
+        assert writer.published == FeatureStore(tmp_path).shards() == []
+        taken.set()
+    assert all(waited) and writer.published == [name_of(0), name_of(1)]
+    assert len(FeatureStore(tmp_path).shards()) == 2
+
+
+def test_a_flush_that_fails_is_raised_and_leaves_no_draft(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(shards, "MAX_BYTES", 1)
+    monkeypatch.setattr(files, "sync", fail)
+    with pytest.raises(OSError, match="Input/output"):
+        write(tmp_path, [3, 4, 5])
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_reading_ahead_names_the_samples_bytes_and_passes_over_what_is_gone(tmp_path, monkeypatch):
+    write(tmp_path, [3, 4])
+    store, asked = FeatureStore(tmp_path), []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, size, __: asked.append((offset, size)))
+    store.read_ahead([name_of(1), name_of(7)])
+    next(tmp_path.glob("*/shard.tar")).unlink()
+    store.read_ahead([name_of(0)])
+    assert asked == [store.slot(name_of(1))[:2]]

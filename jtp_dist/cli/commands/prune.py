@@ -23,8 +23,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace, world: World) -> int:
     manifest = flags.manifest(args)
     with logs.collected() as warnings:
-        pinned = {tag.pin for tag in manifest.tags if tag.pin}
-        garbage = prune(Workspace.of(manifest), args.keep, delete=args.yes, pinned=pinned)
+        pinned = {entry.pin for entry in (*manifest.tags, *manifest.rules) if entry.pin}
+        garbage = prune(Workspace.of(manifest), args.keep, args.yes, pinned, manifest.cache.bits)
     total = sum(item.bytes for item in garbage)
     if args.json:
         items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in garbage]
@@ -34,7 +34,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         (
             item.kind,
             output.size(item.bytes),
-            f"{item.path}{f' ({len(item.live)} images move to a new shard)' * bool(item.live)}",
+            f"{item.path}{f' ({len(item.live)} images move to a new shard of {item.bits} bits)' * bool(item.live)}",
         )
         for item in garbage
         if item.kind != "thumbnail"
