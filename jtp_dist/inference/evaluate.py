@@ -13,7 +13,7 @@ import yaml
 
 from jtp_dist import metrics
 from jtp_dist.data.detect import manifest_for
-from jtp_dist.data.split import label
+from jtp_dist.data.tag_labels import label
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoint
 from jtp_dist.manifest.chosen_tags import choose_names
@@ -25,6 +25,7 @@ from jtp_dist.runtime import progress
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
 from jtp_dist.workspace.library import read_library
+from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import BadImage, Metrics
@@ -94,7 +95,8 @@ def evaluate(
     compared = _open_releases(current.workspace, releases) if releases else [current]
     newest = ServedHeads.open(manifest, release=compared[-1])
     names = _choose_tags(manifest, compared, tags)
-    images, paths = _in_folder(manifest, on, names) if on else _held_out(current, names)
+    ours = {name: tag for release in (*compared, current) for name, tag in listed_tags(manifest, release).items()}
+    images, paths = _in_folder(manifest, ours, on, names) if on else _held_out(current, names)
     not_measured = _lacking(names, images, current, on, strict=bool(tags)) + [
         f"{name}: release {release.number} has no head for this tag"
         for name in images
@@ -190,11 +192,12 @@ def _held_out(current: StoredRelease, names: Sequence[str]) -> tuple[dict[str, _
     return images, current.paths
 
 
-def _in_folder(manifest: Manifest, folder: Path, names: Sequence[str]) -> tuple[dict[str, _Images], Mapping[str, str]]:
+def _in_folder(
+    manifest: Manifest, ours: Mapping[str, Tag], folder: Path, names: Sequence[str]
+) -> tuple[dict[str, _Images], Mapping[str, str]]:
     """The same for the tags that a folder has. Its sources are those of `init`, and the tags mean what ours do."""
     recognised = yaml.safe_load(manifest_for(folder))
-    ours = {tag.name: tag.model_copy(update={"hard_negatives": ()}) for tag in manifest.tags}
-    tags = [ours.get(name) or Tag(name=name) for name in names]
+    tags = [ours.get(name, Tag(name=name)).model_copy(update={"hard_negatives": ()}) for name in names]
     settings = {key: recognised.get(key, getattr(manifest, key)) for key in ("sources", "aliases", "implications")}
     with tempfile.TemporaryDirectory() as scratch:  # For the folder's hashes, which are no part of the workspace.
         library = read_library(
@@ -240,13 +243,14 @@ def _score(
     scorer = Scorer(published, [head.weights for head in heads], device)
     logits = defaultdict[tuple[_Head, int], dict[str, float]](dict)
     gone: dict[str, BadImage] = {}
+    hashes = published.release.workspace.hashes
     progress.reset()
     for seqlen in sorted({seqlen for head in heads for seqlen in head.seqlens}):
         users = defaultdict[str, list[int]](list)
         for number, head in enumerate(heads):
             for image in images[head.tag].labelled.images if seqlen in head.seqlens else ():
                 users[image].append(number)
-        by_file = {ImageFile(Path(paths.get(image, "")), image): numbers for image, numbers in users.items()}
+        by_file = {ImageFile(Path(paths.get(image, "")), image, hashes): numbers for image, numbers in users.items()}
         scored, unreadable = scorer.score(by_file, partial(scorer.features, max_seqlen=seqlen))
         for (number, file), logit in scored.items():
             logits[heads[number], seqlen][str(file.hash)] = logit

@@ -4,7 +4,6 @@ import csv
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,16 +11,27 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
+from jtp_dist.features.samples import FULL
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.extension import Extension
 from jtp_dist.runtime import progress
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.storage.documents import FrozenModel
+from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.releases import extension_folder, extension_name
 from jtp_dist.workspace.report import BadImage
 
-TOLERANCE = 0.05  # A logit may differ by this share of 1 + |logit|.
+
+class Tolerance(FrozenModel):
+    """How far a file's logits may be from the recorded ones, as shares of 1 + |logit|."""
+
+    each: float
+    mean: float
+
+
+# By the width of the features that a head's scores came from. docs/cache.md has the measurements.
+TOLERANCES = {16: Tolerance(each=0.05, mean=0.05), 8: Tolerance(each=0.1, mean=0.05), 4: Tolerance(each=0.5, mean=0.1)}
 
 
 class Difference(FrozenModel):
@@ -36,6 +46,8 @@ class Difference(FrozenModel):
 
 class FileCheck(FrozenModel):
     tag: str
+    bits: int | None = None  # Of the features behind its recorded scores.
+    tolerance: Tolerance | None = None
     images: int = 0
     largest_difference: float | None = None
     faults: list[str] = []
@@ -63,6 +75,7 @@ class _Score(NamedTuple):
 class _ExtensionFile:
     name: str
     tag: str
+    bits: int
     head: np.ndarray | None  # None if a client could not load the file.
     faults: list[str]
 
@@ -70,12 +83,13 @@ class _ExtensionFile:
 def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -> Verification:
     published = ServedHeads.open(manifest, tags)
     scores, thresholds = _read_csv_files(published)
-    served = [
-        _load(published, tag, version)
-        for version in sorted(published.base.architecture.extension_outputs, reverse=True)
-        for tag in published.tags
-        if version in published.release.state.extension_versions(tag)
-    ]
+    by_version = defaultdict[int, list[_ExtensionFile]](list)
+    for tag in published.tags:
+        checkpoint = published.checkpoint(tag)
+        table = published.calibration(checkpoint).table
+        for version in published.release.state.extension_versions(tag):
+            by_version[version].append(_load(published, tag, version, checkpoint, table))
+    served = [file for version in sorted(by_version, reverse=True) for file in by_version[version]]
     loaded = [file for file in served if file.head is not None]
     computed, gone, other_type = _compute(published, loaded, scores, device)
     if not computed and not any(file.faults for file in served):
@@ -123,15 +137,16 @@ def _read_csv_files(published: ServedHeads) -> tuple[dict[str, list[_Score]], di
     return scores, thresholds
 
 
-def _load(published: ServedHeads, tag: str, version: int) -> _ExtensionFile:
-    """Load an extension file by the clients' rules, and list where its metadata disagrees with the release."""
+def _load(published: ServedHeads, tag: str, version: int, checkpoint: Checkpoint, table: np.ndarray) -> _ExtensionFile:
+    """Load an extension file by the clients' rules, and list where it disagrees with the release."""
     name = extension_name(tag, version)
+    bits = checkpoint.record.bits
     try:
         loaded = Extension.load(published.release.path / name, version, published.base)
     except (FileNotFoundError, IsADirectoryError):
-        return _ExtensionFile(name, tag, None, ["it is missing"])
+        return _ExtensionFile(name, tag, bits, None, ["it is missing"])
     except ValueError as error:
-        return _ExtensionFile(name, tag, None, [f"a client would not load it: {error}"])
+        return _ExtensionFile(name, tag, bits, None, [f"a client would not load it: {error}"])
     faults = []
     export = published.release.state.listed[tag]
     for key, found, wanted in (
@@ -141,9 +156,11 @@ def _load(published: ServedHeads, tag: str, version: int) -> _ExtensionFile:
     ):
         if found != wanted:
             faults.append(f"it gives {found!r} as its {key}, and the release {wanted!r}")
-    if not np.array_equal(loaded.validation, published.calibration(published.checkpoint(tag)).table):
+    if not np.array_equal(loaded.head, checkpoint.head):  # No tolerance, however wide, can then hide a change.
+        faults.append("its weights are not those of its checkpoint")
+    if not np.array_equal(loaded.validation, table):
         faults.append("its validation table, from which a client takes its threshold, disagrees with its checkpoint")
-    return _ExtensionFile(name, tag, loaded.head, faults)
+    return _ExtensionFile(name, tag, bits, loaded.head, faults)
 
 
 def _stray_files(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
@@ -163,44 +180,54 @@ def _compute(
     """Return the logits by file and image path, the unreadable images, and the images that needed the other dtype.
 
     Between bf16 and float32, the trunk's rounding alone can move a correct head's logit past the tolerance, and a
-    shared cache may hold features of both dtypes. So an image that disagrees in one dtype is tried in the other.
+    shared cache may hold features of both dtypes. So can the cache's own rounding. An image that disagrees is therefore
+    tried again as the cache would have held it, in each dtype.
     """
     import torch
 
     from jtp_dist.features.extraction import ImageFile
-    from jtp_dist.inference.scorer import Scorer
+    from jtp_dist.features.upload import as_cached
+    from jtp_dist.inference.scorer import Failed, Scorer
 
     computed = defaultdict[str, dict[str, float]](dict)
     if not served:
         return computed, [], []
     hashes = {path: image for image, path in published.release.paths.items()}
     rows = {
-        (number, ImageFile(Path(score.path), hashes.get(score.path))): score
+        (number, ImageFile(Path(score.path), hashes.get(score.path), published.release.workspace.hashes)): score
         for number, file in enumerate(served)
         for score in scores[file.tag]
     }
     scorer = Scorer(published, [file.head for file in served if file.head is not None], device)
 
     def score(
-        pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype
+        pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype, bits: int
     ) -> tuple[dict[tuple[int, ImageFile], float], list[BadImage]]:
+        def extract(wanted: Iterable[ImageFile], failed: Failed) -> Iterator[tuple[ImageFile, torch.Tensor]]:
+            return ((image, as_cached(x, bits)) for image, x in scorer.plain_features(wanted, failed, dtype))
+
         heads_by_image = defaultdict[ImageFile, list[int]](list)
         for number, image in pairs:
             heads_by_image[image].append(number)
-        return scorer.score(heads_by_image, partial(scorer.plain_features, dtype=dtype)) if heads_by_image else ({}, [])
+        return scorer.score(heads_by_image, extract) if heads_by_image else ({}, [])
+
+    def agrees(pair: tuple[int, ImageFile], logit: float) -> bool:
+        recorded = rows[pair].logit
+        return abs(logit - recorded) <= TOLERANCES[served[pair[0]].bits].each * (1 + abs(recorded))
 
     progress.reset()
     native_dtype, other_dtype = scorer.trunk_types
-    logits, gone = score(rows, native_dtype)
-    retried, _ = score((pair for pair, logit in logits.items() if not _agree(logit, rows[pair].logit)), other_dtype)
-    agreed = {pair: logit for pair, logit in retried.items() if _agree(logit, rows[pair].logit)}
-    for (number, image), logit in (logits | agreed).items():
+    logits, gone = score(rows, native_dtype, FULL)
+    other_type = set[str]()
+    for bits in sorted({file.bits for file in served}):
+        for dtype in (other_dtype,) if bits == FULL else (native_dtype, other_dtype):
+            apart = [pair for pair, logit in logits.items() if served[pair[0]].bits == bits and not agrees(pair, logit)]
+            agreed = {pair: logit for pair, logit in score(apart, dtype, bits)[0].items() if agrees(pair, logit)}
+            logits |= agreed
+            other_type |= {rows[pair].path for pair in agreed if dtype == other_dtype}
+    for (number, image), logit in logits.items():
         computed[served[number].name][rows[number, image].path] = logit
-    return computed, gone, sorted({rows[pair].path for pair in agreed})
-
-
-def _agree(computed: float, recorded: float) -> bool:
-    return abs(computed - recorded) <= TOLERANCE * (1 + abs(recorded))
+    return computed, gone, sorted(other_type)
 
 
 def _compare(
@@ -213,7 +240,9 @@ def _compare(
     logits = np.array([computed[score.path] for score in compared])
     finite = np.isfinite(logits)
     distance = abs(logits - recorded)
-    within = np.array(list(map(_agree, logits, recorded)), bool)
+    shares = distance / (1 + abs(recorded))
+    tolerance = TOLERANCES[file.bits]
+    within = shares <= tolerance.each
     before, now = (metrics.probabilities(np.nan_to_num(values)) >= threshold for values in (recorded, logits))
 
     def differences(chosen: np.ndarray) -> list[Difference]:
@@ -229,9 +258,19 @@ def _compare(
         ]
 
     if not within.all():
-        faults.append(f"{(~within).sum()} of {len(compared)} logits are off by more than {TOLERANCE} · (1 + |logit|)")
+        off = f"{(~within).sum()} of {len(compared)} logits are off"
+        faults.append(f"{off} by more than {tolerance.each} · (1 + |logit|)")
+    elif compared and shares.mean() > tolerance.mean:
+        faults.append(f"its logits are off by {shares.mean():.2f} · (1 + |logit|) on average, over {tolerance.mean}")
     if file.head is not None and not compared:
         faults.append("none of its validation images can be read, so it could not be checked")
     largest = round(distance[finite].max(), 6) if finite.any() else None
-    check = FileCheck(tag=file.tag, images=len(compared), largest_difference=largest, faults=faults)
+    check = FileCheck(
+        tag=file.tag,
+        bits=file.bits,
+        tolerance=tolerance,
+        images=len(compared),
+        largest_difference=largest,
+        faults=faults,
+    )
     return check, differences(~within), differences(within & (before != now))

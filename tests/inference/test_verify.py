@@ -41,6 +41,13 @@ def scores(job):
     return spreadsheet.loads((job.current / "scores.csv").read_bytes(), for_people=True)[1:]
 
 
+def change_scores(job, change):
+    rows = [(tag, path, label, change(tag, path, float(logit))) for tag, path, label, logit in scores(job)]
+    (job.current / "scores.csv").write_bytes(
+        spreadsheet.dumps([("tag", "path", "label", "logit"), *rows], for_people=True)
+    )
+
+
 def faults(result):
     return {name: " ".join(file["faults"]) for name, file in result.json["files"].items() if file["faults"]}
 
@@ -68,14 +75,32 @@ def test_a_sound_release_passes_on_a_device_that_rounds_otherwise(tmp_path, monk
     same = job.cli("verify", "--json").json
     assert (same["ok"], same["other_type"]) == (True, [])
     # Rounding passes the real tolerance too rarely for a test. Take the tightest that the release meets in its type.
-    monkeypatch.setattr(verify, "TOLERANCE", 0)
+    monkeypatch.setitem(verify.TOLERANCES, 16, verify.Tolerance(each=0, mean=1))
     apart = job.cli("verify", "--json").json["beyond"]
     tightest = max(abs(one["computed"] - one["recorded"]) / (1 + abs(one["recorded"])) for one in apart)
-    monkeypatch.setattr(verify, "TOLERANCE", tightest + 1e-5)
+    monkeypatch.setitem(verify.TOLERANCES, 16, verify.Tolerance(each=tightest + 1e-5, mean=1))
     prefer(verified)
     other = job.cli("verify", "--json").json
     assert other["ok"]
     assert 0 < len(other["other_type"]) <= other["images"]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_narrow_cache_passes_at_its_tolerance_which_hides_no_tampering(tmp_path, monkeypatch, bits):
+    job = Job(tmp_path, tags=["red_circle"], cache={"max_seqlen": 64, "bits": bits})
+    job.run("--set", "defaults.solve=true")
+    job.change(cache={"max_seqlen": 64})  # The head's own width counts, and not the manifest's.
+    result = job.cli("verify")
+    assert result.status == 0, result.stdout
+    assert f"Scores from {bits}-bit features may differ by {verify.TOLERANCES[bits].each}" in result.stdout
+    with monkeypatch.context() as patch:  # Rounded as the cache rounds them, the features give the recorded scores.
+        patch.setitem(verify.TOLERANCES, bits, verify.Tolerance(each=0.004, mean=1))
+        assert job.cli("verify").status == 0
+    tamper(job.current / RED, lambda arrays, _: arrays.update({"attn_pool.q": arrays["attn_pool.q"] * 1.01}))
+    assert faults(job.cli("verify", "--json")) == {RED: "its weights are not those of its checkpoint"}
+    shift = 1.5 * verify.TOLERANCES[bits].mean
+    change_scores(job, lambda _, __, logit: logit - np.sign(logit) * shift * (1 + abs(logit)))
+    assert "logits are off" in faults(job.cli("verify", "--json"))[RED_V1]
 
 
 def test_a_hydra_release_has_only_v2_files_and_passes(tmp_path):
@@ -91,6 +116,7 @@ def test_a_hydra_release_has_only_v2_files_and_passes(tmp_path):
         (RED, lambda arrays, _: arrays.update({"attn_pool.q": arrays["attn_pool.q"] / 8}), "logits are off"),
         (RED_V1, lambda arrays, _: arrays.update({"out_proj.weight": -arrays["out_proj.weight"]}), "logits are off"),
         (RED, lambda arrays, _: arrays["head.proj.weight"].fill(np.nan), "logits are off"),
+        (RED, lambda arrays, _: arrays.update({"attn_pool.q": arrays["attn_pool.q"] * 1.01}), "its weights are not"),
         (RED, lambda arrays, _: arrays.update(extra=np.zeros(1, np.float32)), "a client would not load it"),
         (RED, lambda _, metadata: metadata.update({"classifier.model": "another"}), "classifier.model"),
         (RED, lambda _, metadata: metadata.update({"classifier.label": "fox"}), "'fox' as its label"),
@@ -115,13 +141,10 @@ def test_missing_cut_and_stray_files_fail_and_hidden_ones_do_not(job):
 
 
 def test_a_decision_that_flips_within_the_tolerance_is_only_listed(job):
-    def shrink(arrays, _):
-        arrays["head.proj.weight"][0, 1] *= 0.98
-
     _, path, _, logit = max((row for row in scores(job) if row[0] == "red_circle"), key=lambda row: float(row[3]))
-    threshold = 1 / (1 + np.exp(-0.999 * float(logit)))
+    threshold = 1 / (1 + np.exp(-1.02 * float(logit)))
     (job.current / "calibration.csv").write_text(f"tag,threshold,cti\nred_circle,{threshold},1\n")
-    tamper(job.current / RED, shrink)
+    change_scores(job, lambda _, __, logit: 1.04 * logit)
     result = job.cli("verify", "--json", "--tags", "red_circle")
     assert result.status == 0
     assert (RED, path) in [(flip["file"], flip["path"]) for flip in result.json["flipped"]]

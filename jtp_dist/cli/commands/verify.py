@@ -1,7 +1,7 @@
 import argparse
 
 from jtp_dist.cli import flags, output, summary
-from jtp_dist.inference.verify import Difference, Verification, verify
+from jtp_dist.inference.verify import TOLERANCES, Difference, Verification, verify
 from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 
@@ -34,6 +34,10 @@ def _show(verification: Verification) -> None:
     failed = sum(bool(file.faults) for _, file in files)
     verdict = f"{failed} of {len(files)} files FAILED" if failed else f"all {len(files)} files agree with scores.csv"
     print(f"\nRelease {verification.release}: {verdict}, on {verification.images} images.")
+    for bits, tolerance in TOLERANCES.items():
+        if any(file.bits == bits for _, file in files):
+            mean = f", and by {tolerance.mean} on average" * (tolerance.mean < tolerance.each)
+            print(f"Scores from {bits}-bit features may differ by {tolerance.each} · (1 + |logit|){mean}.")
     if verification.largest_difference is not None:
         print(f"The largest difference in a logit is {verification.largest_difference:.6f}.")
 
