@@ -1,6 +1,8 @@
 import csv
+import pickle
 import random
 import shutil
+import tarfile
 import tracemalloc
 from pathlib import Path
 
@@ -8,10 +10,11 @@ import numpy as np
 import pytest
 
 from jtp_dist.inference.predict import predict
-from jtp_dist.inference.scan import scanner
+from jtp_dist.inference.scan import scanner, work
 from jtp_dist.inference.scan.findings import Findings
-from jtp_dist.inference.scan.label_matrix import LabelState
+from jtp_dist.inference.scan.work import LabelState
 from jtp_dist.runtime import stop
+from jtp_dist.runtime.world import World
 from jtp_dist.storage import files
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, command, process
 
@@ -26,8 +29,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def job(trained, tmp_path):
-    shutil.copytree(trained.root, tmp_path, symlinks=True, dirs_exist_ok=True)
-    return Job(tmp_path, pictures=0, **trained.settings)
+    return trained.copy(tmp_path)
 
 
 def scan(job, *words):
@@ -135,6 +137,46 @@ def test_two_ranks_share_the_extraction_and_write_what_one_process_writes(job):
     alone = scan(job)
     assert (result.json["extracted"] > 0, alone["extracted"]) == (True, 0)
     assert (rows(alone), alone["tags"], alone["scored"]) == (together, result.json["tags"], result.json["scored"])
+
+
+def test_labels_and_findings_pass_through_files_in_bands_of_any_size(job, monkeypatch):
+    untag_stripes(job)
+    whole, sent, each = rows(scan(job)), [], World.each
+    monkeypatch.setattr(work, "BAND", 2)
+    monkeypatch.setattr(World, "each", lambda *args: sent.append(each(*args)) or sent[-1])
+    assert rows(scan(job)) == whole != []
+    assert not any(b"numpy" in pickle.dumps(message) for message in sent)
+
+
+@pytest.mark.parametrize("words", [(), ("--no-refit",)])
+def test_a_corrected_label_is_never_doubted(job, words):
+    untag_stripes(job)
+    doubted = rows(scan(job, *words))
+    with (job.root / "tags.corrections.csv").open("w") as file:
+        csv.writer(file).writerows([("tag", "path", "label"), *((r["tag"], r["path"], r["label"]) for r in doubted)])
+    assert doubted and not {(row["tag"], row["path"]) for row in doubted} & probabilities(scan(job, *words)).keys()
+
+
+def test_scan_verify_and_evaluate_take_pictures_in_tars_and_tags_by_rule_at_8_bits(tmp_path):
+    job = Job(tmp_path, pictures=50, tags=[{"match": "str*", "min_images": 10}], cache={"max_seqlen": 64, "bits": 8})
+    (tmp_path / "shards").mkdir()
+    untag_stripes(job)
+    with tarfile.open(tmp_path / "shards/0.tar", "w") as tar:
+        for path in sorted(job.pictures.iterdir()):
+            tar.add(path, path.name)
+            path.unlink()
+    job.change(sources=[{"kind": "webdataset", "path": "shards"}])
+    job.run()
+    found = scan(job)
+    assert (list(found["tags"]), found["scored"]) == (["stripes"], 70)
+    assert {Path(row["path"]).parent for row in rows(found)} == {tmp_path / "shards/0.tar"}
+    verified, held_out = (job.cli(name, "--json").json for name in ("verify", "evaluate"))
+    assert (verified["ok"], verified["gone"], held_out["gone"], list(held_out["tags"])) == (True, [], [], ["stripes"])
+    for number in range(900, 910):
+        job.add(number, ["stripes"] * (number % 2) + ["red_circle"] * (number == 901))
+    job.change(tags=[{"match": "str*", "min_images": 10, "ignore": "red_circle"}])
+    measured = job.cli("evaluate", "--json", "--on", job.pictures).json["tags"]["stripes"]["64"]["measured"]
+    assert measured == {"positive": 4, "negative": 5}
 
 
 def test_damage_is_mended_and_a_bad_file_is_listed(job):

@@ -1,17 +1,20 @@
 """Collect the cases where a head and a label disagree. Memory stays bounded, however large the library is."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.inference.scan.label_matrix import LabelState
+from jtp_dist.inference.scan.work import FORMAT, LabelState, read_arrays
+from jtp_dist.storage import arrays
 
 FINDING = np.dtype(
     [("tag", "i4"), ("image", "i4"), ("positive", "?"), ("refitted", "?"), ("logit", "f4"), ("threshold", "f4")]
 )
-_TRIM_EVERY = 200_000  # The kept findings are trimmed to each tag's top after so many new ones.
+_TRIM_EVERY = (
+    200_000  # The kept findings are trimmed to each tag's top after so many new ones, or as many as were kept.
+)
 
 
 class TopFindings:
@@ -28,9 +31,9 @@ class TopFindings:
         self.counts += np.bincount(findings["tag"], minlength=len(self.counts))
         self._keep(findings)
 
-    def merge(self, other: "TopFindings") -> None:
-        self.counts += other.counts
-        self._keep(other.ranked())
+    def merge(self, counts: np.ndarray, ranked: np.ndarray) -> None:
+        self.counts += counts
+        self._keep(ranked)
 
     def ranked(self) -> np.ndarray:
         """Trim to each tag's top findings, and return them with the most confident first."""
@@ -47,7 +50,7 @@ class TopFindings:
     def _keep(self, findings: np.ndarray) -> None:
         self._kept.append(findings[_confidence(findings) >= self._cutoff[findings["tag"]]])
         self._untrimmed += len(self._kept[-1])
-        if self._untrimmed >= _TRIM_EVERY:
+        if self._untrimmed >= max(_TRIM_EVERY, len(self._kept[0])):
             self.ranked()
 
 
@@ -55,9 +58,6 @@ class TopFindings:
 class Findings:
     missing: TopFindings  # The head predicts the tag, and no source gives it.
     suspect: TopFindings  # The head contradicts a source's label.
-    scored: int = 0
-    unreadable: dict[str, str] = field(default_factory=dict)  # Reasons, by image hash.
-    extracted: set[str] = field(default_factory=set)
 
     @classmethod
     def empty(cls, tags: int, top: int) -> "Findings":
@@ -94,13 +94,29 @@ class Findings:
                 findings[name] = np.broadcast_to(values, chosen.shape)[chosen]
             top_findings.add(findings)
 
-    def merge(self, others: Iterable["Findings"]) -> None:
-        for other in others:
-            self.missing.merge(other.missing)
-            self.suspect.merge(other.suspect)
-            self.scored += other.scored
-            self.unreadable |= other.unreadable
-            self.extracted |= other.extracted
+    def write(self, path: Path) -> None:
+        """At 10,000 tags a rank's findings take 180 MB, too much for the process group."""
+        stored = {}
+        for name, own in self._lists.items():
+            stored |= {name: own.ranked().view(np.uint8), f"{name}.counts": own.counts}
+        arrays.write(path, FORMAT, stored)
+
+    def merge(self, path: Path) -> None:
+        stored = read_arrays(path)
+        for name, own in self._lists.items():
+            own.merge(stored[f"{name}.counts"], stored[name].view(FINDING))
+
+    @property
+    def _lists(self) -> dict[str, TopFindings]:
+        return {"missing": self.missing, "suspect": self.suspect}
+
+
+@dataclass(frozen=True)
+class RankResult:
+    findings: Path
+    scored: int
+    extracted: int
+    unreadable: dict[str, str]  # Reasons, by path.
 
 
 def _confidence(findings: np.ndarray) -> np.ndarray:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from jtp_dist import metrics
+from jtp_dist.data.places import hex_hashes
 from jtp_dist.features.cache import FeatureCache
-from jtp_dist.features.store import FeatureStore
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.inference.scan.findings import Findings
-from jtp_dist.inference.scan.label_matrix import LabelMatrix, LabelState
+from jtp_dist.inference.scan.findings import Findings, RankResult
+from jtp_dist.inference.scan.work import CHUNK, LabelState, ScanWork
 from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.release.calibration import NEVER, choose_threshold
@@ -26,8 +26,6 @@ from jtp_dist.training.solved_head import left_out_logits
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Chunks are cut before they are dealt out, so the number of ranks changes no batch.
-CHUNK = 128
 # At the published sizes, an image's keys and values cost as much as 64 folded rounds of attention.
 MOST_FOLDED = 32
 _LEAST_TO_REFIT = 10  # Training images of each class.
@@ -35,37 +33,31 @@ _SCORED, _REFITTED = "images scored", "tags refitted"
 
 
 class Scanner:
-    def __init__(
-        self, published: ServedHeads, matrix: LabelMatrix, store: FeatureStore, local: LocalRank, refit: bool
-    ) -> None:
-        self._published = published
-        self._matrix = matrix
-        paths = dict(zip(matrix.images, matrix.paths, strict=True))
+    def __init__(self, published: ServedHeads, work: ScanWork, local: LocalRank) -> None:
+        store = published.feature_store(published.manifest.cache.bits)
+        self._work = work
+        self._unreadable: dict[str, str] = {}
         self.cache = FeatureCache(
             store=store,
             manifest=published.manifest,
             open_base=lambda: published.base,
             max_seqlen=published.max_seqlen,
             local=local,
-            paths=lambda: paths,
+            paths=lambda: work,
         )
         self._trainer = PackTrainer.on(local, published.base, store, published.max_seqlen, published.manifest.train)
-        numbers = {image: number for number, image in enumerate(matrix.images)}
-        heads, thresholds = [], []
-        self._trained_on = np.zeros((len(matrix.tags), -(-len(numbers) // 8)), np.uint8)  # Packed bits.
-        for tag, checkpoint in enumerate(map(published.checkpoint, matrix.tags)):
+        heads = []
+        thresholds = []
+        for checkpoint in map(published.checkpoint, work.tags):
             stop.check()
             heads.append(checkpoint.head)
             thresholds.append(published.calibration(checkpoint).threshold)
-            if refit:
-                trained_on = np.zeros(len(numbers), bool)
-                trained_on[[numbers[image] for image in checkpoint.split("train").images if image in numbers]] = True
-                self._trained_on[tag] = np.packbits(trained_on)
-        self._heads, self._thresholds = torch.from_numpy(np.stack(heads)).to(self._trainer.device), np.array(thresholds)
+        self._heads = torch.from_numpy(np.stack(heads)).to(self._trainer.device)
+        self._thresholds = np.array(thresholds)
 
-    def fill(self, images: Sequence[str]) -> dict[str, str]:
-        """Extract what the cache lacks of these images. Returns the files that could not be had so far, with why."""
-        self.cache.fill(images)
+    def fill(self, rank: int) -> dict[str, str]:
+        """Extract this rank's share of what the cache lacks. Returns the files that could not be had, with why."""
+        self.cache.fill(self._work.to_extract(rank))
         return self.cache.unavailable
 
     def skip(self, unavailable: dict[str, str]) -> None:
@@ -73,34 +65,32 @@ class Scanner:
         self.cache.unavailable |= unavailable
 
     @torch.no_grad()
-    def scan(self, rank: int, ranks: int, top: int) -> Findings:
-        matrix, findings = self._matrix, Findings.empty(len(self._matrix.tags), top)
+    def scan(self, rank: int, ranks: int, top: int) -> RankResult:
+        findings = Findings.empty(len(self._work.tags), top)
         self.cache.store.refresh()
-        everything = np.arange(len(matrix.images))
-        chunks = [everything[at : at + CHUNK] for at in range(0, len(everything), CHUNK)][rank::ranks]
-        progress.expect(_SCORED, sum(map(len, chunks)))
-        for chunk in chunks:
-            self._scan_chunk(chunk, findings)
-            progress.advance(_SCORED, len(chunk))
-        tags = np.flatnonzero(self._trained_on.any(1))[rank::ranks].tolist()
+        chunks = range(rank, self._work.chunks, ranks)
+        progress.expect(_SCORED, sum(min(CHUNK, len(self._work) - chunk * CHUNK) for chunk in chunks))
+        scored = sum(self._scan_chunk(chunk, findings) for chunk in chunks)
+        tags = self._work.refitted_tags()[rank::ranks]
         progress.expect(_REFITTED, len(tags))
         for tag in tags:
             self._scan_training_images(tag, findings)
             progress.advance(_REFITTED)
-        findings.extracted.update(self.cache.extracted)
-        return findings
+        path = self._work.folder / f"findings-{rank}.safetensors"
+        findings.write(path)
+        return RankResult(path, scored, len(set(self.cache.extracted)), self._unreadable)
 
-    def _scan_chunk(self, chunk: np.ndarray, findings: Findings) -> None:
-        images, logits = self._cached(chunk, self._logits)
-        for image in (self._matrix.images[number] for number in np.setdiff1d(chunk, images)):
-            findings.unreadable[image] = self.cache.store.rejected.get(image) or self.cache.unavailable[image]
-        if logits is None:
-            return
-        tags, rows = np.arange(len(self._heads)), images[:, None]
-        trained_on = (self._trained_on[tags, rows >> 3] >> (7 - (rows & 7))) & 1
-        state = np.where(trained_on, LabelState.IGNORED, self._matrix.state(tags, rows))
-        findings.judge(tags, rows, state, logits, self._thresholds, refitted=False)
-        findings.scored += len(images)
+    def _scan_chunk(self, chunk: int, findings: Findings) -> int:
+        """Returns how many images were scored."""
+        numbers, states = self._work.chunk(chunk)
+        present, logits = self._cached(numbers, self._logits)
+        for image in hex_hashes(self._work.images.hashes[numbers[~present]]):
+            self._unreadable[self._work[image]] = self.cache.store.rejected.get(image) or self.cache.unavailable[image]
+        if logits is not None:
+            tags = np.arange(len(self._heads))
+            findings.judge(tags, numbers[present, None], states[present], logits, self._thresholds, refitted=False)
+        progress.advance(_SCORED, len(numbers))
+        return int(present.sum())
 
     @cached_property
     def _unfolded(self) -> UnfoldedPool:
@@ -127,13 +117,13 @@ class Scanner:
             batches = features.batches(features.numbers(images))
             return torch.cat([pool.pooled(head[None, :1], batch)[0, :, 0] for batch in batches])
 
-        trained_on = np.flatnonzero(np.unpackbits(self._trained_on[tag]))
-        images, x = self._cached(trained_on[self._matrix.state(tag, trained_on) != LabelState.IGNORED], pooled)
+        training = self._work.training_images(tag)
+        present, x = self._cached(training["image"], pooled)
         if x is None:
             return
-        name = self._matrix.tags[tag]
-        state = self._matrix.state(tag, images)
-        labels = (state == LabelState.POSITIVE).astype(np.uint8)
+        name = self._work.tags[tag]
+        training = training[present]
+        labels = (training["state"] == LabelState.POSITIVE).astype(np.uint8)
         if refitted := bool(np.bincount(labels, minlength=2).min() >= _LEAST_TO_REFIT):
             logits = left_out_logits(x, labels)
             table = metrics.soft_confusion(logits, labels, metrics.thresholds(THRESHOLDS))
@@ -142,14 +132,15 @@ class Scanner:
             log.warning("%s has too few training images to refit, so its head judges labels that it has learnt", name)
             logits = pool.architecture.logit(x @ head[1:].T).cpu().numpy()
             threshold = self._thresholds[tag]
-        findings.judge(tag, images, state, logits, threshold, refitted)
+        state = np.where(training["corrected"], LabelState.IGNORED, training["state"])
+        findings.judge(tag, training["image"], state, logits, threshold, refitted)
 
     def _cached(self, numbers: np.ndarray, use: Callable[[Sequence[str]], T]) -> tuple[np.ndarray, T | None]:
-        """Those of these images that the cache can have, and `use` of them if there are any."""
-        images = [self._matrix.images[number] for number in numbers]
+        """A mask of those of these images that the cache can have, and `use` of them if there are any."""
+        hashes = self._work.images.hashes[numbers]
 
         def attempt() -> tuple[np.ndarray, T | None]:
-            present = [image for image in images if image in self.cache.store]
-            return numbers[np.array([i in self.cache.store for i in images], bool)], use(present) if present else None
+            present = self.cache.store.has(hashes)
+            return present, use(hex_hashes(hashes[present])) if present.any() else None
 
-        return self.cache.with_repair(images, attempt)
+        return self.cache.with_repair(hex_hashes(hashes), attempt)
