@@ -31,7 +31,7 @@ _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 def render(
     report: Report,
     changed_in: int,
-    heads: Mapping[str, Mapping[str, Any] | Checkpoint],
+    heads: Mapping[str, Mapping[str, Any]],
     paths: Mapping[str, str],
     thumbnails: Workspace | None,
 ) -> bytes:
@@ -39,7 +39,6 @@ def render(
 
     `thumbnails` is where they are kept, or None to show none.
     """
-    heads = {n: head_details(report.tags[n], h) if isinstance(h, Checkpoint) else h for n, h in heads.items()}
     most = min(_MOST_MISTAKES, max(_FEWEST_MISTAKES, _MISTAKES_IN_ALL // max(len(heads), 1)))
     pictured = _pictured(report) if thumbnails else set()
     details = [
