@@ -6,13 +6,11 @@ reverse. Each batch is a file of its own. A reader needs no lock, if it takes th
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from jtp_dist.data.hashes import HashedFile, HashedFiles
+from jtp_dist.data.hashes import HashedFiles
 from jtp_dist.data.listing import Listing
 from jtp_dist.errors import Damaged, InputError
 from jtp_dist.runtime import stop
@@ -48,13 +46,6 @@ def read_batches(folder: Path) -> Iterator[WrittenBatch]:
                 f"{folder / name} is damaged. It names tags that predict wrote into captions, which are no labels. "
                 "Restore it from a backup, or delete it to accept those tags as labels."
             ) from None
-
-
-def set_aside_written(listing: Listing, known: Mapping[str, HashedFile], folder: Path) -> int:
-    paths = [entry.path for entry in listing.entries] if files.names_in(folder) else []
-    hashes = [np.frombuffer(bytes.fromhex(known[path].hash if path in known else "0" * 32), np.uint8) for path in paths]
-    found = np.array([path in known for path in paths])
-    return set_aside_written_tags(listing, HashedFiles(np.array(hashes), np.zeros(0), found), folder)
 
 
 def set_aside_written_tags(listing: Listing, hashed: HashedFiles, folder: Path) -> int:

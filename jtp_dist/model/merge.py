@@ -23,8 +23,8 @@ def write_merged(
     clients match extensions by the title, and every extension of the base also works on this file.
     """
     content = np.memmap(base.path, mode="r")
-    with base.path.open("rb") as file:
-        extents, metadata = tensorfile.read_header(file, len(content))
+    with base.path.open("rb") as stored:
+        extents, metadata = tensorfile.read_header(stored, len(content))
     arrays, _ = tensorfile.views(content.data)
     stored_names = {unwrapped(name): name for name in arrays}
     numbers = {tag: number for number, tag in enumerate(tags)}
