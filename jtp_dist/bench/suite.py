@@ -27,6 +27,9 @@ BENCHMARKS = {
     "review": "jtp_dist.bench.review:review",
     "ranking": "jtp_dist.bench.review:ranking",
     "ranks": "jtp_dist.bench.ranks:ranks",
+    "scale": "jtp_dist.bench.scale:scale",
+    "rules": "jtp_dist.bench.scale:rules",
+    "store": "jtp_dist.bench.store:store",
 }
 NAMES = tuple(BENCHMARKS)
 USUAL = ("step", "pack", "candidates", "extract", "refresh")  # The others take longer, or need a real job.
