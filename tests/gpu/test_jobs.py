@@ -8,7 +8,7 @@ import torch
 
 from jtp_dist.errors import Stopped
 from jtp_dist.runtime import stop
-from jtp_dist.training import optim
+from jtp_dist.training import optim, packs
 from tests.faults.harness import Heads
 from tests.gpu.conftest import ON_CPU, ON_GPU, TAGS, new_process_on_a_node
 from tests.support import DEFAULT_TRAINING, FIXTURES, Job, statuses
@@ -76,6 +76,7 @@ def test_scan_lists_what_it_lists_on_a_cpu(first_run):
 
 def test_a_streamed_run_that_is_stopped_and_resumed_gives_the_cpus_heads(job, monkeypatch):
     job.change(train={"memory": "64KiB"})
+    monkeypatch.setattr(packs, "_SCORED_AT_ONCE", 8)  # Twice so many images are held, whatever the budget.
     with new_process_on_a_node() as node, monkeypatch.context() as patch:
 
         def check():
@@ -92,7 +93,10 @@ def test_a_streamed_run_that_is_stopped_and_resumed_gives_the_cpus_heads(job, mo
     assert Heads.of(job).logits == job.wanted
 
 
-def test_packs_of_one_shape_share_a_graph(job, node):
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_packs_of_one_shape_share_a_graph(job, node, monkeypatch, reloaded):
+    if reloaded:  # Each tag's features then take the place of the last one's.
+        monkeypatch.setattr(packs.PackTrainer, "groups", lambda self, tasks: ([task] for task in tasks))
     assert_clean(node, job.cli("run", "--set", "train.pack=1", *ON_GPU))
     assert node.recordings == 1
     assert Heads.of(job).logits == job.wanted

@@ -56,12 +56,13 @@ def test_a_setting_that_is_left_unpinned_is_raised(node):
 def extract_one_picture(job, monkeypatch):
     monkeypatch.setattr("jtp_dist.training.rehearsal.rehearse", lambda *_: None)
     job.add(100, ["stripes"])
-    return job.cli("run", "--no-train", *ON_GPU)
+    job.cli("run", "--no-train", *ON_GPU)
 
 
 def test_features_that_are_written_before_they_arrive_are_garbage(job, node, monkeypatch):
     monkeypatch.setattr(node, "_record_event", lambda: SimpleNamespace(synchronize=lambda: None))
-    assert "not finite" in extract_one_picture(job, monkeypatch).stderr
+    extract_one_picture(job, monkeypatch)
+    assert any(b"\xff" * 256 in shard.read_bytes() for shard in job.workspace.rglob("shard.tar"))
 
 
 def test_a_thread_that_names_no_gpu_takes_memory_on_the_first(job, node, monkeypatch):
