@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyvips
@@ -88,10 +87,9 @@ def check_file_size(size: int) -> None:
         )
 
 
-def measure(content: bytes | Path) -> tuple[int, int]:
+def measure(content: bytes) -> tuple[int, int]:
     """Read the upright (height, width) from a file's header. A bad file gives (0, 0), and decoding reports why."""
     try:
-        content = content.read_bytes() if isinstance(content, Path) else content
         if (size := headers.quick_size(content)) and max(size) <= MAX_SIDE:
             return size
         with memory.for_decoding.admit(0):
