@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -106,27 +106,42 @@ def read(content: bytes, render: Callable[[pyvips.Image], np.ndarray]) -> np.nda
     """
     check_file_size(len(content))
     format = _identify(content[:_HEAD_BYTES])
-    needed = 0
-    with suppress(MemoryError, *_FAILURES):
-        with memory.for_decoding.admit(0):
-            opened = format.open(content)
-        needed = _bytes_needed(format, opened)
-        if needed <= memory.for_decoding.size and (needed < _LARGE_BYTES or needed <= memory.spare()):
-            with memory.for_decoding.admit(needed):
-                return render(opened.first_frame())
+    for open_file in _ways_to_open(format, content):
+        with suppress(MemoryError, *_FAILURES):
+            if (pixels := _read_beside_others(format, partial(open_file, content), render)) is not None:
+                return pixels
     # A picture beyond the budget runs alone. So does one that failed, since libvips has one error buffer for all
     # threads, and only a retry with no other thread running shows the cause.
+    needed = 0
     with memory.for_decoding.admit(math.inf):
         pyvips.vips_lib.vips_error_clear()
         try:
-            lacks_end = format is _JPEG and headers.jpeg_begins_every_scan(content)
-            opened = loaders.jpeg_without_end_mark(content) if lacks_end else format.open(content)
+            opened = open_file(content)
             needed = _bytes_needed(format, opened)
             if needed > memory.spare():  # Trying would end the process: by the kernel, or by GLib's abort.
                 raise MemoryError
             return render(opened.first_frame())
         except (MemoryError, *_FAILURES) as error:
             raise _explain(error, format, needed) from error
+
+
+def _ways_to_open(format: _Format, content: bytes) -> Iterator[Callable[[bytes], Opened]]:
+    yield format.open
+    if format is _JPEG and headers.jpeg_begins_every_scan(content):
+        yield loaders.jpeg_without_end_mark
+
+
+def _read_beside_others(
+    format: _Format, open_file: Callable[[], Opened], render: Callable[[pyvips.Image], np.ndarray]
+) -> np.ndarray | None:
+    """Return None for a picture that is too large to share the memory."""
+    with memory.for_decoding.admit(0):
+        opened = open_file()
+    needed = _bytes_needed(format, opened)
+    if needed > memory.for_decoding.size or (needed >= _LARGE_BYTES and needed > memory.spare()):
+        return None
+    with memory.for_decoding.admit(needed):
+        return render(opened.first_frame())
 
 
 def _identify(head: bytes) -> _Format:
