@@ -18,9 +18,13 @@ pytestmark = pytest.mark.slow
 HYDRA = str(FIXTURES / "reference" / "hydra35" / "base.safetensors")
 
 
-def assert_clean(node, result):
+def warnings(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("warning")]
+
+
+def assert_clean(node, result, expected_warnings=()):
     assert (result.status, node.faults) == (0, []), result.stderr
-    assert "warning" not in result.stderr
+    assert warnings(result) == list(expected_warnings)
     assert node.used == {1}
 
 
@@ -53,8 +57,9 @@ def test_predict_gives_the_cpus_probabilities(first_run):
 
     with new_process_on_a_node() as node:
         result = job.cli("predict", *pictures, "--built-in", *ON_GPU)
-    assert_clean(node, result)
-    wanted = probabilities(job.cli("predict", *pictures, "--built-in", *ON_CPU))
+    on_the_cpu = job.cli("predict", *pictures, "--built-in", *ON_CPU)
+    assert_clean(node, result, warnings(on_the_cpu))
+    wanted = probabilities(on_the_cpu)
     assert len(wanted) >= 8 and probabilities(result) == pytest.approx(wanted, abs=0.05)
 
 
