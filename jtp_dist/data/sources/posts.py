@@ -43,10 +43,10 @@ class Unlabelled(InputError):
 class _Row(NamedTuple):
     number: int  # Among all rows of the table.
     line: int
-    part: Path
+    file: str
 
     def __str__(self) -> str:
-        return f"{self.part.name}:{self.line}"
+        return f"{self.file}:{self.line}"
 
 
 class _Post(NamedTuple):
@@ -123,6 +123,7 @@ class Table:
         usual = "spaces" if found.rows.headers.get("tags", "tag_string").lower() == "tag_string" else None
         parser = ListParser.detect(found.texts, settings.style, settings.separator, tag_names, usual)
         entries = listing.entries
+        table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
         live = set[int]()
         deleted = set[int]()
         for post, indices in zip(found.posts, images, strict=True):
@@ -138,8 +139,8 @@ class Table:
                 labels, unknown = Parsed((), labels if post.flag == flags.BLANK else ())
             # A no is a label too, whereas an empty cell is one that nobody has filled in.
             is_labelled = labels or post.flag == flags.NO or post.row.number in by_flags
-            # The ids of two tables have nothing to do with each other.
-            post_id, parent = (number and f"{self._path}#{number}" for number in (post.id, post.parent))
+            post_id = post.id and table + post.id
+            parent = post.parent and table + post.parent
             for index in indices:
                 entry = entries[index]
                 merged = tuple(dict.fromkeys(entry.labels + labels)) if entry.labels else labels
@@ -212,6 +213,7 @@ class _Found:
     def add(self, rows: Rows, claims: Claims) -> None:
         self.rows = rows
         headers = rows.headers
+        file = rows.path.name
         try:
             for path, md5, number, tags, parent, deleted, positive in rows:
                 if not self.count and not rows.other_headers.isdisjoint(("added_tags", "removed_tags")):
@@ -220,7 +222,7 @@ class _Found:
                 images, guess = claims.find(path, md5, None if "path" in headers else number)
                 if images or guess:
                     flag = self._flag(positive, rows) if "positive" in headers else None
-                    row = _Row(self.count, rows.line, rows.path)
+                    row = _Row(self.count, rows.line, file)
                     self._add_labels(row, tags, flag is not None, rows, claims.lookup)
                     ids = _parse_id(number), _parse_id(parent)
                     self.posts.append(_Post(row, images, guess, *ids, _is_deleted(deleted, rows), flag))
