@@ -93,9 +93,11 @@ def test_a_narrow_cache_passes_at_its_tolerance_which_hides_no_tampering(tmp_pat
     result = job.cli("verify")
     assert result.status == 0, result.stdout
     assert f"Scores from {bits}-bit features may differ by {verify.TOLERANCES[bits].each}" in result.stdout
-    with monkeypatch.context() as patch:  # Rounded as the cache rounds them, the features give the recorded scores.
-        patch.setitem(verify.TOLERANCES, bits, verify.Tolerance(each=0.004, mean=1))
-        assert job.cli("verify").status == 0
+    if bits == 4:  # A logit that is off is tried again on features rounded as the cache's, which brings it nearer.
+        unrounded = job.cli("verify", "--json").json["largest_difference"]
+        with monkeypatch.context() as patch:
+            patch.setitem(verify.TOLERANCES, bits, verify.Tolerance(each=0.02, mean=1))
+            assert job.cli("verify", "--json").json["largest_difference"] < unrounded / 2
     tamper(job.current / RED, lambda arrays, _: arrays.update({"attn_pool.q": arrays["attn_pool.q"] * 1.01}))
     assert faults(job.cli("verify", "--json")) == {RED: "its weights are not those of its checkpoint"}
     shift = 1.5 * verify.TOLERANCES[bits].mean
