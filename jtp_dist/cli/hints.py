@@ -35,7 +35,7 @@ def check_command(words: Sequence[str], commands: Collection[str]) -> None:
 
 
 def check_words(name: str, words: Sequence[str], parser: argparse.ArgumentParser) -> None:
-    """Raise for an unknown flag, or a stage without a plan. argparse would name a missing argument first."""
+    """Raise for an unknown flag, a misplaced manifest, or a stage without a plan, which argparse explains badly."""
     before_dashes = words[: words.index("--")] if "--" in words else words
     given = [flag for word in before_dashes if re.fullmatch(r"--[\w-]+", flag := word.partition("=")[0])]
     known = {flag: action for action in parser._actions for flag in action.option_strings}
@@ -46,11 +46,21 @@ def check_words(name: str, words: Sequence[str], parser: argparse.ArgumentParser
             longer = [other for other in shown if other.startswith(flag)]
             hint = f'; did you mean "{longer[0]}"?' if longer else suggestion(flag, shown)
             raise InputError(f"{parser.prog} has no flag {flag}{hint or f'. See {parser.prog} --help.'}")
-    if "--plan" in known and known["--plan"].required and not {"--plan", "--help", "-h"} & {*given, *words}:
+    if {"--help", "-h"} & set(words):
+        return
+    if words and not words[0].startswith("-") and any(action.dest == "manifest" for action in parser._actions):
+        if not _is_yaml(words[0]) and words[1:] and _is_yaml(words[1]):
+            raise InputError(f"the manifest comes first: {parser.prog} {shlex.join([words[1], words[0], *words[2:]])}")
+        check_manifest(words[0])
+    if "--plan" in known and known["--plan"].required and "--plan" not in given:
         whole = "jtp-dist run MANIFEST --no-train" if name == "extract" else "jtp-dist run MANIFEST"
         raise InputError(
             f"{name} is one stage of a job on a cluster, and needs --plan ID. To do it all at once: {whole}"
         )
+
+
+def _is_yaml(word: str) -> bool:
+    return word.endswith((".yaml", ".yml"))
 
 
 def check_manifest(manifest: str | None) -> None:

@@ -101,7 +101,10 @@ def with_thresholds(table: np.ndarray) -> np.ndarray:
 def read_calibration(path: Path) -> dict[str, tuple[float, str]]:
     """Read the older client's calibration file: each tag's threshold, and its CTI as it is written."""
     rows = Rows(path, {name: (name,) for name in ("tag", "threshold", "cti")}, [["tag"], ["threshold"]])
-    return {str(tag).strip(): (_threshold(at, rows), str(cti).strip()) for tag, at, cti in rows if tag}
+    found = {str(tag).strip(): (_threshold(at, rows), str(cti).strip()) for tag, at, cti in rows if tag}
+    if not found:
+        raise InputError(f"{path} lists no tag, so the older client would give none of the base's. Calibrate again.")
+    return found
 
 
 def _find(base: Base, name: str, folder: Path | None) -> Path | None:
@@ -142,11 +145,16 @@ def _read_tables(path: Path) -> dict[str, np.ndarray]:
     for tag, threshold, *counts in rows:
         if tag:
             try:
-                numbers[str(tag).strip()].extend([_threshold(threshold, rows), *map(int, counts)])
+                numbers[str(tag).strip()].extend([_threshold(threshold, rows), *map(_count, counts)])
             except ValueError:
                 raise rows.error("tp, fp, tn and fn must be whole numbers.") from None
     tables = {tag: np.array(own).reshape(-1, 5) for tag, own in numbers.items()}
     return {tag: table[table[:, 0].argsort(kind="stable")] for tag, table in tables.items()}
+
+
+def _count(cell: str) -> int:
+    """Tools that keep a table as floats write 5.0. Any other fraction may be a thousands separator."""
+    return int(str(cell).removesuffix(".0"))
 
 
 def _threshold(cell: str, rows: Rows) -> float:

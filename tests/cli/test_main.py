@@ -52,6 +52,8 @@ def test_version():
         (["tags.yaml", "status"], "jtp-dist status tags.yaml"),
         ([FIXTURES], f"jtp-dist init {FIXTURES} > tags.yaml"),
         (["plan", FIXTURES], "jtp-dist init"),
+        (["predict", FIXTURES], "jtp-dist init"),
+        (["predict", "a.png", "tags.yaml"], "jtp-dist predict tags.yaml a.png"),
         (["train", "tags.yaml"], "jtp-dist run MANIFEST"),
         (["stauts", "tags.yaml"], '"status"'),
         (["bench", "stp"], "step"),

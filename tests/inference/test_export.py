@@ -102,6 +102,8 @@ def test_the_older_clients_calibration_has_its_own_tags_and_ours(jtp3, tmp_path)
     assert (rows["stripes"], merged["circle"]) == (ours["stripes"], ours["circle"])
     assert rows["circle"]["threshold"] == "0.0299"  # The older client gets no extension for it.
     (tmp_path / "own.csv").write_text("tag,threshold,cti\r\nfox,0.1234,0.5\r\n")
+    (tmp_path / "empty.csv").write_text("tag,threshold,cti\n")
+    assert "lists no tag" in jtp3.cli("export", tmp_path / "b", "--calibration", tmp_path / "empty.csv").stderr
     exported(jtp3, tmp_path / "b", "--calibration", tmp_path / "own.csv")
     assert table(tmp_path / "b/calibration.csv") == [
         {"tag": "fox", "threshold": "0.1234", "cti": "0.5"},

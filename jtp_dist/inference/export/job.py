@@ -63,10 +63,7 @@ def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
     state = published.release.state
     built_in = BuiltInTags.read(base, options.base_data)
     base_rows = read_calibration(options.calibration) if options.calibration else _calibration_rows(built_in)
-    if not options.calibration:
-        built_in.warn_of_lacking({"val": f"calibration.csv gives the base's own tags a threshold of {UNCALIBRATED}"})
-    if options.merged:
-        built_in.warn_of_lacking({kind: f"{options.name}-{kind}.csv is not written" for kind in built_in.lacking})
+    _warn_of_lacking(built_in, options)
 
     extensions = {}
     our_rows: CalibrationRows = {}
@@ -137,6 +134,13 @@ def _release(manifest: Manifest, number: int | None) -> StoredRelease:
     if release is None:
         raise InputError(f"--release: {workspace.root} has no intact release {number}. `history` lists them.")
     return release
+
+
+def _warn_of_lacking(built_in: BuiltInTags, options: ExportOptions) -> None:
+    losses = {kind: [f"{options.name}-{kind}.csv is not written"] if options.merged else [] for kind in ("tags", "val")}
+    if not options.calibration:
+        losses["val"].append(f"calibration.csv gives the base's own tags a threshold of {UNCALIBRATED}")
+    built_in.warn_of_lacking({kind: ", and ".join(lost) for kind, lost in losses.items() if lost})
 
 
 def _merged_tags(built_in: BuiltInTags, extensions: Mapping[str, Extension]) -> dict[str, TagFacts]:
