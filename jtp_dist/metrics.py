@@ -1,7 +1,7 @@
 """Metrics from logits and 0/1 labels. A confusion table is [thresholds, 4]: tp, fp, tn and fn."""
 
 import numpy as np
-from scipy.special import betaincinv, expit, logit, ndtr
+import scipy  # It loads a submodule at its first use, which planning never reaches.
 
 Interval = tuple[float, float]
 
@@ -10,7 +10,7 @@ _KERNEL_REACH = 6  # Bandwidths, beyond which the Gaussian kernel is zero to nin
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
-    return expit(logits.astype(np.float64))
+    return scipy.special.expit(logits.astype(np.float64))
 
 
 def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -43,9 +43,9 @@ def soft_confusion(logits: np.ndarray, labels: np.ndarray, at: np.ndarray) -> np
     """
     classes = [logits[labels == label].astype(np.float64) for label in (1, 0)]
     bandwidth = max(min(map(np.std, classes)) * min(map(len, classes)) ** -0.2 / 2, 1e-6)
-    edges = logit(at)
+    edges = scipy.special.logit(at)
     near = (own[own > edges.min() - _KERNEL_REACH * bandwidth] for own in classes)
-    tp, fp = (ndtr((own[:, None] - edges) / bandwidth).sum(0) for own in near)
+    tp, fp = (scipy.special.ndtr((own[:, None] - edges) / bandwidth).sum(0) for own in near)
     return np.stack([tp, fp, len(classes[1]) - fp, len(classes[0]) - tp], 1)
 
 
@@ -81,17 +81,17 @@ def average_precision(logits: np.ndarray, labels: np.ndarray, negative_weight: f
 
 def area_under_curve(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The area under the ROC curve, for each column of logits [images, heads]."""
-    from scipy.stats import mannwhitneyu  # scipy.stats takes most of a second to import.
-
     positives, negatives = logits[labels == 1], logits[labels == 0]
-    return mannwhitneyu(positives, negatives, method="asymptotic").statistic / (len(positives) * len(negatives))
+    return scipy.stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic / (
+        len(positives) * len(negatives)
+    )
 
 
 def beats_chance(logits: np.ndarray, labels: np.ndarray) -> bool:
     """Whether positives outscore negatives, by a one-sided Mann-Whitney test at 95%."""
-    from scipy.stats import mannwhitneyu
-
-    test = mannwhitneyu(logits[labels == 1], logits[labels == 0], alternative="greater", method="asymptotic")
+    test = scipy.stats.mannwhitneyu(
+        logits[labels == 1], logits[labels == 0], alternative="greater", method="asymptotic"
+    )
     return bool(test.pvalue < 0.05)
 
 
@@ -100,15 +100,15 @@ def interval(hits: float, trials: float) -> Interval:
     misses = trials - hits
     any_hit, any_miss = hits > 1e-3, misses > 1e-3  # Soft counts are never quite zero.
     tail = 0.025 if any_hit and any_miss else 0.05
-    low = betaincinv(hits, misses + 1, tail) if any_hit else 0.0
-    high = betaincinv(hits + 1, misses, 1 - tail) if any_miss else 1.0
+    low = scipy.special.betaincinv(hits, misses + 1, tail) if any_hit else 0.0
+    high = scipy.special.betaincinv(hits + 1, misses, 1 - tail) if any_miss else 1.0
     return float(low), float(high)
 
 
 def share_of_resamples_above_zero(differences: np.ndarray, seed: int) -> float:
     """A paired bootstrap: the share of resamples in which the mean of the per-image differences is above zero."""
-    from scipy.stats import bootstrap
-
     generator = np.random.default_rng(seed)
-    resampled = bootstrap((differences,), np.mean, n_resamples=2000, batch=100, method="percentile", rng=generator)
+    resampled = scipy.stats.bootstrap(
+        (differences,), np.mean, n_resamples=2000, batch=100, method="percentile", rng=generator
+    )
     return float(np.mean(resampled.bootstrap_distribution > 0))

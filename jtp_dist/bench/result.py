@@ -4,7 +4,9 @@ import platform
 import resource
 import statistics
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -54,6 +56,12 @@ class BenchOptions:
     manifest: Path | None  # The job that `quality` and `ranks` run in place of their own.
     libraries: Path  # Where `quality` keeps its libraries and their cache from one run to the next.
     model: Path | None  # The base that `quality` uses in place of the stand-in.
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder for files too large to keep until the run ends."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            yield Path(folder)
 
     def result(self, name: str, **fields: Any) -> Result:
         """Build a Result that describes this machine. `fields` gives the other fields, and may override any."""

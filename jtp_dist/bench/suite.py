@@ -11,6 +11,8 @@ from jtp_dist.runtime import terminal
 
 # Each function takes BenchOptions and yields Results.
 BENCHMARKS = {
+    "job": "jtp_dist.bench.job:job",
+    "score": "jtp_dist.bench.score:score",
     "step": "jtp_dist.bench.steps:step",
     "pack": "jtp_dist.bench.steps:pack",
     "candidates": "jtp_dist.bench.steps:candidates",
@@ -32,7 +34,15 @@ BENCHMARKS = {
     "store": "jtp_dist.bench.store:store",
 }
 NAMES = tuple(BENCHMARKS)
-USUAL = ("step", "pack", "candidates", "extract", "refresh")  # The others take longer, or need a real job.
+USUAL = (
+    "job",
+    "score",
+    "step",
+    "pack",
+    "candidates",
+    "extract",
+    "refresh",
+)  # The others take longer, or need a real job.
 LIBRARIES = Path("workspace/quality")
 BASES = ("jtp3", "hydra35")
 

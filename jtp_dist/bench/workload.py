@@ -1,6 +1,7 @@
 """What the benchmarks work on: bases of the published sizes, features and tags, all random."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,14 @@ from jtp_dist.model.weights import Weights
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import LabelledImages
 
-# The trunk's 27 blocks are all alike, and built-in tags take no part in a step.
-_PUBLISHED = Sizes(width=1152, blocks=3, mlp=4304, attention_heads=32, head_size=64, hidden=6144, tags=4)
-_BASES = {"jtp3": (jtp3.ARCHITECTURE, _PUBLISHED), "hydra35": (hydra35.ARCHITECTURE, replace(_PUBLISHED, hidden=5120))}
+# The trunk's 27 blocks are all alike.
+_JTP3 = Sizes(width=1152, blocks=3, mlp=4304, attention_heads=32, head_size=64, hidden=6144, tags=7504)
+_BASES = {
+    "jtp3": (jtp3.ARCHITECTURE, _JTP3),
+    "hydra35": (hydra35.ARCHITECTURE, replace(_JTP3, hidden=5120, tags=8886)),
+}
 _DISTINCT_PATCHES = 4096
+_TAG_SHARE = 1 / 32  # Of an image's patches, which show one of its tags.
 
 
 def base(options: BenchOptions, name: str) -> Base:
@@ -39,20 +44,26 @@ def image_names(count: int) -> list[str]:
     return [f"{number:032x}" for number in range(count)]
 
 
-def store(folder: Path, base: Base, lengths: Sequence[int]) -> FeatureStore:
-    """Shards of images of these lengths, under `image_names`.
+def store(
+    folder: Path, base: Base, lengths: Sequence[int], shown: Mapping[str, Sequence[int]] | None = None
+) -> FeatureStore:
+    """Shards of images of these lengths. `shown` names them in place of `image_names`, each with its tags by number.
 
     Patches are drawn from one set, since a true key scale for each would take longer than the benchmark.
     """
+    shown = shown or dict.fromkeys(image_names(len(lengths)), ())
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(_DISTINCT_PATCHES, base.sizes.width, generator=generator)
+    tags = 1 + max((tag for own in shown.values() for tag in own), default=-1)
+    x = torch.randn(_DISTINCT_PATCHES + tags, base.sizes.width, generator=generator)
     x = (x + x[0] / 2).bfloat16()  # Real features share a mean too.
     keys, _ = Weights(base, torch.device("cpu")).keys_and_values(torch.float32)
     scale = (torch.einsum("nw,hdw->nhd", x.float(), keys).square().mean(2) + EPS).rsqrt()
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     with ShardWriter(folder) as writer:
-        for image, length in zip(image_names(len(lengths)), lengths, strict=True):
-            rows = torch.randint(len(x), (length,), generator=generator)
+        for (image, own), length in zip(shown.items(), lengths, strict=True):
+            rows = torch.randint(_DISTINCT_PATCHES, (length,), generator=generator)
+            for tag, places in zip(own, rows.split(math.ceil(length * _TAG_SHARE)), strict=False):
+                places.fill_(_DISTINCT_PATCHES + tag)
             writer.add(image, Sample(x[rows].view(torch.uint16).numpy(), scale[rows].numpy()), blank=False)
     return FeatureStore(folder)
 

@@ -47,18 +47,23 @@ class Pool:
         return self.served(trained).bfloat16().float()
 
     def logits(self, heads: Tensor, batch: Batch) -> Tensor:
-        """Each tag's heads on its own images: [tags, images, candidates].
-
-        The last layer's second matrix is folded into the output weights, so that it meets one or two rows for each
-        head, and not one for each image.
-        """
+        """Each tag's heads on its own images: [tags, images, candidates]."""
         attend = partial(self._attend, batch=batch)
         x = self.architecture.before_last_layer(self, attend(heads[:, :, 0]), attend).unflatten(0, (len(heads), -1))
-        layer = self.architecture.last_feed_forward
-        outputs = heads[:, :, 1:]
+        return self.read_out(x, heads[:, :, 1:], self.fold(heads[:, :, 1:]))
+
+    def fold(self, outputs: Tensor) -> Tensor:
+        """Output weights [..., pooled] as weights on the last layer's hidden units: [..., hidden].
+
+        That layer's second matrix then meets one or two rows for each head, and not one for each image.
+        """
+        return self.linears[self.architecture.last_feed_forward.down].transposed(outputs).float()
+
+    def read_out(self, x: Tensor, outputs: Tensor, folded: Tensor) -> Tensor:
+        """The logits, from the last layer's input [tags, images, candidates, pooled] and the output weights' `fold`."""
+        hidden = self._hidden(self.architecture.last_feed_forward, x).float()
         direct = torch.einsum("ticp,tcrp->ticr", x, outputs)
-        folded = self.linears[layer.down].transposed(outputs).float()
-        return self.architecture.logit(direct + torch.einsum("tich,tcrh->ticr", self._hidden(layer, x).float(), folded))
+        return self.architecture.logit(direct + torch.einsum("tich,tcrh->ticr", hidden, folded))
 
     def pooled(self, queries: Tensor, batch: Batch) -> Tensor:
         """What the output weights see, for queries [tags, candidates, pooled]: [tags, images, candidates, pooled]."""

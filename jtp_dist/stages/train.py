@@ -60,7 +60,8 @@ def _train_batch(
         # The tasks are built anew, since a repair may have found more files unavailable.
         done.failures |= trainer.train(_tasks(opened, names, cache.store, done), watch or epochs.count)
 
-    for group in groups:
+    for group, following in zip(groups, [*groups[1:], []], strict=False):
+        trainer.following = opened.images_of(following)
         cache.with_repair(opened.images_of(group), partial(train_group, group))
         for name in group:
             epochs.finish(name)

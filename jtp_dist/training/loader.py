@@ -16,8 +16,12 @@ from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged
 from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.pool import Pool
+from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.runtime import phases, stop
 from jtp_dist.runtime.compute import enter_device, large_zeros, upload
+
+_MOST_FOLDED = 32  # For more heads it is cheaper to compute each patch's keys and values.
+_FOLDED_AT_ONCE = 8  # More would take more memory than a step does.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,8 +123,13 @@ class FeatureLoader:
     @torch.no_grad()
     def logits(self, pool: Pool, heads: Tensor, images: Sequence[str]) -> Tensor:
         """Score heads [count, rows, pooled] on these images: [images, count], still on the device."""
-        logits = [pool.logits(heads[None], batch)[0] for batch in self.batches(self.numbers(images))]
-        return torch.cat(logits) if logits else heads.new_zeros(0, len(heads))
+        if not images:
+            return heads.new_zeros(0, len(heads))
+        batches = self.batches(self.numbers(images))
+        if len(heads) > _MOST_FOLDED:
+            return UnfoldedPool(pool).logits_of_each(heads, (image for batch in batches for image in batch.images()))
+        groups = heads[None].float().split(_FOLDED_AT_ONCE, 1)
+        return torch.cat([torch.cat([pool.logits(some, batch)[0] for some in groups], 1) for batch in batches])
 
     def spans(self, steps: Sequence[np.ndarray]) -> Generator[Tensor, None, None]:
         """Where each step's images lie, as [2, images] on the device. Each is valid until the next is asked for."""

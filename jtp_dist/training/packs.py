@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -59,6 +60,7 @@ class PackTrainer:
     max_seqlen: int
     settings: TrainSettings
     budget: int  # Bytes of features on the device.
+    following: Sequence[str] = ()  # The next group's images, which the disk may read meanwhile.
     _pools: dict[torch.dtype, Pool] = field(default_factory=dict)
     _loaded: _Loaded | None = None
 
@@ -179,6 +181,9 @@ class PackTrainer:
         if not features.resident:
             names = ", ".join(task.tag.name for task in group)
             log.info("%s streams its features, which exceed the budget of %d MiB", names, self.budget >> 20)
+        elif self.device.type == "cuda":  # On a CPU, the page cache would have no room for them.
+            ahead = [image for image in self.following if image not in features]
+            threading.Thread(target=self.store.read_ahead, args=(ahead,), daemon=True).start()
         vectors = PooledVectors(self.pool(first.tag.precision), features)
         failures: dict[str, str] = {}
         for pack in packs:

@@ -11,7 +11,6 @@ from jtp_dist.data.hashes import hash_file
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
-from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import head_files, optim
 from jtp_dist.training.loader import FeatureLoader
@@ -23,8 +22,6 @@ from jtp_dist.workspace.checkpoints import CandidateHistory
 
 # Ranking thousands of built-in tags by successive halving: images of each class, and how many tags stay.
 _RANKING_ROUNDS = ((8, 256), (32, 32), (96, 16))
-_MOST_FOLDED = 32  # For more heads it is cheaper to compute each patch's keys and values.
-_FOLDED_AT_ONCE = 4  # More would take more memory than a step does.
 
 
 def start_run(task: TagTask, vectors: PooledVectors, detector_query: Tensor | None = None) -> TagRun:
@@ -86,7 +83,6 @@ class _Starter:
         self._task = task
         self._pool = pool
         self._features = features
-        self._numbers = features.numbers(task.train.images)
 
     def load(self, recipe: Recipe) -> head_files.LoadedHead | None:
         path = recipe.init_from_file
@@ -117,7 +113,8 @@ class _Starter:
     def _seeking_query(self) -> Tensor:
         """In each attention head, the mean key of the positives less that of the negatives."""
         contrast = upload(metrics.class_weights(self._task.train.labels, 1, -1).astype(np.float32), self._pool.device)
-        batches = zip(contrast.split(self._features.at_once), self._features.batches(self._numbers), strict=True)
+        numbers = self._features.numbers(self._task.train.images)
+        batches = zip(contrast.split(self._features.at_once), self._features.batches(numbers), strict=True)
         difference = sum(torch.einsum("i,ihw->hw", some, batch.mean(scaled=True)) for some, batch in batches)
         return self._pool.rms(torch.einsum("hw,hdw->hd", difference, self._pool.keys.float()).flatten())
 
@@ -130,18 +127,8 @@ class _Starter:
         for count, keep in _RANKING_ROUNDS:
             if len(left) > keep or (count, keep) == _RANKING_ROUNDS[-1]:
                 places = np.concatenate([order[train.labels[order] == label][:count] for label in (0, 1)])
-                logits = self._logits(heads[torch.from_numpy(left)], self._numbers[places])
+                images = [train.images[place] for place in places]
+                logits = self._features.logits(self._pool, heads[torch.from_numpy(left)], images)
                 areas = metrics.area_under_curve(logits.cpu().numpy(), train.labels[places])
                 left = left[np.argsort(-areas, kind="stable")[:keep]]
         return left.tolist()
-
-    def _logits(self, heads: Tensor, numbers: np.ndarray) -> Tensor:
-        """[images, heads]."""
-        batches = self._features.batches(numbers)
-        if len(heads) <= _MOST_FOLDED:
-            groups = heads[None].float().split(_FOLDED_AT_ONCE, 1)
-            return torch.cat(
-                [torch.cat([self._pool.logits(some, batch)[0] for some in groups], 1) for batch in batches]
-            )
-        unfolded = UnfoldedPool(self._pool)
-        return torch.stack([unfolded.logits(heads, image) for batch in batches for image in batch.images()])

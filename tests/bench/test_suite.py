@@ -16,9 +16,9 @@ from tests.support import Job
 
 
 def test_each_benchmark_reports_beside_its_baseline():
-    names = ["step", "pack", "candidates", "extract", "loop"]
+    names = ["job", "score", "step", "pack", "candidates", "extract", "decode", "loop"]
     results = suite.run(names, "auto", suite.BASES, quick=True)
-    assert [(result.name, result.base) for result in results] == [(n, base) for n in names for base in suite.BASES]
+    assert {(r.name.partition("-")[0], r.base) for r in results} == {(n, base) for n in names for base in suite.BASES}
     for result, line in zip(results, suite.table(results).splitlines()[1:], strict=False):
         document = json.loads(json.dumps(result.model_dump(), allow_nan=False))
         for key in ("ratio", "sizes", "device", "type", "threads", "peak_memory", "versions"):
@@ -32,7 +32,9 @@ def test_memory_is_measured_in_a_process_of_its_own():
     assert result.extra["peak_MiB"] == [result.peak_memory >> 20] and result.peak_memory > result.sizes["budget"]
 
 
-@pytest.mark.parametrize(("name", "owner", "method"), [("step", Pool, "logits"), ("extract", Trunk, "__call__")])
+@pytest.mark.parametrize(
+    ("name", "owner", "method"), [("step", Pool, "logits"), ("score", Pool, "read_out"), ("extract", Trunk, "__call__")]
+)
 def test_a_wrong_answer_gets_no_figure(name, owner, method, monkeypatch):
     right = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: right(*arguments) * 1.2)

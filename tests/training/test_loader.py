@@ -55,3 +55,17 @@ def test_streamed_features_give_the_same_head_as_resident_ones(each_library, eac
         assert trainer.train([task], lambda _: True) == {}
         states.append(task.saved(RESULT).arrays)
     np.testing.assert_equal(*states)
+
+
+def test_the_next_group_reads_only_its_new_images(library, tmp_path, monkeypatch):
+    trainer = library.trainer()
+    first = library.task(tmp_path, "first", 0, 100, max_epochs=1)
+    second, fresh = (library.task(tmp_path / folder, "second", 70, 50, max_epochs=1) for folder in "ab")
+    assert library.trainer().train([fresh], lambda _: True) == {}
+    read = []
+    monkeypatch.setattr(library.store, "read", lambda image, real=library.store.read: read.append(image) or real(image))
+    assert trainer.train([first], lambda _: True) == {}
+    read.clear()
+    assert trainer.train([second], lambda _: True) == {}
+    assert read == library.images[100:120]
+    assert np.array_equal(second.saved(RESULT).head, fresh.saved(RESULT).head)
