@@ -1,5 +1,6 @@
 """Catch wanted labels that hide inside other labels, because a list was not split as its writer meant."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -69,7 +70,8 @@ def catch_hidden_labels(listing: Listing, wanted: Collection[str], relations: Re
         more = f" and {len(common) - _TAGS_NAMED:,} more" if len(common) > _TAGS_NAMED else ""
         listing.warnings.append(
             f"{listing.root}: {len(unknown):,} image(s) have {names}{more} only inside another label, such as "
-            f'"{example[:200]}" for {entry.path}, so they are neither positives nor negatives. {_cure(example)}'
+            f'"{example[:200]}" for {entry.path}, so they are neither positives nor negatives. '
+            + _cure(example, listing)
         )
 
 
@@ -84,9 +86,12 @@ def _parts(label: str) -> Iterator[str]:
             yield normalise(label[start:end].strip("_"))
 
 
-def _cure(example: str) -> str:
+def _cure(example: str, listing: Listing) -> str:
     own = 'If it is another thing, list it under the tag\'s "hard_negatives".'
     mark = next((letter for letter in example if letter in _SEPARATORS), None)
-    if mark is None:
+    if mark is None or listing.example is None:  # Folder names and headers have no separator.
         return f'If that label means the tag, list both under the tag\'s "positive". {own}'
-    return f"If {mark} separates labels, set \"separator\" on the source: '{mark}', or a list of all separators. {own}"
+    # A source whose example is one label has shown no separator that would have to stay.
+    marks = [*dict.fromkeys([*listing.separators, mark])] if len(listing.example.labels) > 1 else [mark]
+    setting = json.dumps(marks if len(marks) > 1 else mark, ensure_ascii=False)
+    return f'If "{mark}" separates labels, add `separator: {setting}` to the source. {own}'

@@ -87,3 +87,4 @@ class Listing:
     skipped: Skipped = field(default_factory=Skipped)
     warnings: list[str] = field(default_factory=list)
     example: Example | None = None  # None for a source whose labels are folder names.
+    separators: tuple[str, ...] = ()  # Those at which its lists were split, besides line ends.

@@ -114,6 +114,11 @@ class ListParser:
             for where, style in odd[:1]
         ]
 
+    @property
+    def separators(self) -> tuple[str, ...]:
+        """The `separator` setting that comes nearest to how this parser splits."""
+        return (*self._given, *{"commas": ",", "spaces": " ", "lines": ""}[self._style], *self._marks)
+
     def parse(self, written: Written) -> Parsed:
         """Return the labels of a text, or of a list's items."""
         if not isinstance(written, str):

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from jtp_dist.data.hidden import catch_hidden_labels
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.data.relations import Relations
+from jtp_dist.data.sources import read_source
+from jtp_dist.manifest.load import load_manifest
 
 
 def catch(labels, wanted=("fox",), aliases=None, implications=()):
@@ -35,8 +38,26 @@ def test_a_longer_label_is_another_label(label):
     assert catch([("fox",), (label,)]) == ([(), ()], [])
 
 
-def test_the_warning_names_the_cure():
-    assert "set \"separator\" on the source: '/'" in catch([("tree/fox",)])[1][0]
+@pytest.mark.parametrize("captions", [["tree/fox, hat", "wolf, snow"], ["tree/fox blue_sky", "wolf"], ["fox|hat", "a"]])
+def test_the_separator_that_the_warning_names_cures_it(tmp_path, captions):
+    for number, text in enumerate(captions):
+        (tmp_path / f"{number}.png").touch()
+        (tmp_path / f"{number}.txt").write_text(text)
+
+    def read(setting):
+        text = f"model: builtin:demo\nsources: [{{kind: captions, path: ., {setting}}}]\ntags: [fox]"
+        (tmp_path / "m.yaml").write_text(text)
+        listing = read_source(load_manifest(tmp_path / "m.yaml").sources[0], ["fox"], tmp_path)
+        catch_hidden_labels(listing, ["fox"], Relations({}, []))
+        return listing
+
+    (warning,) = read("").warnings
+    cured = read(warning.split("`")[1])
+    assert cured.warnings == []
+    assert cured.entries[0].labels == tuple(re.findall(r"\w+", captions[0]))
+
+
+def test_a_label_with_an_unknown_namespace_is_cured_by_naming_it():
     assert '"positive"' in catch([("animal:fox",)])[1][0]
 
 

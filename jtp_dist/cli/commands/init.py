@@ -22,7 +22,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--min-images",
-        type=int,
+        type=flags.at_least(1),
         metavar="N",
         help=f"offer the labels that at least N images have (default: {MIN_IMAGES})",
     )
@@ -37,10 +37,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace, world: World) -> int:
     if args.model and not args.folder:
         raise InputError("--model needs DIR, since the demo has its own base. Give a folder of labelled images.")
-    if (args.min_images is not None or args.kind) and not args.folder:
+    if (args.min_images or args.kind) and not args.folder:
         raise InputError("--min-images and --kind need DIR. Give a folder of labelled images.")
-    if args.min_images is not None and args.min_images < 1:
-        raise InputError(f"--min-images is {args.min_images}. Give 1 or more.")
     demo = resources.files("jtp_dist.cli") / "templates" / "demo.yaml"
     text = _manifest(args) if args.folder else demo.read_text(encoding="utf-8")
     if args.json:

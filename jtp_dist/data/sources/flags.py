@@ -1,5 +1,6 @@
 """Read a table that has a column for each label, with a yes or a no in each cell."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -13,14 +14,17 @@ NO, YES, BLANK, OTHER = range(4)
 NOTHING = frozenset({"", "none", "null", "nan", "na", "n/a", "\\n", "-"})
 
 # The words of English and of German, French and Spanish spreadsheets. In CelebA, -1 is no. Beside 0 it is unsure.
-_YES = frozenset({"t", "true", "1", "1.0", "y", "yes", "x", "✓", "wahr", "vrai", "verdadero"})
-_NO = frozenset({"f", "false", "0", "0.0", "n", "no", "falsch", "faux", "falso"})
-_UNSURE = frozenset({"-1", "-1.0", "?", "skip"})
+_YES = frozenset({"t", "true", "1", "y", "yes", "x", "✓", "wahr", "vrai", "verdadero"})
+_NO = frozenset({"f", "false", "0", "n", "no", "falsch", "faux", "falso"})
+_UNSURE = frozenset({"-1", "?", "skip"})
+_WHOLE_NUMBER = re.compile(r"(-?[01])(?:[.,]0+)?(?:e[+-]?0+)?")  # As pandas, NumPy and spreadsheets write them.
 
 
 def flag(cell: Any) -> int:
     """Return what a cell means: NO, YES, BLANK or OTHER."""
     text = str(cell).strip().lower()
+    if number := _WHOLE_NUMBER.fullmatch(text):
+        text = number[1]
     return YES if text in _YES else NO if text in _NO else BLANK if text in NOTHING or text in _UNSURE else OTHER
 
 

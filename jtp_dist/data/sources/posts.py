@@ -122,6 +122,7 @@ class Table:
         settings = self._settings
         usual = "spaces" if found.rows.headers.get("tags", "tag_string").lower() == "tag_string" else None
         parser = ListParser.detect(found.texts, settings.style, settings.separator, tag_names, usual)
+        listing.separators = parser.separators
         entries = listing.entries
         table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
         live = set[int]()

@@ -97,6 +97,7 @@ def label_from_sidecars(
         parsers.append(ListParser.detect(texts, source.style, source.separator, tag_names, _STYLES.get(kind)))
         parser_of |= dict.fromkeys(texts, parsers[-1])
     written = {path: text for texts in reader.lists.values() for path, text in texts.items()}
+    listing.separators = tuple(dict.fromkeys(mark for parser in parsers for mark in parser.separators))
     only_prose = []
     for index, entry in enumerate(listing.entries):
         stop.check()

@@ -48,7 +48,7 @@ def read(write):
         "path,tag_string_species,tag_string_general\na.png,red_fox,snow\nb.png,,tree\n",
         "filename, red fox, snow, tree, width\na.png, 1, 1, 0, 640\nb.png, 0, 0, 1, 480\n",
         "My sheet\nFile;Red Fox;Snow;Tree\na.png;x;X;\nb.png;;;x\n",
-        "file,red_fox,snow,tree,text\na.png,True,1.0,-1,0\nb.png,False,0.0,1,0\n",
+        "file,red_fox,snow,tree,text\na.png,True,1.0,-1,0\nb.png,False,0.00,1.000e+00,0\n",
         "path,tag,probability,positive\na.png,red_fox,0.3,1\na.png,snow,0.9,1\na.png,tree,0.6,0\nb.png,tree,0.9,1\n",
         "tag,path,label\nred fox,a.png,1\nsnow,a.png,1\nsnow,b.png,0\ntree,b.png,1\n",
         "path,tags\na.jpg,red_fox snow\nb.JPEG,tree\n",
