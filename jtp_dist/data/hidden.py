@@ -20,8 +20,8 @@ _LONGEST_SPAN = 4
 _MARK = re.compile(
     r"""[,;|/\\:#*"`“”«»()\[\]{}<>=~·•，、；。｜／：！？]+|[.!?+']+(?![^\W_])|(?<![^\W_])['+]+|_-+_|^-_"""
 )
-# `bow_(weapon)` is neither a bow nor a weapon. The number in `fox_(0.93)` is no such qualifier.
-_QUALIFIER = re.compile(r"(?<=[^\W_])_\((?!0\.\d+\)|[\d.]+%)[^(),;|]+\)")
+# `bow_(weapon)` is neither a bow nor a weapon. `fox_(0.93)` and `hat_(fox:1.2)` have no such qualifier.
+_QUALIFIER = re.compile(r"(?<=[^\W_])_\((?!0\.\d+\)|[\d.]+%)[^(),;|]+(?<!:\d\.\d)(?<!:\d\.\d\d)\)")
 _SEPARATORS = ",;|/\\#>·•，、；｜／"
 _WORD = re.compile(r"(?:\w++|(?<=[^\W_])-)*+")
 

@@ -22,7 +22,8 @@ _MOST_LAYERS = 20  # Of emphasis around one label.
 
 # kohya has `|||` and `;;;`. One semicolon counts only between a word and a space: `;)` and `steins;gate` are labels.
 _COMMAS = r"[,，、；\t]|(?<![|_])\|\|\|(?![|_])|;;;|(?:(?<=\w[\w)])|(?<=[^\x00-\x7f]));(?= |$)"
-_SEPARATORS = {"commas": _COMMAS, "spaces": r"\s+", "lines": r"\n"}
+_PROMPT_WORDS = r"\bBREAK\b|<(?:lora|lyco|hypernet):[^<>]*>"
+_SEPARATORS = {"commas": f"{_COMMAS}|{_PROMPT_WORDS}", "spaces": r"\s+", "lines": r"\n"}
 _COMMA = re.compile(_COMMAS)
 _MAY_HAVE_COMMAS = re.compile(r"[,，、；\t|;]")
 _INNER_UNDERSCORE = re.compile(r"\S_\S")
@@ -31,11 +32,13 @@ _NAMESPACED = re.compile(r"\w+:\S")
 _JOINTS = {mark: re.compile(rf"(?<!\w)\w*[^\W_]\)? ?{re.escape(mark)} ?[^\W_]\w*") for mark in "|;>"}
 _ANY_HEADING = re.compile(r"(?!rating:)[^\W\d_]+(?: [^\W\d_]+)?:(?: +|$)", re.IGNORECASE)
 _HEADING = re.compile(rf"(?:{'|'.join(NAMESPACES)}|tag|label|keyword)s?(?:[ _]tags)?:(?: +|$)", re.IGNORECASE)
+_NEGATIVE_PROMPT = "\nNegative prompt:"  # In a generator's parameters, what follows is not in the picture.
 _FULL_STOP = re.compile(r"(?<=[\w)\]])(?<!\.\w)\.$")  # Not that of `c.c.`.
 # What may begin emphasis or a printed list, be another separator, or end a heading or a sentence. Few pieces have any,
 # and a list without them needs nothing but `str.split` and `normalise`.
 _NOT_PLAIN = re.compile(
     r"^ *(?:[(\[{]|array\()|[^\S ]|[,，、；\U000f0000-\U000fffff]|&#?\w+;|\|\|\||;;;|::|(?:[.!?]|.;|[^\W\d_]:)(?: |$)"
+    rf"|{_PROMPT_WORDS}"
 )
 # Punctuation within a named label is swapped for private characters until the list is split.
 _HIDE = {ord(mark): 0xF0000 + ord(mark) for mark in ",，、;；|>.:!?/\\#"}
@@ -151,6 +154,7 @@ class ListParser:
 
     def end_of_list(self, text: str) -> int:
         """Return the index at which to add labels to `text`: before a closing full stop, and before any prose."""
+        text = text.partition(_NEGATIVE_PROMPT)[0]
         end = len(text.rstrip())
         for line in re.finditer(r"[^\r\n]+", self._hide_named(text)):
             found = list(self._stretches(line[0]))
@@ -174,6 +178,7 @@ class ListParser:
         # No list shows a style. Only the manifest can tell one label, "arctic fox", from two, "fox solo".
         phrases = {text: where for where, text in texts.items() if isinstance(text, str) and len(text.split()) > 1}
         as_one = (label for text in phrases for label in self._labels(self._lines_of(text), "commas"))
+        as_one = (part.strip("_") for label in as_one for part in (label, *re.split("[|;>/]", label)))
         if not phrases or not self._named.isdisjoint(as_one):
             return "commas"
         phrase, where = next(iter(phrases.items()))
@@ -190,12 +195,13 @@ class ListParser:
         if len(lines) < 2:
             is_long = lines and len(lines[0].split()) > _MOST_WORDS_IN_A_LABEL
             return next(map(_style_of_line, lines), None) or ("spaces" if is_long else None)
-        # Each line weighs as much as its labels, since a line for each category may hold one label or many.
-        weights = Counter[str | None]()
-        for line in lines:
-            style = None if _is_one_label(line) else _style_of_line(line)
-            weights[style] += len(re.split(_SEPARATORS[style or "lines"], line))
-        return next((style for style in ("commas", "spaces") if 2 * weights[style] >= weights.total()), "lines")
+        # With a line for each category, a line may hold one label or many. One word fits every style.
+        styles = [None if _is_one_label(line) else _style_of_line(line) for line in lines]
+        if "commas" in styles:
+            return "commas"
+        words = sum(len(line.split()) for line, style in zip(lines, styles, strict=True) if style)
+        phrases = sum(" " in line for line, style in zip(lines, styles, strict=True) if not style)
+        return "spaces" if words > phrases else "lines"
 
     def _plain_label(self, piece: str) -> str | None:
         words = piece.lower().split()
@@ -235,7 +241,8 @@ class ListParser:
         """Return a list's lines without headings, prose or closing full stops. The prose is added to `sentences`."""
         if not isinstance(written := _items_or_text(written), str):
             return [self._hide_named(item) for item in written]
-        lines = [line for line in map(str.strip, self._hide_named(without_entities(written)).split("\n")) if line]
+        written = self._hide_named(without_entities(written.partition(_NEGATIVE_PROMPT)[0]))
+        lines = [line for line in map(str.strip, written.split("\n")) if line]
         heading = _ANY_HEADING if len(lines) > 1 and all(map(_ANY_HEADING.match, lines)) else _HEADING
         runs = []
         for line in lines:

@@ -21,7 +21,16 @@ def catch(labels, wanted=("fox",), aliases=None, implications=()):
     "label",
     [
         *("fox|snow", "tree/fox/snow", "snow;fox", "fox,", "fox._schön", "animal:fox", "#fox", "'fox'", "**fox**"),
-        *("fox:0.93", "fox_(0.93)", "(fox)", "-_fox", "tree_-_fox", "fox!", "species:wolf|species:fox"),
+        *(
+            "fox:0.93",
+            "fox_(0.93)",
+            "(fox)",
+            "hat_(fox:1.2)",
+            "-_fox",
+            "tree_-_fox",
+            "fox!",
+            "species:wolf|species:fox",
+        ),
     ],
 )
 def test_a_hidden_tag_makes_no_negative(label):

@@ -44,6 +44,8 @@ def parse(texts, named=(), **settings):
                 "( red fox : 1.3 ), ((snow:2))",
                 "1.2::red fox::, 0.5::snow ::",
                 "1.2::red fox, snow::",
+                "<lora:foxes:0.8> red fox BREAK snow",
+                "red fox, snow\nNegative prompt: blurry, wolf\nSteps: 20, Seed: 1",
                 "red fox ||| snow",
                 "red fox, |||snow",
                 "red fox;;;snow",
@@ -143,6 +145,10 @@ def test_a_separator_replaces_the_style():
         (["hello,_world 10,000_followers", "arctic_fox snow", "fox solo"], ("hello,_world", "10,000_followers")),
         (["arctic_fox snow\nred_fox tree"], ("arctic_fox", "snow", "red_fox", "tree")),
         (["someone\nbow_(weapon)\nsnow blue_sky"], ("someone", "bow_(weapon)", "snow", "blue_sky")),
+        (
+            ["Artist: me\nCharacter: krystal\nTags: fox, snow\nRating: safe"],
+            ("me", "krystal", "fox", "snow", "rating:_safe"),
+        ),
         (["red fox\n^_^\ntitle:one, two", "red fox"], ("red_fox", "^_^", "title:one,_two")),
     ],
 )
