@@ -76,7 +76,7 @@ def list_pictures(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path
         return [path]
     else:
         raise InputError(f"{path} does not exist. Give image files, tars, or folders of them.")
-    warnings = []
+    warnings: list[str] = []
     if not any(folder.images for folder in folders):
         folders, warnings = folders_in_tars(root, found, hashes_folder, Skipped())
     elif found:
@@ -112,7 +112,7 @@ def folders_in_tars(
 ) -> tuple[list[walk.Folder], list[str]]:
     """List tars under `root` as if each were a folder. Returns the folders and warnings, and adds to `skipped`."""
     folders = []
-    warnings = []
+    warnings: list[str] = []
     for path in paths:
         try:
             tar = Tar.open(root / path, hashes_folder)

@@ -100,7 +100,8 @@ class WebDatasetSource(TextSource):
             return []
         found: Recognised = []
         faults = []
-        for table, parts in {None: [], **label_tables(survey)}.items():
+        tables: list[tuple[Path | None, list[Path]]] = [(None, []), *label_tables(survey).items()]
+        for table, parts in tables:
             source = cls(path=survey.root, table=table) if table else cls(path=survey.root)
             try:
                 listing = source.read(survey.root, ())
