@@ -6,10 +6,13 @@ import tarfile
 import pytest
 import yaml
 
-from jtp_dist.data.images import tars
+from jtp_dist.data.hashes import hash_bytes
+from jtp_dist.data.images import decoder, tars
 from jtp_dist.data.sources import read_source
 from jtp_dist.data.sources.webdataset import WebDatasetSource
 from jtp_dist.errors import InputError
+from jtp_dist.release.html.thumbnails import thumbnails_of
+from jtp_dist.workspace.paths import Workspace
 from tests.support import Job, cli, statuses
 
 
@@ -95,7 +98,6 @@ def test_every_command_reads_shards_in_place_and_scans_each_once(tmp_path, monke
     assert "{kind: webdataset, path: " in cli("init", shards, "--model", "builtin:demo").stdout
     report = job.run()
     assert (report["images"]["extracted"], report["images"]["rejected"], report["images"]["lacking"]) == (48, [], [])
-    assert list((job.workspace / "thumbnails").iterdir())
 
     def succeeds(*words):
         tars._open.cache_clear()  # As in a new process.
@@ -109,6 +111,9 @@ def test_every_command_reads_shards_in_place_and_scans_each_once(tmp_path, monke
         assert statuses(succeeds("run", "--json").json) == {"red_circle": "unchanged"}
     for words in (["verify"], ["evaluate", "--seqlen", 80], ["scan"], ["run", "--rebuild-cache"]):
         succeeds(*words)
+    image = hash_bytes(loose[0].read_bytes())
+    made = thumbnails_of({image: f"{shards}/0.tar/0000.png"}, Workspace(job.workspace, job.workspace / "cache"))
+    assert made == {image: decoder.thumbnail(loose[0].read_bytes())}
     in_tars, beside = (succeeds("predict", folder).stdout.splitlines()[1:] for folder in (shards, job.pictures))
     assert in_tars[0].startswith(f"{shards}/0.tar/0000.png,") and len(in_tars) == 48
     probabilities = [[float(row.split(",")[2]) for row in rows] for rows in (in_tars, beside)]
