@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jtp_dist.inference.predict import predict
-from jtp_dist.inference.scan import scanner, work
+from jtp_dist.inference.scan import work
 from jtp_dist.inference.scan.findings import Findings
 from jtp_dist.inference.scan.work import LabelState
 from jtp_dist.runtime import stop
@@ -123,7 +123,7 @@ def test_ignored_images_are_left_out_and_a_negative_folder_is_a_label(job):
 
 def test_many_heads_take_the_unfolded_pool_to_the_same_result(job, monkeypatch):
     folded = probabilities(scan(job, "--no-refit"))
-    monkeypatch.setattr(scanner, "MOST_FOLDED", 0)
+    monkeypatch.setattr("jtp_dist.training.loader._MOST_FOLDED", 0)
     unfolded = probabilities(scan(job, "--no-refit"))
     assert len(folded.keys() ^ unfolded.keys()) <= 1 < len(folded)
     assert all(abs(folded[key] - unfolded[key]) < 0.005 for key in folded.keys() & unfolded.keys())

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +15,6 @@ from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings, RankResult
 from jtp_dist.inference.scan.work import CHUNK, LabelState, ScanWork
 from jtp_dist.model.extension import THRESHOLDS
-from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import LocalRank
@@ -26,8 +24,6 @@ from jtp_dist.training.solved_head import left_out_logits
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# At the published sizes, an image's keys and values cost as much as 64 folded rounds of attention.
-MOST_FOLDED = 32
 _LEAST_TO_REFIT = 10  # Training images of each class.
 _SCORED, _REFITTED = "images scored", "tags refitted"
 
@@ -92,20 +88,9 @@ class Scanner:
         progress.advance(_SCORED, len(numbers))
         return int(present.sum())
 
-    @cached_property
-    def _unfolded(self) -> UnfoldedPool:
-        return UnfoldedPool(self._trainer.pool().float32)
-
     def _logits(self, images: Sequence[str]) -> np.ndarray:
         """[images, tags], in float32 as the published scores are."""
-        features = self._trainer.features(images)
-        if len(self._heads) <= MOST_FOLDED:
-            return features.logits(self._trainer.pool().float32, self._heads, images).cpu().numpy()
-        logits = []
-        for image in (image for batch in features.batches(features.numbers(images)) for image in batch.images()):
-            stop.check()
-            logits.append(self._unfolded.logits(self._heads, image))
-        return torch.stack(logits).cpu().numpy()
+        return self._trainer.features(images).logits(self._trainer.pool().float32, self._heads, images).cpu().numpy()
 
     def _scan_training_images(self, tag: int, findings: Findings) -> None:
         """A head has learnt its training images' wrong labels too, so weights that have not seen one judge it."""
