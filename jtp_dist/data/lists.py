@@ -9,27 +9,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
-from jtp_dist.data import emphasis, nested, prose
+from jtp_dist.data import emphasis, nested, prose, styles
 from jtp_dist.data.labels import NAMESPACES, normalise, without_entities
 from jtp_dist.data.nested import Written
 
 Style = Literal["auto", "commas", "spaces", "lines"]
 
 _SAMPLE = 5000  # Lists from which a source's style is told.
-_HABIT = 0.2  # The share of them that must show a bar, a semicolon or a closing full stop.
-_MOST_WORDS_IN_A_LABEL = 5
 _MOST_LAYERS = 20  # Of emphasis around one label.
 
-# kohya has `|||` and `;;;`. One semicolon counts only between a word and a space: `;)` and `steins;gate` are labels.
-_COMMAS = r"[,，、；\t]|(?<![|_])\|\|\|(?![|_])|;;;|(?:(?<=\w[\w)])|(?<=[^\x00-\x7f]));(?= |$)"
 _PROMPT_WORDS = r"\bBREAK\b|<(?:lora|lyco|hypernet):[^<>]*>"
-_SEPARATORS = {"commas": f"{_COMMAS}|{_PROMPT_WORDS}", "spaces": r"\s+", "lines": r"\n"}
-_COMMA = re.compile(_COMMAS)
-_MAY_HAVE_COMMAS = re.compile(r"[,，、；\t|;]")
-_INNER_UNDERSCORE = re.compile(r"\S_\S")
-_NAMESPACED = re.compile(r"\w+:\S")
-# Two words with a bar, a semicolon or the `>` of a hierarchy between them.
-_JOINTS = {mark: re.compile(rf"(?<!\w)\w*[^\W_]\)? ?{re.escape(mark)} ?[^\W_]\w*") for mark in "|;>"}
+_SEPARATORS = {"commas": f"{styles.COMMAS}|{_PROMPT_WORDS}", "spaces": r"\s+", "lines": r"\n"}
 _ANY_HEADING = re.compile(r"(?!rating:)[^\W\d_]+(?: [^\W\d_]+)?:(?: +|$)", re.IGNORECASE)
 _HEADING = re.compile(rf"(?:{'|'.join(NAMESPACES)}|tag|label|keyword)s?(?:[ _]tags)?:(?: +|$)", re.IGNORECASE)
 _NEGATIVE_PROMPT = "\nNegative prompt:"  # In a generator's parameters, what follows is not in the picture.
@@ -68,7 +58,7 @@ class ListParser:
         self._is_detected = style == "auto" and not separator
         self._style = style if style != "auto" else "lines" if separator else "commas"
         self._given = tuple(separator)
-        self._marks = ""  # Those of _JOINTS that separate labels in this source.
+        self._marks = ""  # Those of styles.JOINTS that separate labels in this source.
         self._ends_with_stop = False
         self._named = frozenset(map(normalise, named))
         self._whole = _pattern_of_whole_labels(self._named, self._given)
@@ -98,9 +88,9 @@ class ListParser:
         is_text = [isinstance(written, str) for written in islice(texts.values(), 0, None, step)]
         last = [lines[-1] for lines, text in zip(sample, is_text, strict=True) if lines and text]
         stops = [re.split("[ ,]", line)[-1] for line in last if _FULL_STOP.search(line)]
-        parser._ends_with_stop = len(set(stops)) > 1 and len(stops) >= _HABIT * len(last)
+        parser._ends_with_stop = len(set(stops)) > 1 and len(stops) >= styles.HABIT * len(last)
         if parser._is_detected:
-            parser._marks = "".join(mark for mark in _JOINTS if _separates(mark, sample, is_text))
+            parser._marks = "".join(mark for mark in styles.JOINTS if styles.separates(mark, sample, is_text))
             parser._style = parser._commonest_style(texts, step, usual)
         return parser
 
@@ -168,7 +158,7 @@ class ListParser:
         for each in dict.fromkeys((step, 1)):
             sample = (text for text in islice(texts.values(), 0, None, each) if isinstance(text, str))
             lists = (self._lines_of(text) for text in sample if not text.isalnum())
-            votes = Counter(map(self._evident_style, lists))
+            votes = Counter(styles.evident_style(lines, self._marks) for lines in lists)
             if usual and not (usual == "lines" and votes["spaces"] > votes["lines"]):
                 return "commas" if 2 * votes["commas"] > votes.total() else usual
             del votes[None]
@@ -188,24 +178,9 @@ class ListParser:
         )
         return "spaces"
 
-    def _evident_style(self, lines: list[str]) -> str | None:
-        """Return the style that one list's separators show, or None if the list could be in any style."""
-        for mark in self._marks:
-            lines = [line.replace(mark, ", ") if _JOINTS[mark].search(line) else line for line in lines]
-        if len(lines) < 2:
-            is_long = lines and len(lines[0].split()) > _MOST_WORDS_IN_A_LABEL
-            return next(map(_style_of_line, lines), None) or ("spaces" if is_long else None)
-        # With a line for each category, a line may hold one label or many. One word fits every style.
-        styles = [None if _is_one_label(line) else _style_of_line(line) for line in lines]
-        if "commas" in styles:
-            return "commas"
-        words = sum(len(line.split()) for line, style in zip(lines, styles, strict=True) if style)
-        phrases = sum(" " in line for line, style in zip(lines, styles, strict=True) if not style)
-        return "spaces" if words > phrases else "lines"
-
     def _plain_label(self, piece: str) -> str | None:
         words = piece.lower().split()
-        if len(words) > _MOST_WORDS_IN_A_LABEL or _NOT_PLAIN.search(piece) or _is_spaced(piece):
+        if len(words) > styles.MOST_WORDS_IN_A_LABEL or _NOT_PLAIN.search(piece) or styles.is_spaced(piece):
             return None
         if any(mark in piece for mark in self._marks):
             return None
@@ -219,17 +194,17 @@ class ListParser:
         sentences: list[str] = []
         lines = self._lines_of(text, sentences)
         if not lines and self._style == "spaces":  # The words of a sentence are all that such a caption has.
-            return Parsed(
-                self._labels([word.strip('.,!?;:"') for line in sentences for word in line.split()], "spaces")
-            )
+            words = [word.strip('.,!?;:"') for line in sentences for word in line.split()]
+            return Parsed(self._labels(words, "spaces"))
         labels = self._labels(lines, self._style)
         doubtful = [piece.strip(" .!?") for sentence in sentences for piece in sentence.split(",")]
-        unknown = [normalise(piece.translate(_SHOW)) for piece in doubtful if piece.count(" ") < _MOST_WORDS_IN_A_LABEL]
+        short = (piece for piece in doubtful if piece.count(" ") < styles.MOST_WORDS_IN_A_LABEL)
+        unknown = [normalise(piece.translate(_SHOW)) for piece in short]
         if self._is_detected:
             # In a list of one label to a line, too, a line may show a style of its own.
-            own = [[line] for line in lines if len(lines) > 1 and _style_of_line(line) and not _is_one_label(line)]
+            own = [[line] for line in lines if len(lines) > 1 and styles.has_own_style(line)]
             for part in (lines, *own):
-                style = self._evident_style(part) or self._style
+                style = styles.evident_style(part, self._marks) or self._style
                 if style == self._style or (style, self._style) == ("lines", "commas"):
                     continue
                 if others := set(self._labels(part, style)).difference(labels):
@@ -271,9 +246,9 @@ class ListParser:
         is_prompt = style == "commas" or bool(self._given)
         for line in lines:
             pieces = re.split(separator, line)
-            pieces = list(
-                map(str.strip, chain.from_iterable(map(self._split_at_marks, pieces)) if self._marks else pieces)
-            )
+            if self._marks:
+                pieces = [part for piece in pieces for part in self._split_at_marks(piece)]
+            pieces = list(map(str.strip, pieces))
             for piece in emphasis.ungrouped(pieces) if is_prompt else pieces:
                 labels.append(self._plain[piece] or self._label(piece.translate(_SHOW), is_prompt))
         return _distinct(labels)
@@ -342,41 +317,3 @@ def _distinct(labels: Iterable[str]) -> tuple[str, ...]:
     found = dict.fromkeys(labels)
     found.pop("", None)
     return tuple(found)
-
-
-def _separates(mark: str, sample: list[list[str]], is_text: list[bool]) -> bool:
-    """Whether `mark` joins various words in many lists. A real label such as `steins;gate` joins the same two."""
-    joints = set()
-    lists = 0
-    for lines, text in zip(sample, is_text, strict=True):
-        # Bars and `>` may be the levels of keywords within a list. A semicolon must be the list's only separator.
-        if mark == ";" and (not text or len(lines) > 1 or any("," in line for line in lines)):
-            continue
-        pieces = (piece for line in lines if mark in line for piece in line.split(","))
-        unspaced = (piece for piece in pieces if not any(_is_spaced(part) for part in piece.split(mark)))
-        found = {joint.lower() for piece in unspaced for joint in _JOINTS[mark].findall(piece)}
-        joints |= found
-        lists += bool(found)
-    return len(joints) > 1 and lists >= _HABIT * len(sample)
-
-
-def _style_of_line(line: str) -> str | None:
-    if ", " in line:
-        return "commas"
-    # A booru's labels may hold a comma too, before an underscore or within a number.
-    has_commas = _MAY_HAVE_COMMAS.search(line) and _COMMA.search(re.sub(r",_|(?<=\d),(?=\d{3})", "", line))
-    if not _is_spaced(line):
-        return "commas" if has_commas else None
-    # In "my_style,fox,deep snow", the spaces and the underscores are in different pieces.
-    pieces = _COMMA.split(line) if has_commas else [line]
-    return "commas" if 2 * sum(_is_spaced(piece) for piece in pieces) < len(pieces) else "spaces"
-
-
-def _is_spaced(text: str) -> bool:
-    """Whether a text has underscores within labels, and so spaces between them."""
-    return " " in text.strip() and bool(_INNER_UNDERSCORE.search(text))
-
-
-def _is_one_label(line: str) -> bool:
-    """Whether a line looks like one of Hydrus's, such as `title:one, two`."""
-    return bool(_NAMESPACED.match(line)) and line.count(",") < 3
