@@ -22,20 +22,30 @@ class HashSearch:
     """Finds hashes among sorted ones, which are uint8 [images, 16]."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self._halves = hashes.view(">u8")
-        self._firsts = self._halves[:, 0].astype(np.uint64)  # Integers are searched ten times as fast as strings.
+        self._firsts, self._seconds = _halves(hashes)
+        # Hashes are spread evenly, so their first bits nearly give their places. A binary search misses the cache more.
+        bits = len(hashes).bit_length() + 1
+        self._shift = np.uint64(64 - bits)
+        self._starts = self._firsts.searchsorted(np.arange(2**bits, dtype=np.uint64) << self._shift).astype(np.int32)
 
     def numbers(self, hashes: np.ndarray) -> np.ndarray:
         """The place of each of `hashes`, or -1."""
         if not len(self._firsts):
             return np.full(len(hashes), -1)
-        wanted = hashes.view(">u8").astype(np.uint64)
-        numbers = self._firsts.searchsorted(wanted[:, 0]).clip(max=len(self._firsts) - 1)
-        found = self._firsts[numbers] == wanted[:, 0]
-        for row in np.flatnonzero(found & (self._halves[numbers, 1] != wanted[:, 1])):  # Equal in the first half alone.
-            matches = np.flatnonzero((self._halves == wanted[row]).all(1))
+        firsts, seconds = _halves(hashes)
+        numbers = self._starts.take((firsts >> self._shift).view(np.int64)).astype(np.int64)
+        later = np.flatnonzero(self._firsts.take(numbers, mode="clip") != firsts)
+        numbers[later] = self._firsts.searchsorted(firsts[later])
+        found = self._firsts.take(numbers, mode="clip") == firsts
+        for row in np.flatnonzero(found & (self._seconds.take(numbers, mode="clip") != seconds)):
+            matches = np.flatnonzero((self._firsts == firsts[row]) & (self._seconds == seconds[row]))
             numbers[row] = matches[0] if len(matches) else -1
         return np.where(found, numbers, -1)
+
+
+def _halves(hashes: np.ndarray) -> np.ndarray:
+    """Hashes as uint64 [2, images], which sort as the hashes do, and much faster."""
+    return hashes.view(">u8").T.astype(np.uint64, order="C")
 
 
 @dataclass(frozen=True, eq=False)

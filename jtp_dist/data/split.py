@@ -15,8 +15,6 @@ from jtp_dist.data.catalog import NO_IMAGES, Catalog, among, union, without
 from jtp_dist.data.labels import nearest, normalise
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.tag_labels import Labeller, TagImages
-from jtp_dist.data.tag_labels import label as label
-from jtp_dist.data.tag_labels import labels_used as labels_used
 from jtp_dist.manifest.recipes import can_skip_validation
 from jtp_dist.manifest.settings import Tag
 

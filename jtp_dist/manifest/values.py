@@ -158,6 +158,8 @@ def _value(key: str, node: Node, types: tuple[Any, ...]) -> Any:
         return None
     if node.is_null and types[0] is not str:
         raise node.error(f"{key} needs a value. Give one, or remove the key.")
+    if key == "separator":  # Not stripped, since a space or a tab may be one.
+        return tuple(item.value for item in (node.value if isinstance(node.value, list) else [node]))
     if key == "candidates":
         return tuple(build(Recipe, entry, "a candidate") for entry in entries(node, key))
     if Path in types:

@@ -52,7 +52,9 @@ class LabelChanges:
     corrected: int  # Labels that corrections have turned. They are in none of the other counts, and are never a fault.
     new_negatives: int
     negatives: int  # Today.
-    average_precision: tuple[float, float]  # Of its held-out scores, under the labels of then and of today.
+    average_precision: tuple[
+        float, float
+    ]  # Of its held-out scores, under the labels of then and of today, if any differ.
     agreement: float  # The second over the first, each less what chance gives.
 
     @property
@@ -109,7 +111,7 @@ class LabelComparison:
             np.concatenate([then.arrays[f"{split}.{name}"] for split in SPLITS]) for name in ("images", "labels")
         )
         used = [np.concatenate(own) for own in zip(*today.splits, strict=True)]
-        flags, scored_flags = self._flags_of(today, used, images, then.arrays[f"{then.calibration_name}.images"])
+        flags = self._flags_of(images, today, used)
         positives, negatives = (int(np.count_nonzero(self._flags.take(own) & _REJECTED == 0)) for own in used)
         was_positive = labels == 1
         now = _labels(flags)
@@ -117,7 +119,10 @@ class LabelComparison:
         is_corrected = flags & _CORRECTED > 0
         unlabelled = was_positive & (flags & (_PRESENT | _IGNORED) == _PRESENT) & (now < 0)
         turned = (now >= 0) & (now != was_positive)
-        before, after = _average_precisions(then, scored_flags)
+        before = after = (1.0, 0.0)
+        if (unlabelled | turned & ~is_corrected).any():  # On most nights no label has changed, so none is judged.
+            scored = then.arrays[f"{then.calibration_name}.images"]
+            before, after = _average_precisions(then, self._flags_of(scored, today, []))
         skills = [(precision - chance) / max(1 - chance, 1e-9) for precision, chance in (before, after)]
         return LabelChanges(
             positives=int(was_positive.sum()),
@@ -133,13 +138,13 @@ class LabelComparison:
             agreement=max(skills[1], 0) / skills[0] if skills[0] >= _LEAST_SKILL else 1.0,
         )
 
-    def _flags_of(self, today: TagSplits, used: list[np.ndarray], *hashes: np.ndarray) -> list[np.ndarray]:
+    def _flags_of(self, hashes: np.ndarray, today: TagSplits, used: list[np.ndarray]) -> np.ndarray:
         """The tag's bits are set in the shared array and cleared again, since a copy would cost images × tags."""
         own = [(today.positives, _POSITIVE), (today.given, _GIVEN), (today.ignored, _IGNORED)]
         own += [(today.corrected, _CORRECTED), *((images, _USED) for images in used)]
         for images, flag in own:
             self._flags[images] |= flag
-        found = [self._flags[self._search.numbers(images)] for images in hashes]
+        found = self._flags.take(self._search.numbers(hashes))
         for images, _ in own:
             self._flags[images] &= _PRESENT | _LABELLED | _REJECTED
         return found

@@ -236,11 +236,3 @@ class PlanFolder:
 
 def has_work(plan: Plan, stage: Stage, part: int) -> bool:
     return bool(plan.extract[part] if stage == "extract" else plan.tags_of(part))
-
-
-def __getattr__(name: str) -> Any:  # Until maintenance/live_set.py imports Selection from its new module.
-    if name != "Selection":
-        raise AttributeError(name)
-    from jtp_dist.workspace import selections
-
-    return selections.Selection
