@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,8 +35,17 @@ _FILE_SECONDS = 10  # A file is closed at either limit, so that the page soon ha
 _EXTRACTED_AT_ONCE = 512
 
 
+class Backlog(NamedTuple):
+    """The images of a library that can have a vector and have none yet, as sorted numbers."""
+
+    library: Library
+    ranked: int  # How many have one.
+    cached: np.ndarray
+    uncached: np.ndarray
+
+
 class Pooler:
-    """One thread calls the methods. Any thread may read the attributes, which are replaced and never changed."""
+    """One thread calls the methods. Any thread may read `vectors`, which is replaced and never changed."""
 
     def __init__(self, manifest: Manifest, local: LocalRank) -> None:
         workspace = Workspace.of(manifest)
@@ -49,18 +59,18 @@ class Pooler:
         self._store = FeatureStore(workspace.features(key), bits=cache.bits, read_only=True)
         self.folder = workspace.review / "vectors" / digest(key, base_id.pool)
         self.vectors = Vectors.empty().updated(self.folder)
-        self.unreadable: frozenset[str] = frozenset()  # Pictures that cannot have a vector.
+        self._passed_over: set[str] = set()  # A picture that has failed is not tried again until the next start.
 
-    def uncached(self, library: Library) -> tuple[np.ndarray, np.ndarray]:
-        """The images without a vector, by number: those whose features the cache has, and those that it lacks."""
+    def backlog(self, library: Library) -> Backlog:
         images = library.catalog.images
         lacking = self.vectors.rows_of(images) < 0
-        for image in self.unreadable | self._store.rejected.keys():
+        ranked = len(images) - np.count_nonzero(lacking)
+        for image in self._passed_over | self._store.rejected.keys():
             if (number := images.number(image)) is not None:
                 lacking[number] = False
         numbers = np.flatnonzero(lacking)
         cached = self._store.has(images.hashes[numbers])
-        return numbers[cached], numbers[~cached]
+        return Backlog(library, ranked, numbers[cached], numbers[~cached])
 
     def refresh(self) -> None:
         """Take in what a run, a scan or another review has stored meanwhile."""
@@ -80,8 +90,10 @@ class Pooler:
             local=self._local,
             paths=lambda: paths,
         )
-        cache.fill(images)
-        self.unreadable |= {image for image in images if image not in self._store}
+        try:
+            cache.fill(images)
+        finally:
+            self._passed_over.update(image for image in images if image not in self._store)
 
     def pool(self, library: Library, numbers: np.ndarray) -> None:
         """Store the vectors of the first few of these cached images."""
@@ -103,7 +115,7 @@ class Pooler:
             if len(images) > 1:
                 return {image: vector for one in images for image, vector in self._pooled([one]).items()}
             log.warning("%s, so that picture is not ranked", error)
-            self.unreadable |= set(images)
+            self._passed_over.update(images)
             return {}
         return dict(zip(images, vectors.cpu(), strict=True))
 

@@ -4,13 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from jtp_dist import metrics
+from jtp_dist.data.catalog import among
 from jtp_dist.data.corrections import Answer
 from jtp_dist.data.hashes import hash_file
 from jtp_dist.data.places import hex_hashes, raw_hashes
@@ -22,7 +22,6 @@ from jtp_dist.review.advice import Advice, TagSummary
 from jtp_dist.review.library import Change, ReviewedLibrary
 from jtp_dist.review.pooler import Pooler
 from jtp_dist.review.ranking import Ranking, rank
-from jtp_dist.review.vectors import Vectors
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.decoding import name_as_text
 from jtp_dist.storage.documents import FrozenModel
@@ -62,17 +61,9 @@ class Page(FrozenModel):
     ranked: bool  # False while the tag has no ranked positive or negative.
     preparing: int  # The tag's examples that are about to be ranked.
     counts: dict[str, int]  # Of the views that have an end worth knowing.
-    finds: list[tuple[int, int]]  # How many were yes, and of how many, in each page's worth of answers.
+    finds: list[int]  # How many were yes in each page's worth of answers on pictures that lacked the tag.
     advice: Advice | None
     coverage: Coverage
-
-
-@dataclass(frozen=True)
-class _Solved:
-    inputs: tuple[ReviewedLibrary, Vectors]
-    tag: str
-    answers: dict[str, Answer]
-    ranking: Ranking | None
 
 
 class Review:
@@ -85,46 +76,39 @@ class Review:
         self._pooler = Pooler(manifest, local)
         self.reviewed = ReviewedLibrary(manifest, examples.unlisted_folders(manifest))
         self.problem: str | None = None  # Why `work` is failing.
-        self._wanted: frozenset[str] = frozenset()  # Examples that go first.
+        self._wanted: set[str] = set()  # Examples that go first.
         self._refreshed = time.monotonic()
-        self._backlog = self._pooler.uncached(self.reviewed.library)
-        self._worked_on = self.reviewed
+        self._backlog = self._pooler.backlog(self.reviewed.library)
         self._solving = threading.Lock()
-        self._solved: _Solved | None = None
         self._reports: tuple[Path, dict[str, TagReport]] | None = None
 
     def work(self) -> bool:
         """Do a few seconds of extracting or pooling. Returns False if there is nothing to do now."""
-        reviewed = self.reviewed
-        wanted = self._wanted
-        due = time.monotonic() > self._refreshed + _REFRESH_SECONDS
-        if due:
+        library = self.reviewed.library
+        if time.monotonic() > self._refreshed + _REFRESH_SECONDS or library is not self._backlog.library:
             self._pooler.refresh()
             self._refreshed = time.monotonic()
-        if due or reviewed is not self._worked_on:
-            self._backlog = self._pooler.uncached(reviewed.library)
-            self._worked_on = reviewed
-        cached, uncached = self._backlog
-        first = reviewed.images.search.numbers(raw_hashes(wanted))
-        if len(lacking := np.intersect1d(uncached, first)):
-            self._pooler.extract(reviewed.library, lacking)
+            self._backlog = self._pooler.backlog(library)
+        _, _, cached, uncached = self._backlog
+        first = library.catalog.images.search.numbers(raw_hashes(self._wanted.copy()))
+        if len(lacking := first[among(first, uncached)]):
+            self._pooler.extract(library, lacking)
         elif len(cached):
-            self._pooler.pool(reviewed.library, cached[np.argsort(~np.isin(cached, first), kind="stable")])
+            self._pooler.pool(library, cached[np.argsort(~np.isin(cached, first), kind="stable")])
         elif self._extract_all and len(uncached):
-            self._pooler.extract(reviewed.library, uncached)
+            self._pooler.extract(library, uncached)
         else:
-            self._wanted -= wanted
             return False
-        self._backlog = self._pooler.uncached(reviewed.library)
+        self._backlog = self._pooler.backlog(library)
         return True
 
     def coverage(self) -> Coverage:
-        cached, uncached = map(len, self._backlog)
+        library, ranked, cached, uncached = self._backlog
         return Coverage(
-            total=len(self.reviewed.images),
-            ranked=np.count_nonzero(self._pooler.vectors.rows_of(self.reviewed.images) >= 0),
-            waiting=cached + uncached * self._extract_all,
-            uncached=uncached * (not self._extract_all),
+            total=len(library.catalog.images),
+            ranked=ranked,
+            waiting=len(cached) + len(uncached) * self._extract_all,
+            uncached=len(uncached) * (not self._extract_all),
             problem=self.problem,
         )
 
@@ -159,12 +143,8 @@ class Review:
         rows = vectors.rows_of(images)
         is_answered = np.zeros(len(images), bool)
         is_answered[answered] = True
-        with self._solving:
-            inputs = reviewed, vectors
-            last = self._solved
-            if not (last and _same(last.inputs, inputs) and (last.tag, last.answers) == (tag.name, answers)):
-                last = self._solved = _Solved(inputs, tag.name, answers, rank(vectors.x, rows, labels, is_answered))
-        ranking = last.ranking
+        with self._solving:  # Solves side by side would only slow each other.
+            ranking = rank(vectors.x, rows, labels, is_answered)
         preparing = self._ask_for_examples(reviewed, labels.positive, rows >= 0)
 
         view = view or ("missing" if labels.positive.any() else "library")
@@ -174,35 +154,37 @@ class Review:
         offered = views.get(view, answered[:0])
         offered = offered[~np.isin(offered, [reviewed.number(image) for image in without])]
         counts = {"answered": len(answered)}
-        if ranking:
-            counts["missing"] = np.count_nonzero(ranking.logits[views["missing"]] >= ranking.threshold)
+        # While a tag is grown, its unanswered pictures count as negatives, and its probabilities are far too low.
+        calibrated = ranking if sources.positive.any() else None
+        if calibrated:
+            counts["missing"] = np.count_nonzero(calibrated.logits[views["missing"]] >= calibrated.threshold)
             counts["suspect"] = len(views["suspect"])
 
         report = self._tag_reports().get(tag.name)
         summary = advice.summary(tag, reviewed, np.count_nonzero(labels.positive), len(answers), report)
         finds = labels.positive[answered[~sources.positive[answered]]].tolist()
-        pages = [finds[max(end - PAGE, 0) : end] for end in range(len(finds), 0, -PAGE)][::-1]
         built_in = tag.name in self._pooler.base.labels
         has_head = summary.state == "published"
         return Page(
             tag=summary,
             view=view,
-            pictures=[_picture(reviewed, number, sources, ranking, answers) for number in offered[:PAGE].tolist()],
+            pictures=[_picture(reviewed, number, sources, calibrated, answers) for number in offered[:PAGE].tolist()],
             more=len(offered) > PAGE,
             ranked=ranking is not None,
             preparing=preparing,
             counts=counts,
-            finds=[(sum(page), len(page)) for page in pages],
+            finds=[sum(finds[max(end - PAGE, 0) : end]) for end in range(len(finds), 0, -PAGE)][::-1],
             advice=None if has_head else advice.advise(self._manifest, reviewed, tag, answers, finds, built_in),
             coverage=self.coverage(),
         )
 
     def _ask_for_examples(self, reviewed: ReviewedLibrary, positive: np.ndarray, ranked: np.ndarray) -> int:
         room = max(_EXAMPLES_EXTRACTED - np.count_nonzero(positive & ranked), 0)
-        lacking = np.intersect1d(np.flatnonzero(positive & ~ranked), np.concatenate(self._backlog))
-        if reviewed is not self._worked_on:  # The backlog still counts in the library as it was before.
-            lacking = np.flatnonzero(positive & ~ranked)
-        self._wanted |= set(hex_hashes(reviewed.images.hashes[lacking[:room]]))
+        lacking = np.flatnonzero(positive & ~ranked)
+        backlog = self._backlog
+        if backlog.library is reviewed.library:  # It then tells which pictures have failed.
+            lacking = lacking[among(lacking, backlog.cached) | among(lacking, backlog.uncached)]
+        self._wanted.update(hex_hashes(reviewed.images.hashes[lacking[:room]]))
         return len(lacking[:room])
 
     def _tag_reports(self) -> dict[str, TagReport]:
@@ -216,10 +198,6 @@ class Review:
                 log.warning("the heads' figures are not shown: %s", error)
                 self._reports = current, {}
         return self._reports[1]
-
-
-def _same(some: Sequence[object], others: Sequence[object]) -> bool:
-    return all(one is other for one, other in zip(some, others, strict=True))
 
 
 def _ranked_views(ranking: Ranking, sources: TagLabels, answered: np.ndarray) -> dict[str, np.ndarray]:
@@ -242,16 +220,16 @@ def _picture(
 ) -> Picture:
     image = reviewed.images.hashes[number].tobytes().hex()
     states = {
-        "tagged": sources.positive,
-        "negative": sources.given,
-        "untagged": sources.drawable,
-        "unconfirmed": sources.unknown,
+        "tagged": sources.positive[number],
+        "negative": sources.given[number],
+        "unconfirmed": sources.unknown[number],
+        "untagged": any(labelled[number] for labelled in reviewed.library.catalog.labelled),
     }
     scored = ranking is not None and not np.isnan(ranking.logits[number])
     return Picture(
         image=image,
         path=name_as_text(reviewed.images.path(number)),
-        source_says=next((state for state, mask in states.items() if mask[number]), "unlabelled"),
+        source_says=next((state for state, holds in states.items() if holds), "unlabelled"),
         probability=metrics.probabilities(ranking.logits[[number]])[0] if ranking and scored else None,
         answer=answers.get(image),
     )

@@ -1,7 +1,8 @@
-"""Each cached picture's pooled vector under the even query. They are kept on disk, so that a start reads no features."""
+"""Each cached picture's pooled vector under the even query, kept on disk so that a start reads no features."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +50,15 @@ class Vectors:
         if names <= self.names:
             return self
         kept = Vectors.empty() if self.basis is None else self
-        parts = filter(None, (_read(folder / name) for name in sorted(names - kept.names)))
+        read = set(kept.names)
+
+        def new_files() -> Iterator[tuple[np.ndarray, Tensor]]:
+            for name in sorted(names - kept.names):
+                if intact := _read(folder / name):
+                    read.add(name)
+                    yield intact
+
+        parts = new_files()
         basis = kept.basis
         sample = []
         if basis is None:
@@ -58,13 +67,13 @@ class Vectors:
                 if sum(len(images) for images, _ in sample) >= _BASIS_SAMPLE:
                     break
             if not sample:
-                return Vectors.empty()
+                return kept
             basis = _principal_components(torch.cat([pooled for _, pooled in sample])[:_BASIS_SAMPLE])
         reduced = [(kept.images, kept.x.reshape(-1, basis.shape[1]))]
-        reduced += [(images, pooled @ basis) for some in (sample, parts) for images, pooled in some]
+        reduced += [(images, pooled @ basis) for images, pooled in itertools.chain(sample, parts)]
         images = np.concatenate([images for images, _ in reduced])
         x = torch.cat([x for _, x in reduced])
-        return Vectors(names | self.names, images, x, basis if len(x) >= _BASIS_SAMPLE else None)
+        return Vectors(frozenset(read), images, x, basis if len(x) >= _BASIS_SAMPLE else None)
 
     def rows_of(self, library: Places) -> np.ndarray:
         """The row of each of the library's images, or -1."""

@@ -1,18 +1,16 @@
-import shutil
-
 import pytest
 
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.review.session import Review
 from jtp_dist.runtime.world import LocalRank
-from tests.support import DEFAULT_TRAINING, Job
+from tests.support import Job
 
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A job with a release. Its library has a missing label, a wrong one, and a picture without a caption."""
     tags = ["red_circle", {"name": ">_<", "positive": "stripes"}]
-    job = Job(tmp_path_factory.mktemp("reviewed"), pictures=120, tags=tags, defaults=DEFAULT_TRAINING)
+    job = Job(tmp_path_factory.mktemp("reviewed"), pictures=120, tags=tags, defaults={"force": True})
     for number, shown, caption in ((900, ["red_circle"], "drawing"), (901, [], "drawing, red_circle")):
         job.add(number, shown).with_suffix(".txt").write_text(caption)
     job.add(902, ["red_circle"]).with_suffix(".txt").unlink()
@@ -29,19 +27,9 @@ def trained(tmp_path_factory):
     return job
 
 
-@pytest.fixture(scope="session")
-def copy_job(trained, tmp_path_factory):
-    def copy_job():
-        root = tmp_path_factory.mktemp("copy")
-        shutil.copytree(trained.root, root, symlinks=True, dirs_exist_ok=True)
-        return Job(root, pictures=0, **trained.settings)
-
-    return copy_job
-
-
 @pytest.fixture
-def job(copy_job):
-    return copy_job()
+def job(trained, tmp_path):
+    return trained.copy(tmp_path)
 
 
 @pytest.fixture(scope="session")

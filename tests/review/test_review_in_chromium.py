@@ -44,8 +44,8 @@ def serving(job):
 
 
 @pytest.fixture(scope="module")
-def job(browser, copy_job, open_review):
-    job = copy_job()
+def job(browser, trained, open_review, tmp_path_factory):
+    job = trained.copy(tmp_path_factory.mktemp("browsed"))
     open_review(job)
     return job
 
@@ -71,6 +71,7 @@ def table(job):
 def visit(browser, address, table):
     """Every page is held to asking nothing of another address, and to raising no error."""
     context = browser.new_context()
+    context.set_default_timeout(120_000)  # Milliseconds. A busy machine is no fault.
     faults = []
 
     def visit(tag=None, view="missing", width=1280, address=address):
@@ -143,6 +144,7 @@ def test_by_click_and_after_a_reload(visit):
     assert card.get_attribute("aria-label") == "0901.png: no answer"
     card.get_by_text("No", exact=True).click()
     card.get_by_text("saved", exact=True).wait_for()
+    assert page.inner_text("[data-view=answered] b") == "1"
     page.click("[data-view=answered]")
     page.wait_for_selector("[data-view=answered][aria-current]")
     page.reload()

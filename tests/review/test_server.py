@@ -11,8 +11,8 @@ OWN = {"Host": "127.0.0.1:8000", "Origin": "http://127.0.0.1:8000"}
 
 
 @pytest.fixture(scope="module")
-def job(copy_job):
-    return copy_job()
+def job(trained, tmp_path_factory):
+    return trained.copy(tmp_path_factory.mktemp("served"))
 
 
 @pytest.fixture(scope="module")

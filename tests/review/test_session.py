@@ -14,7 +14,7 @@ from jtp_dist.review import vectors
 from jtp_dist.review.library import Change
 from jtp_dist.review.session import Review
 from jtp_dist.runtime.world import LocalRank
-from tests.support import DEFAULT_TRAINING, statuses
+from tests.support import statuses
 
 
 def paths(page):
@@ -94,6 +94,9 @@ def test_vectors_that_come_after_the_basis_rank_as_those_before(job, open_review
     review = open_review(job, extract=True)
     assert len(list(job.workspace.glob("review/vectors/*/*"))) == 2
     assert "0902.png" in paths(review.page("red_circle", "missing"))[:2]
+    smaller = min(job.workspace.glob("review/vectors/*/*"), key=lambda path: path.stat().st_size)
+    smaller.write_bytes(b"")  # It is made again with the same content, and so under the same name.
+    assert open_review(job).coverage().ranked == 123
 
 
 def test_a_cache_that_is_pruned_meanwhile_costs_only_its_pictures(job):
@@ -115,7 +118,7 @@ def test_tags_come_in_the_order_of_their_need(job, open_review):
 
 @pytest.mark.slow
 def test_a_tag_grown_from_a_folder_is_published_with_what_the_page_says_to_add(job, open_review):
-    job.change(defaults=DEFAULT_TRAINING | {"force": False}, tags=[{"name": "red_circle", "force": True}])
+    job.change(defaults={}, tags=[{"name": "red_circle", "force": True}])
     folder = job.root / "my: examples"
     folder.mkdir()
     for number in range(5):
@@ -129,7 +132,7 @@ def test_a_tag_grown_from_a_folder_is_published_with_what_the_page_says_to_add(j
     assert not review.page(name, None).advice.enough
     while not (page := review.page(name, None)).advice.enough:
         answer(review, name, page.pictures, lambda picture: "1" if "blue" in picture.path else "0")
-    assert page.finds[1][0] >= 15 and page.finds[-1][0] <= 2
+    assert page.finds[1] >= 15 and page.finds[-1] <= 2
 
     added = {key: [yaml.safe_load(entry) for entry in entries] for key, entries in page.advice.additions.items()}
     assert added["sources"] == [{"kind": "tree", "path": str(folder)}]

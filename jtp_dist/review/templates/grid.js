@@ -1,7 +1,7 @@
 // One tag's pictures, a page at a time, answered by key or click.
 
 import { addressOf, ask, count, find, share, showBadge, showProblem } from "./common.js";
-import { showProgress } from "./progress.js";
+import { showFigures, showProgress } from "./progress.js";
 import { failed, flush, isUnsaved, save, unsaved } from "./saving.js";
 
 const QUESTIONS = {
@@ -47,10 +47,10 @@ async function load(tag, view, before) {
     const without = before ? [...before.without, ...before.pictures.map((picture) => picture.image)] : [];
     const loaded = await ask("page", { tag, view, without, search: search.value.trim() });
     if (request !== requests) return;
-    for (const picture of loaded.pictures) picture.saved = picture.answer;
+    for (const picture of loaded.pictures) Object.assign(picture, { saved: picture.answer, loaded: picture.answer });
     if (!failed) showProblem("");
     show({ ...loaded, without, before }, 0);
-    if (!before || loaded.pictures.length) scrollTo(0, 0);
+    scrollTo(0, 0);
   } catch (error) {
     showProblem(error.message, () => load(tag, view, before));
   } finally {
@@ -112,6 +112,7 @@ function showAnswers() {
     for (const button of shown.querySelectorAll("[data-label]")) button.ariaPressed = button.dataset.label === picture.answer;
   }
   find("#rest-no").disabled = find("#rest-yes").disabled = page.pictures.every((picture) => picture.answer);
+  showFigures(page);
   find("#undo").disabled = !undoable.length;
   find("#previous").disabled = !page.before;
   find("#next").disabled = !page.pictures.length;

@@ -3,30 +3,38 @@
 import { count, element, find, share, showCoverage } from "./common.js";
 
 const MOST_BARS = 12;
-const BAR_PIXELS = 54;
+const PIXELS_FOR_A_YES = 2.7;
 
-export function showProgress({ tag, counts, finds, advice, coverage }) {
-  const figures = [
-    ["Positives", count(tag.positives)],
-    ["Answers", count(tag.answers)],
-    ["Likely still missing", "missing" in counts ? count(counts.missing) : ""],
-    ["Published precision", share(tag.precision)],
-    ["Published recall", share(tag.recall)],
-  ].filter(([, value]) => value);
-  find("#figures").replaceChildren(...figures.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+export function showProgress({ finds, advice, coverage }) {
   showFinds(finds.slice(-MOST_BARS));
   showAdvice(advice);
   showCoverage(coverage);
 }
 
+/** The counts are the server's, with what has been saved on this page since. */
+export function showFigures({ tag, counts, pictures }) {
+  const gained = (holds) => pictures.reduce((sum, own) => sum + holds(own, own.saved) - holds(own, own.loaded), 0);
+  const positives = gained((picture, answer) => (answer ? answer === "1" : picture.source_says === "tagged"));
+  const answers = count(tag.answers + gained((_, answer) => answer !== null));
+  find("[data-view=answered] b").textContent = answers;
+  const figures = [
+    ["Positives", count(tag.positives + positives)],
+    ["Answers", answers],
+    ["Likely still missing", "missing" in counts ? count(counts.missing) : ""],
+    ["Published precision", share(tag.precision)],
+    ["Published recall", share(tag.recall)],
+  ].filter(([, value]) => value);
+  find("#figures").replaceChildren(...figures.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+}
+
 function showFinds(finds) {
   find("#finds").hidden = !finds.length;
   const chart = find("#finds [role=img]");
-  chart.ariaLabel = finds.map(([yes, all]) => `${yes} of ${all}`).join(", ");
-  const bars = finds.map(([yes, all]) => {
+  chart.ariaLabel = finds.join(", ");
+  const bars = finds.map((yes) => {
     const bar = element("i");
-    bar.style.height = `${(BAR_PIXELS * yes) / all}px`;
-    return element("span", { title: `${yes} of ${all}` }, String(yes), bar);
+    bar.style.height = `${PIXELS_FOR_A_YES * yes}px`;
+    return element("span", {}, String(yes), bar);
   });
   chart.replaceChildren(...bars);
 }
