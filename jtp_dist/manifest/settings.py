@@ -63,7 +63,9 @@ class Recipe(Settings):
     init_from_file: Path | None = None
     init_from_rank: int | None = Field(default=None, ge=1, le=16)
     query: Literal["random", "even", "seeking", "detector"] = "random"
+    sharpness: float = Field(default=1.2, gt=0)
     solve: bool = False
+    penalty: float | None = Field(default=None, gt=0)
     optimizer: Literal["schedulefree", "adamw"] = "schedulefree"
     lr: float = Field(default=1e-4, gt=0)
     relative_lr: bool = False
