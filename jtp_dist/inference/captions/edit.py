@@ -135,6 +135,12 @@ def _parser_for(text: str, tags: Sequence[str], habits: Habits) -> ListParser:
     """The library's parser, unless the caption clearly shows another style."""
     if habits.source.style != "auto" or habits.source.separator or not text.strip():
         return habits.parser
+    # Telling a style takes most of an edit's time, and the two usual cases need none.
+    is_one_line = "\n" not in text.strip()
+    has_commas = habits.separator == ", " and ", " in text
+    has_only_spaces = habits.separator == " " and "\t" not in text and not _SEPARATOR_IN_A_TAG.search(text)
+    if is_one_line and (has_commas or has_only_spaces):
+        return habits.parser
     own = ListParser.detect({"": text}, named=tags)
     is_clear = len(own.parse(text).labels) > 1 and not own.warnings
     return own if is_clear and own.separator_in(text) != habits.parser.separator_in(text) else habits.parser
