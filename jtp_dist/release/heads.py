@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -176,7 +177,8 @@ def _tables(folder: Path, shared: Sequence[Path]) -> Iterator[list[BinaryIO]]:
             table.write(header)
         yield tables
     for name, release in itertools.product(_TABLES, shared):
-        if (release / name).exists() and filecmp.cmp(release / name, folder / name, shallow=False):
+        is_equal = partial(filecmp.cmp, release / name, folder / name, shallow=False)
+        if (release / name).exists() and files.retried(is_equal, release / name):
             with files.draft(folder) as linked:
                 if link(release / name, linked):
                     linked.replace(folder / name)
