@@ -12,6 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from jtp_dist.data import layout
+from jtp_dist.data.categories import read_categories
 from jtp_dist.data.listing import Listing
 from jtp_dist.data.relations import Relations
 from jtp_dist.errors import InputError
@@ -113,7 +114,7 @@ def _tag_lines(
             "threshold for them. The commonest end the list."
         )
 
-    categories = layout.categories(found.tag_table, set(tags))
+    categories = read_categories(found.tag_table, set(tags))
     entries: dict[str, dict[str, object]] = {}
     for tag in tags:
         implies = [label for label in relations.implied_by(tag) if _can_be_a_tag(label)]

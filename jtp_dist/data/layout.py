@@ -1,12 +1,11 @@
 """Recognise how a folder's images are labelled, and say which metadata is passed over."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from jtp_dist.data.categories import lists_tags
 from jtp_dist.data.labels import normalise
-from jtp_dist.data.rows import Rows
 from jtp_dist.data.sources import KINDS
 from jtp_dist.data.sources.base import Recognised, Survey
 from jtp_dist.data.sources.table import tables_in
@@ -24,8 +23,6 @@ _METADATA = re.compile(
 )
 _NOT_METADATA = re.compile(r"(readme|licen[cs]e|requirements)\b|.*\.corrections\.csv$", re.IGNORECASE)
 _RELATION_WORDS = {"aliases": "alias", "implications": "implication"}
-_E621_CATEGORIES = {"1": "artist", "3": "copyright", "4": "character", "5": "species", "7": "meta", "8": "lore"}
-_DANBOORU_CATEGORIES = {"1": "artist", "3": "copyright", "4": "character", "5": "meta"}
 _FILES_NAMED = 3
 
 
@@ -46,7 +43,7 @@ def recognise(root: Path, kind: str | None = None) -> Layout:
     relation_tables = {
         key: path for path in tables for key, word in _RELATION_WORDS.items() if word in path.name.lower()
     }
-    tag_table = next((path for path in reversed(tables) if _lists_tags(path)), None)
+    tag_table = next((path for path in reversed(tables) if lists_tags(path)), None)
     survey.used.update(relation_tables.values(), filter(None, [tag_table]))
 
     kinds = sorted(KINDS, key=lambda each: each.recognition_order)
@@ -103,28 +100,3 @@ def _passed_over(survey: Survey, sources: Recognised) -> list[str]:
         + (f" and {len(names) - _FILES_NAMED:,} more {suffix} files." if len(names) > _FILES_NAMED else ".")
         for suffix, names in by_suffix.items()
     ]
-
-
-def _tag_rows(path: Path) -> Rows:
-    return Rows(path, {"name": ("name",), "category": ("category",)}, required=[["name"], ["category"]])
-
-
-def _lists_tags(path: Path) -> bool:
-    if not path.name.lower().startswith("tags"):
-        return False
-    try:
-        return any(str(category).isdigit() for _, category in _tag_rows(path))
-    except InputError:
-        return False
-
-
-def categories(tag_table: Path | None, labels: Collection[str]) -> dict[str, str]:
-    """Return the category of each of `labels` that the booru's table has, unless that is "general"."""
-    if tag_table is None:
-        return {}
-    rows = _tag_rows(tag_table)
-    # Not `normalise`, which would remember a million names, and take `artist:fox` for `fox`.
-    numbers = {name: str(category).strip() for name, category in rows if name in labels}
-    is_danbooru = not rows.delimiter or "is_deprecated" in rows.other_headers
-    names = _DANBOORU_CATEGORIES if is_danbooru else _E621_CATEGORIES
-    return {label: names[number] for label, number in numbers.items() if number in names}
