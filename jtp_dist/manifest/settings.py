@@ -227,6 +227,7 @@ class Manifest(Settings):
     sources: tuple[AnySource, ...] = Field(min_length=1)
     aliases: Path | None = None
     implications: Path | None = None
+    categories: Path | None = None  # A booru's list of tags, for the tags of rules that set no category.
     corrections: Path | None = None
     cache: CacheSettings = CacheSettings()
     train: TrainSettings = TrainSettings()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jtp_dist.data.catalog import Catalog, union, without
+from jtp_dist.data.categories import read_categories
 from jtp_dist.data.labels import normalise
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.tag_labels import Corrected, own_labels
@@ -40,6 +41,7 @@ def apply_rules(
     built_in = {normalise(name): name for name in sorted(base.labels, key=lambda name: name == normalise(name))}
     least = min((rule.min_images for rule in manifest.rules), default=0)
     candidates = {label for label, count in counts.items() if count >= least} | set(map(normalise, before))
+    categories = read_categories(manifest.categories, candidates) if manifest.rules else {}
     ruled = RuledTags()
     unnameable = []
     used = set()
@@ -60,10 +62,13 @@ def apply_rules(
                 ruled.left[name] = f"it has {count:,} images, under min_images ({min(r.min_images for r in fitting):,})"
             continue
         try:
-            ruled.tags.append(rule.tag(name))
+            tag = rule.tag(name)
         except ValueError:
             unnameable.append(name)
             continue
+        if label in categories and "category" not in rule.model_fields_set:
+            tag = tag.model_copy(update={"category": categories[label]})
+        ruled.tags.append(tag)
         ruled.min_images[name] = rule.min_images
         used.add(id(rule))
     listed = ruled.min_images.keys() | {tag.name for tag in manifest.tags}

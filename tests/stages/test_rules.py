@@ -46,6 +46,16 @@ def test_a_name_wins_over_a_rule_and_an_earlier_rule_over_a_later_one(job):
     assert categories == [tag.category for tag in release.state.listed.values()] == ["meta", "artist", *["lore"] * 3]
 
 
+def test_a_rule_without_a_category_takes_it_from_the_list_of_tags(job):
+    table = job.manifest.parent / "tags.csv"
+    table.write_text("id,name,category\n1,stripes,5\n2,red_circle,4\n3,blue_square,0\n")
+    job.change(categories="tags.csv", tags=[{"match": "red*", "category": "lore"}, {"match": ["blue*", "stripes"]}])
+    job.run()
+    listed = StoredRelease.require(Workspace.of(load_manifest(job.manifest))).state.listed
+    categories = {name: tag.category for name, tag in listed.items()}
+    assert categories == {"blue_square": "general", "red_circle": "lore", "stripes": "species"}
+
+
 def test_a_tag_joins_at_the_line_stays_just_under_it_and_then_leaves(job):
     job.grow(range(1000, 1040), ["stripes"])
     line = count(job, "stripes") + 1
