@@ -42,7 +42,7 @@ def soft_confusion(logits: np.ndarray, labels: np.ndarray, at: np.ndarray) -> np
     Each logit is spread by a Gaussian kernel, whose bandwidth shrinks with more images as in Silverman's rule.
     """
     classes = [logits[labels == label].astype(np.float64) for label in (1, 0)]
-    bandwidth = max(min(map(np.std, classes)) * min(map(len, classes)) ** -0.2 / 2, 1e-6)
+    bandwidth = max(min(map(np.std, classes)) * min(map(len, classes)) ** -0.2, 1e-6)
     edges = scipy.special.logit(at)
     near = (own[own > edges.min() - _KERNEL_REACH * bandwidth] for own in classes)
     tp, fp = (scipy.special.ndtr((own[:, None] - edges) / bandwidth).sum(0) for own in near)

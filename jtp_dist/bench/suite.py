@@ -45,6 +45,7 @@ USUAL = (
 )  # The others take longer, or need a real job.
 LIBRARIES = Path("workspace/quality")
 BASES = ("jtp3", "hydra35")
+COLUMNS = ("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")
 
 
 def run(
@@ -73,29 +74,31 @@ def run(
         return [result for name in names or USUAL for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]
 
 
+def cells(result: Result) -> tuple[str, ...]:
+    """The result's row, under COLUMNS."""
+    ratio = "" if result.ratio is None else f"{result.ratio:.2f}x"
+    share = "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}"
+    return result.name, result.base or "", ratio, _rate(result.rate), _rate(result.baseline_rate), result.unit, share
+
+
 def table(results: Sequence[Result]) -> str:
-    header = ("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")
-    rows = []
-    for result in results:
-        ratio = "" if result.ratio is None else f"{result.ratio:.2f}x"
-        share = "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}"
-        rates = _rate(result.rate), _rate(result.baseline_rate)
-        rows.append((result.name, result.base or "", ratio, *rates, result.unit, share))
     notes = [
         f"{' '.join(filter(None, (result.name, result.base)))}: "
-        + ", ".join(f"{key.replace('_', ' ')} {_number(value)}" for key, value in result.extra.items())
+        + ", ".join(f"{key.replace('_', ' ')} {number(value)}" for key, value in result.extra.items())
         for result in results
         if result.extra
     ]
     machines = dict.fromkeys(f"{result.device}, {result.type}, {result.threads} threads" for result in results)
-    return "\n\n".join(filter(None, (terminal.table(header, rows), "\n".join(notes), "\n".join(machines))))
+    return "\n\n".join(
+        filter(None, (terminal.table(COLUMNS, list(map(cells, results))), "\n".join(notes), "\n".join(machines)))
+    )
 
 
 def _rate(rate: Rate | None) -> str:
-    return f"{_number(rate.median)} ({_number(rate.low)}-{_number(rate.high)})" if rate else ""
+    return f"{number(rate.median)} ({number(rate.low)}-{number(rate.high)})" if rate else ""
 
 
-def _number(value: object) -> str:
+def number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return " ".join(map(_number, value)) if isinstance(value, list) else str(value)
+    return " ".join(map(number, value)) if isinstance(value, list) else str(value)

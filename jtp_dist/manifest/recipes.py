@@ -34,8 +34,12 @@ def recipes_of(tag: Tag) -> list[Recipe]:
 
 
 def _default_recipes(written: Recipe, wants_epochs: bool) -> list[Recipe]:
-    """Two solves. Steps gain nothing over them, so they are taken only for a tag whose settings speak of steps."""
-    recipes = [Recipe(**_SOLVED, query="even"), Recipe(**_SOLVED, query="detector")]
+    """Three solves. Steps gain nothing over them, so they are taken only for a tag whose settings speak of steps."""
+    recipes = [
+        Recipe(**_SOLVED, query="even"),
+        Recipe(**_SOLVED, query="detector", sharpness=0.4, penalty=0.2),
+        Recipe(**_SOLVED, query="detector"),
+    ]
     changed = written.model_dump(exclude={"max_epochs", "patience"}, exclude_defaults=True)
     if written.max_epochs and (wants_epochs or written != Recipe()):
         start = {key: value for key, value in changed.items() if key in STARTS} or {"query": "detector"}

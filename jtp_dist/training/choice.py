@@ -48,9 +48,10 @@ def _finalist(run: TagRun, number: int, head: Tensor, x: Tensor | None, vectors:
     task, pool, candidate = run.task, vectors.pool, run.candidates[number]
     if x is None:
         return Finalist(number, head, _logits(vectors, head, task.validation.images))
-    if head[0].any():
-        saw_labels = candidate.steps > 0 or task.recipes[number].start_sees_labels
-        solved = solve_head(task, x, vectors.even(task.judged.images), even_solve(run, vectors) if saw_labels else None)
+    recipe = task.recipes[number]
+    if recipe.penalty or head[0].any():
+        unbiased = even_solve(run, vectors) if candidate.steps > 0 or recipe.start_sees_labels else None
+        solved = solve_head(task, x, vectors.even(task.judged.images), unbiased, recipe.penalty)
     else:
         solved = even_solve(run, vectors)
     head = torch.cat([head[:1], solved.outputs(pool.architecture, task.odds).bfloat16().float()])

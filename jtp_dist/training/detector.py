@@ -21,11 +21,11 @@ from jtp_dist.workspace.checkpoints import LabelledImages
 _REFITS = 3
 _PENALTY_ON_MEANS = 2.0
 _PENALTY = 4.0
+_SHRINKAGE = 4.0
 _MOST_OF_A_CLASS = 2000  # Images that the detector learns from. The solve that follows sees all.
 _SAMPLED_IMAGES = 256
 _SAMPLED_PATCHES = 4096
 _RIDGE = 0.01  # Of a key's mean variance.
-_SHARPNESS = 1.2  # The standard deviation of each attention head's scores over ordinary patches.
 _LONGEST = 4.0  # A query's root mean square. A longer one would magnify the rounding of the clients' bf16 keys.
 
 
@@ -42,12 +42,15 @@ class _Patches:
 
 @torch.no_grad()
 def detector_queries(tasks: Sequence[TagTask], vectors: PooledVectors) -> list[Tensor]:
-    """Each tag's query [pooled]. One pass over the features serves all the tags' refits."""
+    """Each tag's query [heads, head size], whose scores have a standard deviation of 1 over ordinary patches.
+
+    One pass over the features serves all the tags' refits.
+    """
     taught = [_taught_images(task) for task in tasks]
     labels = [upload(own.labels.astype(np.float32), vectors.pool.device) for own in taught]
     samples = [_ordinary_patches(task, vectors) for task in tasks]
     fits = [
-        [sample.standardised(logistic_direction(vectors.means(own.images), targets, _PENALTY_ON_MEANS))]
+        [sample.standardised(logistic_direction(vectors.means(own.images), targets, _PENALTY_ON_MEANS, _SHRINKAGE))]
         for own, targets, sample in zip(taught, labels, samples, strict=True)
     ]
     for _ in range(_REFITS):
@@ -55,11 +58,17 @@ def detector_queries(tasks: Sequence[TagTask], vectors: PooledVectors) -> list[T
         detectors = [sample.standardised(torch.stack(own).sum(0)) for own, sample in zip(fits, samples, strict=True)]
         found = vectors.found_by([(detector, own.images) for detector, own in zip(detectors, taught, strict=True)])
         for own, x, targets, sample in zip(fits, found, labels, samples, strict=True):
-            own.append(sample.standardised(logistic_direction(x, targets, _PENALTY)))
+            own.append(sample.standardised(logistic_direction(x, targets, _PENALTY, _SHRINKAGE)))
     return [
         _query_like(torch.stack(own[1:]).sum(0), sample, vectors.pool)
         for own, sample in zip(fits, samples, strict=True)
     ]
+
+
+def sharpened(query: Tensor, sharpness: float) -> Tensor:
+    """One of `detector_queries` with scores of this standard deviation: [pooled]."""
+    length = query.square().mean(1, keepdim=True).sqrt()
+    return (query / (length / _LONGEST).clamp(min=1 / sharpness)).flatten()
 
 
 def _taught_images(task: TagTask) -> LabelledImages:
@@ -91,6 +100,4 @@ def _query_like(detector: Tensor, sample: _Patches, pool: Pool) -> Tensor:
     diagonal = gram.diagonal(0, 1, 2)
     diagonal += _RIDGE * diagonal.mean(1, keepdim=True) + 1e-12
     query = torch.linalg.solve_ex(gram, keys.mT @ (scores - scores.mean())[:, None]).result
-    spread = (keys @ query).std(1, keepdim=True)
-    length = query.square().mean(1, keepdim=True).sqrt()
-    return (query / torch.maximum(spread / _SHARPNESS, length / _LONGEST).clamp(min=1e-12)).flatten()
+    return (query / (keys @ query).std(1, keepdim=True).clamp(min=1e-12))[..., 0]

@@ -14,7 +14,7 @@ from jtp_dist.model.architecture import Architecture
 
 # The penalty is on wᵀ(C + shrinkage · v · I)w, where C is the vectors' covariance and v their mean variance. So it
 # weighs most on the few directions in which all images differ, which would otherwise crowd out a rare tag's own.
-_SHRINKAGE = 4.0
+_SHRINKAGE = 2.0
 _INTERCEPT_PENALTY = 1e-3
 # The counts are fixed, so that a GPU is never waited for.
 _NEWTON_STEPS = 7
@@ -26,7 +26,7 @@ _TINY = 1e-30
 class _Whitening:
     """Takes vectors to coordinates in which the penalty is their squared length, after a first coordinate of 1."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, shrinkage: float) -> None:
         self.mean = x.mean(0)
         # With fewer images than dimensions, all the work fits into the span of the images.
         self._basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
@@ -34,7 +34,7 @@ class _Whitening:
         self._count = len(x)
         self._covariance = _gram(centred)
         self._covariance /= self._covariance.trace().clamp(min=1e-12)
-        self._factor = _cholesky(self._covariance, _SHRINKAGE / len(self._covariance))
+        self._factor = _cholesky(self._covariance, shrinkage / len(self._covariance))
         z = torch.linalg.solve_triangular(self._factor.T, centred, upper=True, left=False)
         scale = (z.square().sum() / len(z)).clamp(min=1e-12).sqrt()
         self._factor *= scale
@@ -61,9 +61,9 @@ class _Whitening:
         return weights if self._basis is None else self._basis @ weights
 
 
-def logistic_direction(x: Tensor, labels: Tensor, penalty: float) -> Tensor:
+def logistic_direction(x: Tensor, labels: Tensor, penalty: float, shrinkage: float = _SHRINKAGE) -> Tensor:
     """Only the weights of a `LogisticSolve`, at half its cost."""
-    whitening = _Whitening(x)
+    whitening = _Whitening(x, shrinkage)
     return whitening.direction(_minimise(whitening.z, labels, _penalties(whitening.z, penalty)))
 
 
@@ -74,7 +74,7 @@ class LogisticSolve:
     """
 
     def __init__(self, x: Tensor, labels: Tensor, penalty: float) -> None:
-        self._whitening = _Whitening(x)
+        self._whitening = _Whitening(x, _SHRINKAGE)
         z = self._whitening.z
         penalties = _penalties(z, penalty)
         weights = _minimise(z, labels, penalties)

@@ -14,8 +14,9 @@ from jtp_dist.training.solve import LogisticSolve, platt_scaling
 from jtp_dist.training.task import TagTask
 
 # A query that was fitted to the labels makes the tag stand out in the pooled vectors, so smaller weights do.
-_PENALTY = 0.1
-_PENALTY_AFTER_LABELS = 1.0
+_PENALTY = 0.15
+_PENALTY_AFTER_LABELS = 2.0
+_PENALTY_FOR_SUSPECTS = 0.7  # `scan` refits under queries of both kinds.
 _NEGATIVES_SEARCHED = 512  # For near-copies, from the highest score down. The others affect no threshold.
 
 
@@ -37,7 +38,9 @@ class SolvedHead:
         return self.slope * self.held_out + self.bias + math.log(odds)
 
 
-def solve_head(task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | None = None) -> SolvedHead:
+def solve_head(
+    task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | None = None, penalty: float | None = None
+) -> SolvedHead:
     """`x` and `even` are the pooled vectors of `task.judged`, under the candidate's query and the even one.
 
     A query that was fitted to the training labels flatters the left-out scores. Give such a candidate `unbiased`,
@@ -46,7 +49,7 @@ def solve_head(task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | No
     trained = len(task.train.images)
     labels = task.judged.labels
     targets = torch.from_numpy(task.train.labels).to(x)
-    solve = LogisticSolve(x[:trained], targets, _PENALTY_AFTER_LABELS if unbiased else _PENALTY)
+    solve = LogisticSolve(x[:trained], targets, penalty or (_PENALTY_AFTER_LABELS if unbiased else _PENALTY))
     scores = solve.scores(x).cpu().numpy()
     negatives = np.flatnonzero(labels == 0)
     searched = np.concatenate([np.flatnonzero(labels), negatives[np.argsort(-scores[negatives])[:_NEGATIVES_SEARCHED]]])
@@ -74,7 +77,7 @@ def _without_flattery(scores: np.ndarray, unbiased: np.ndarray, labels: np.ndarr
 
 def left_out_logits(x: Tensor, labels: np.ndarray) -> np.ndarray:
     """Each image's logit from a solve on the others' pooled vectors, at the share of positives that `labels` has."""
-    solve = LogisticSolve(x, torch.from_numpy(labels).to(x), _PENALTY_AFTER_LABELS)
+    solve = LogisticSolve(x, torch.from_numpy(labels).to(x), _PENALTY_FOR_SUSPECTS)
     scores = solve.left_out_scores(x)
     slope, bias = platt_scaling(scores, labels)
     return slope * scores + bias

@@ -13,6 +13,7 @@ from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import head_files, optim
+from jtp_dist.training.detector import sharpened
 from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun
@@ -105,10 +106,15 @@ class _Starter:
         if recipe.query == "seeking":
             head[0] = self._seeking_query()
         elif recipe.query == "detector" and self._detector_query is not None:
-            head[0] = self._detector_query
+            head[0] = sharpened(self._detector_query, recipe.sharpness)
         elif recipe.query != "random":  # Without a detector, that candidate is neither stepped nor exported.
             head[0] = 0
-        return head, f"{recipe.query} query{solved}"
+        kind = (
+            f"detector query of sharpness {recipe.sharpness:g}"
+            if recipe.query == "detector"
+            else f"{recipe.query} query"
+        )
+        return head, kind + solved
 
     def _seeking_query(self) -> Tensor:
         """In each attention head, the mean key of the positives less that of the negatives."""

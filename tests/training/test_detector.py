@@ -62,7 +62,7 @@ def test_a_query_is_the_same_alone_in_a_pack_and_streamed(each_library, each_att
         return torch.stack(detector_queries(tasks, PooledVectors(trainer.pool("fp32"), features)))
 
     alone = torch.cat([queries([task], 2**30) for task in tasks])
-    for budget in (2**30, 0):
+    for budget in (2**30, 0, 0):
         torch.testing.assert_close(queries(tasks, budget), alone, atol=0.01, rtol=0.01)
 
 
@@ -75,11 +75,11 @@ def test_labels_without_a_signal_are_not_reported_as_learnt(each_library, tmp_pa
 @pytest.mark.parametrize(
     ("settings", "epochs"),
     [
-        ({}, [0, 0]),
-        ({"max_epochs": 0, "solve": True}, [0, 0, 0]),
-        ({"max_epochs": 7}, [0, 0, 7]),
-        ({"checkpoint_interval": 1}, [0, 0, 20]),
-        ({"lr": 0.1}, [20, 0, 0, 20]),
+        ({}, [0, 0, 0]),
+        ({"max_epochs": 0, "solve": True}, [0, 0, 0, 0]),
+        ({"max_epochs": 7}, [0, 0, 0, 7]),
+        ({"checkpoint_interval": 1}, [0, 0, 0, 20]),
+        ({"lr": 0.1}, [20, 0, 0, 0, 20]),
     ],
 )
 def test_only_a_tag_that_speaks_of_steps_takes_any(settings, epochs):
