@@ -103,3 +103,13 @@ def test_a_recipe_that_the_user_wrote_is_always_the_first_candidate():
         Recipe(init_from_tag="wolf"),
         Recipe(lr=0.5, init_from_rank=2),
     ]
+
+
+def test_plan_shows_how_a_caption_is_read_and_names_what_is_skipped(job):
+    (job.pictures / "clip.mp4").write_bytes(b"a film")
+    brief, listed = (job.cli("plan", *words).stdout for words in ([], ["--skipped"]))
+    assert "How labels are read" in brief and 'gives "drawing"' in brief
+    assert "clip.mp4" not in brief and "\n  clip.mp4\n" in listed
+    assert [(row["source"], row["name"]) for row in job.plan("--skipped")["skipped"]] == [
+        (str(job.pictures), "clip.mp4")
+    ]
