@@ -24,7 +24,7 @@ def ungrouped(pieces: list[str]) -> list[str]:
             for _ in range(min(len(waiting), list(partners.values()).count(None))):
                 pieces[waiting.pop()] += ")"
                 pieces[index] = f"({pieces[index]}"
-            waiting += [index] * len(opened)
+            waiting += [index] * len(opened) if _WORD.search(piece) else []
     return pieces
 
 

@@ -67,11 +67,12 @@ def _refuse_a_guess(survey: Survey, notes: list[str]) -> None:
     names = {normalise(name) for folder in survey.folders if folder.images for name in folder.names}
     if not names:
         return
+    is_padded = any(re.match(r"0\w", name) for name in names)  # `0` to `9` may be classes, and `0000` is a bucket.
     if survey.unread:
         cause = f"its metadata gives no labels: {survey.unread[0]}"
-    elif "gallery-dl" in names or survey.root.name == "gallery-dl":
+    elif "gallery-dl" in {*names, *survey.root.parts[-2:]}:
         cause = "gallery-dl names its folders after searches. Download the tags with --write-metadata."
-    elif all(map(STRUCTURE.fullmatch, names)) or (notes and all(map(_says_nothing, names))):
+    elif all(map(STRUCTURE.fullmatch, names)) or ((notes or is_padded) and all(map(_says_nothing, names))):
         cause = " ".join([f"their names, such as {min(names)}, are no labels.", *notes])
     else:
         return

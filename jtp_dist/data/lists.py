@@ -15,7 +15,7 @@ from jtp_dist.data.nested import Written
 
 Style = Literal["auto", "commas", "spaces", "lines"]
 
-_SAMPLE = 5000  # Lists from which a source's style is told.
+_SAMPLE = 1000  # Lists from which a source's style is told.
 _MOST_LAYERS = 20  # Of emphasis around one label.
 
 _PROMPT_WORDS = r"\bBREAK\b|<(?:lora|lyco|hypernet):[^<>]*>"
@@ -24,6 +24,7 @@ _ANY_HEADING = re.compile(r"(?!rating:)[^\W\d_]+(?: [^\W\d_]+)?:(?: +|$)", re.IG
 _HEADING = re.compile(rf"(?:{'|'.join(NAMESPACES)}|tag|label|keyword)s?(?:[ _]tags)?:(?: +|$)", re.IGNORECASE)
 _NEGATIVE_PROMPT = "\nNegative prompt:"  # In a generator's parameters, what follows is not in the picture.
 _FULL_STOP = re.compile(r"(?<=[\w)\]])(?<!\.\w)\.$")  # Not that of `c.c.`.
+_AROUND_A_WORD = re.compile(r'^"(?=\w)|(?<=[\w)])[.,!?;:"]+$')  # `:3` and `...` are labels.
 # What may begin emphasis or a printed list, be another separator, or end a heading or a sentence. Few pieces have any,
 # and a list without them needs nothing but `str.split` and `normalise`.
 _NOT_PLAIN = re.compile(
@@ -194,15 +195,21 @@ class ListParser:
         sentences: list[str] = []
         lines = self._lines_of(text, sentences)
         if not lines and self._style == "spaces":  # The words of a sentence are all that such a caption has.
-            words = [word.strip('.,!?;:"') for line in sentences for word in line.split()]
+            words = [_AROUND_A_WORD.sub("", word) for line in sentences for word in line.split()]
             return Parsed(self._labels(words, "spaces"))
         labels = self._labels(lines, self._style)
-        doubtful = [piece.strip(" .!?") for sentence in sentences for piece in sentence.split(",")]
-        short = (piece for piece in doubtful if piece.count(" ") < styles.MOST_WORDS_IN_A_LABEL)
-        unknown = [normalise(piece.translate(_SHOW)) for piece in short]
+        unknown = []
+        for piece in (piece.translate(_SHOW) for sentence in sentences for piece in sentence.split(",")):
+            words = [_AROUND_A_WORD.sub("", word) for word in piece.lower().split()]
+            unknown += map(normalise, prose.things_named(words))
+            if len(words) <= styles.MOST_WORDS_IN_A_LABEL:
+                unknown.append(normalise(" ".join(words)))
         if self._is_detected:
             # In a list of one label to a line, too, a line may show a style of its own.
             own = [[line] for line in lines if len(lines) > 1 and styles.has_own_style(line)]
+            if self._style == "commas":  # So may a piece between commas, unless it is like `hatsune_miku (cosplay)`.
+                pieces = (piece for line in lines for piece in re.split(_SEPARATORS["commas"], line))
+                own += [[piece] for piece in pieces if styles.is_spaced(piece.partition("(")[0].rstrip("\\"))]
             for part in (lines, *own):
                 style = styles.evident_style(part, self._marks) or self._style
                 if style == self._style or (style, self._style) == ("lines", "commas"):

@@ -16,6 +16,7 @@ MIN_SCORE = 0.5
 _BY_CATEGORY = re.compile(r"(?:tag_string|tags)_(?!count|locked)[a-z]+", re.IGNORECASE)
 
 _NAME_KEYS = ("name", "tag", "label")
+_SCORE_KEYS = ("score", "confidence", "probability")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _PRINTED = re.compile(r"""(?:array\()?[\[({][\s\[({]*(?:(?:np\.str_\()?['"]|[\])}]+$)""")
 _BETWEEN_STRINGS = re.compile(r"(?:[\s,\[\](){}]|array|np\.str_|dtype=(?:object)?|None|null|nan)*")
@@ -75,12 +76,18 @@ def _unquoted(item: str) -> str:
     return str(json.loads(item) if item[0] == '"' and "\\x" not in item else ast.literal_eval(item))
 
 
+def _is_name_with_score(value: Any) -> bool:
+    if isinstance(value, list):  # JSON has no pairs, and `["fox", 2020]` is two labels.
+        return len(value) == 2 and isinstance(value[1], float) and 0 <= value[1] <= 1
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], int | float)
+
+
 def _names(value: Any) -> Iterator[str]:
     """Yield the labels in lists of names or of objects, in lists by category, and in scores by name."""
     stack = [value]
     while stack:
         value = stack.pop()
-        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], int | float):
+        if _is_name_with_score(value):
             yield from [str(value[0])] * (value[1] >= MIN_SCORE)
         elif isinstance(value, list | tuple | set):
             stack += reversed(sorted(value, key=str) if isinstance(value, set) else value)
@@ -88,7 +95,8 @@ def _names(value: Any) -> Iterator[str]:
             if by_status := value.get("display_tags", value.get("storage_tags")):
                 stack.append(by_status.get("0") if isinstance(by_status, dict) else None)  # Hydrus's current tags.
             elif key := next((key for key in _NAME_KEYS if isinstance(value.get(key), str)), None):
-                stack += [] if "storage_tags" in value or "display_tags" in value else [value[key]]
+                score = next((value[key] for key in _SCORE_KEYS if isinstance(value.get(key), float)), 1)
+                stack += [] if "storage_tags" in value or "display_tags" in value else [(value[key], score)]
             else:
                 stack += [item if isinstance(item[1], int | float) else item[1] for item in reversed(value.items())]
         elif value is not None and value == value:  # pandas fills a gap with NaN.

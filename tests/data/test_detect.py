@@ -155,6 +155,7 @@ def test_metadata_that_is_passed_over_is_named(tmp_path, caplog):
     ("files", "cause"),
     [
         ({"0000/1.png": "", "0001/2.png": "", "posts.sqlite": ""}, "posts.sqlite"),
+        ({"0000/1.png": "", "0001/2.png": ""}, "are no labels"),
         ({"data/train/1.png": "", "data/test/2.png": ""}, "are no labels"),
         ({"fox solo/1.png": "", "fox solo/1.png.json": '{"category": "x"}'}, "keys are: category"),
         ({"gallery-dl/e621/fox solo/1.png": ""}, "--write-metadata"),
@@ -166,6 +167,11 @@ def test_folder_names_are_not_taken_for_labels_that_lie_elsewhere(tmp_path, file
     with pytest.raises(InputError, match=f"{cause}.*--kind tree"):
         manifest_for(root)
     assert manifest(root, tmp_path, kind="tree").sources[0].kind == "tree"
+
+
+def test_the_searches_within_a_sites_folder_are_no_labels(tmp_path):
+    with pytest.raises(InputError, match="--write-metadata"):
+        manifest_for(folder_of(tmp_path, {"gallery-dl/e621/fox solo/1.png": ""}) / "gallery-dl" / "e621")
 
 
 E621 = {

@@ -7,6 +7,7 @@ from jtp_dist.data.hidden import catch_hidden_labels
 from jtp_dist.data.listing import Entry, Listing
 from jtp_dist.data.relations import Relations
 from jtp_dist.data.sources import read_source
+from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.manifest.load import load_manifest
 
 
@@ -21,6 +22,7 @@ def catch(labels, wanted=("fox",), aliases=None, implications=()):
     "label",
     [
         *("fox|snow", "tree/fox/snow", "snow;fox", "fox,", "fox._schön", "animal:fox", "#fox", "'fox'", "**fox**"),
+        *("fox_0.93", "fox+snow", "fox_&_wolf", "fox—snow", "photo_of_a_fox", "a_fox_in_snow"),
         *(
             "fox:0.93",
             "fox_(0.93)",
@@ -41,7 +43,10 @@ def test_a_hidden_tag_makes_no_negative(label):
 
 @pytest.mark.parametrize(
     "label",
-    ["flying_fox", "fox_tail", "fox-girl", "fox's_den", "fox_(studio)", "vixen_(fox)", "fox.com", "red_fox|snow"],
+    [
+        *("flying_fox", "fox_tail", "fox-girl", "fox's_den", "fox_(studio)", "vixen_(fox)", "fox.com", "red_fox|snow"),
+        *("a_flying_fox", "tails_the_fox"),
+    ],
 )
 def test_a_longer_label_is_another_label(label):
     assert catch([("fox",), (label,)]) == ([(), ()], [])
@@ -64,6 +69,17 @@ def test_the_separator_that_the_warning_names_cures_it(tmp_path, captions):
     cured = read(warning.split("`")[1])
     assert cured.warnings == []
     assert cured.entries[0].labels == tuple(re.findall(r"\w+", captions[0]))
+
+
+def test_a_list_without_its_commas_makes_no_negative(tmp_path):
+    captions = ["fox snow", "deep snow fox solo", "flying fox", "fox tail", "fox tail, tail", "snow, deep snow"]
+    for number, text in enumerate(captions):
+        (tmp_path / f"{number}.png").touch()
+        (tmp_path / f"{number}.txt").write_text(text)
+    listing = read_source(CaptionsSource(path=tmp_path), ["fox"], tmp_path)
+    catch_hidden_labels(listing, ["fox"], Relations({}, []))
+    assert [entry.path for entry in listing.entries if entry.unknown == ("fox",)] == ["0.png", "1.png"]
+    assert "write commas" in listing.warnings[0]
 
 
 def test_a_label_with_an_unknown_namespace_is_cured_by_naming_it():

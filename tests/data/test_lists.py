@@ -69,6 +69,8 @@ def parse(texts, named=(), **settings):
                 "[np.str_('red fox'), np.str_('snow')]",
                 "{'species': ['red fox'], 'general': ['snow']}",
                 "{red fox,snow}",
+                '[["red fox", 0.9], ["snow", 0.5], ["owl", 0.1]]',
+                '[{"name": "red fox", "score": 0.9}, {"name": "snow"}, {"name": "owl", "confidence": 0.1}]',
             ]
         ),
         ("(red_fox:1.2) ((snow))", SPACES),
@@ -126,6 +128,23 @@ def test_a_word_between_the_commas_of_a_sentence_is_unknown():
     assert "wolf" in found.unknown
 
 
+def test_what_a_sentence_names_is_unknown():
+    (found,), _ = parse(["snow, tree\nA fox runs after a flying squirrel and the red panda."])
+    assert found.labels == ("snow", "tree")
+    assert {"fox", "red_panda"} <= set(found.unknown) and "squirrel" not in found.unknown
+
+
+def test_what_begins_with_a_named_label_is_no_sentence():
+    assert "fox" in parse(["Fox, in the snow.", *COMMAS], ["fox"])[0][0].labels
+    found, _ = parse(["fox, The legend of zelda, Link to the past", *COMMAS], ["the_legend_of_zelda"])
+    assert found[0].labels == ("fox", "the_legend_of_zelda", "link_to_the_past")
+
+
+def test_faces_are_neither_emphasis_nor_a_sentences_punctuation():
+    assert parse(["[, fox, :]", *COMMAS])[0][0].labels == ("[", "fox", ":]")
+    assert parse(["a :3 fox ...", *SPACES])[0][0].labels == ("a", ":3", "fox", "...")
+
+
 def test_labels_may_follow_a_clause():
     assert parse(["A photo of a beast, fox, snow."], ["snow"])[0][0].labels[1:] == ("fox", "snow")
 
@@ -164,7 +183,13 @@ def test_the_manifest_decides_between_one_label_and_two():
 
 
 @pytest.mark.parametrize(
-    ("odd", "beside"), [("red_fox solo", COMMAS), ("red fox, solo", SPACES), ("a\nb\nc\nred fox, solo", LINES)]
+    ("odd", "beside"),
+    [
+        ("red_fox solo", COMMAS),
+        ("red_fox solo, tree", COMMAS),
+        ("red fox, solo", SPACES),
+        ("a\nb\nc\nred fox, solo", LINES),
+    ],
 )
 def test_a_list_in_another_style_makes_no_negative(odd, beside):
     (found, *_), (warning,) = parse([odd, *beside])

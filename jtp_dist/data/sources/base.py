@@ -119,6 +119,15 @@ def unlabelled(root: Path, folders: Sequence[Folder], skipped: Skipped) -> Listi
     return Listing(root, entries=entries, skipped=skipped)
 
 
+def warn_of_sentences(listing: Listing, places: Sequence[object]) -> None:
+    """`places` are the captions or rows that have text, and no label."""
+    if places:
+        listing.warnings.append(
+            f"{listing.root}: {len(places):,} caption(s) hold only sentences, such as {places[0]}, so their images are "
+            'unlabelled. To take each word for a label, set "style" on the source to "spaces".'
+        )
+
+
 def is_many(count: int, total: int) -> bool:
     """Whether so many rows or images lack their counterpart that the user should hear of it."""
     return count > 1 and count >= 0.1 * total

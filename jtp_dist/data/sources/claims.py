@@ -1,13 +1,11 @@
 """Decide which images each of a table's rows describes. A path or an md5 is certain, and the rest are guesses."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jtp_dist.data.listing import Listing
 from jtp_dist.data.sources.lookup import MD5, Lookup
-from jtp_dist.errors import InputError
-from jtp_dist.runtime import stop
+from jtp_dist.data.sources.md5s import Md5s
 from jtp_dist.storage import spreadsheet
 
 # With this share of the images that rows find named by md5, a number in another name is likely no post's id.
@@ -28,9 +26,9 @@ class Guess(NamedTuple):
 class Claims:
     """Matches rows with a listing's entries. Images are indices into those."""
 
-    def __init__(self, listing: Listing, read: Callable[[str], bytes] | None) -> None:
+    def __init__(self, listing: Listing, md5s: Md5s) -> None:
         self._listing = listing
-        self._read = read or (lambda path: (listing.root / path).read_bytes())
+        self._md5s = md5s
         self.lookup = Lookup(listing.root, [entry.path for entry in listing.entries])
         self.strangers: list[int] = []  # Images that have a row's id for a name, and another md5.
 
@@ -88,13 +86,7 @@ class Claims:
         return [accepted(images, guess) if guess else images for images, guess in rows]
 
     def _differs(self, index: int, md5: str) -> bool:
-        stop.check()
-        path = self._listing.entries[index].path
-        try:
-            differs = hashlib.md5(self._read(path), usedforsecurity=False).hexdigest() != md5
-        except (FileNotFoundError, PermissionError):
-            return True  # Hashing names the file, and leaves it out.
-        except OSError as error:
-            raise InputError(f"{self._listing.root / path} cannot be read: {error.strerror}. Check its disk.") from None
-        self.strangers += [index] * differs
-        return differs
+        found = self._md5s.of(index)
+        if found not in (md5, None):
+            self.strangers.append(index)
+        return found != md5

@@ -1,19 +1,20 @@
 """Turn a table's rows into the labels and families of the images that they name."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jtp_dist.data import nested
 from jtp_dist.data.labels import normalise
-from jtp_dist.data.listing import Example, Listing
+from jtp_dist.data.listing import Entry, Example, Listing
 from jtp_dist.data.lists import ListParser, Parsed
 from jtp_dist.data.nested import Written
 from jtp_dist.data.rows import Others, Rows
 from jtp_dist.data.sources import flags
-from jtp_dist.data.sources.base import TextSource, is_many
+from jtp_dist.data.sources.base import TextSource, is_many, warn_of_sentences
 from jtp_dist.data.sources.claims import Claims, Guess
 from jtp_dist.data.sources.lookup import Ambiguous, Lookup
+from jtp_dist.data.sources.md5s import Md5s
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.storage import spreadsheet
@@ -87,14 +88,15 @@ class Table:
             others=None if "tags" in named else "tags",
         )
 
-    def label(self, listing: Listing, tag_names: Sequence[str], open_image: Callable[[str], bytes] | None) -> None:
+    def label(self, listing: Listing, tag_names: Sequence[str], md5s: Md5s) -> None:
         """Fill in the listing's entries, and leave out those of deleted posts."""
-        claims = Claims(listing, open_image)
+        claims = Claims(listing, md5s)
         found = self._read(claims, tag_names)
         if found.has_flags_for_text(tag_names) and "tags" not in self._named:
             self._unusable.update(_ALSO_LABELS)
             found = self._read(claims, tag_names)
         images = claims.settle([(post.images, post.guess) for post in found.posts])
+        md5s.save()
         if not any(images):
             raise NoImages(
                 f"no row of {self._path} names an image in {listing.root}, such as {listing.entries[0].path}. "
@@ -125,32 +127,33 @@ class Table:
         listing.separators = parser.separators
         entries = listing.entries
         table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
-        live = set[int]()
-        deleted = set[int]()
-        for post, indices in zip(found.posts, images, strict=True):
-            (deleted if post.deleted else live).update(indices)
-            if post.deleted or not indices:
+        only_prose = []
+        for (row, _, _, post_id, parent, is_deleted, flag), indices in zip(found.posts, images, strict=True):
+            if is_deleted or not indices:
                 continue
             stop.check()
-            written = found.texts.get(post.row, "")
-            labels, unknown = by_flags.get(post.row.number) or parser.parse(written)
+            written = found.texts.get(row, "")
+            labels, unknown = by_flags.get(row.number) or parser.parse(written)
             if written and labels:
-                listing.example = Example.better(listing.example, post.row, written, labels)
-            if post.flag not in (None, flags.YES):
-                labels, unknown = Parsed((), labels if post.flag == flags.BLANK else ())
+                listing.example = Example.better(listing.example, row, written, labels)
+            elif isinstance(written, str) and " " in written.strip(" ,"):
+                only_prose.append(row)
+            if flag not in (None, flags.YES):
+                labels, unknown = Parsed((), labels if flag == flags.BLANK else ())
             # A no is a label too, whereas an empty cell is one that nobody has filled in.
-            is_labelled = labels or post.flag == flags.NO or post.row.number in by_flags
-            post_id = post.id and table + post.id
-            parent = post.parent and table + post.parent
+            is_labelled = labels or flag == flags.NO or row.number in by_flags
             for index in indices:
                 entry = entries[index]
                 merged = tuple(dict.fromkeys(entry.labels + labels)) if entry.labels else labels
-                entries[index] = entry._replace(
-                    labels=merged if is_labelled else entry.labels,
-                    post=entry.post or post_id,
-                    parent=entry.parent or parent,
-                    unknown=entry.unknown + unknown,
+                entries[index] = Entry(
+                    *entry[:3],
+                    merged if is_labelled else entry.labels,
+                    entry.negative_for,
+                    entry.post or (post_id and table + post_id),
+                    entry.parent or (parent and table + parent),
+                    entry.unknown + unknown,
                 )
+        warn_of_sentences(listing, only_prose)
         listing.warnings += [f"{self._path}: {warning}" for warning in parser.warnings]
         if not any(entry.labels for entry in entries):
             if "tags" not in found.rows.headers and not found.texts:
@@ -159,9 +162,11 @@ class Table:
                 f"{self._path}: every row that has an image is deleted or has no labels. "
                 'Export it again, or name the column of labels under "columns".'
             )
-        deleted -= live
-        listing.skipped.add("deleted posts", *(entries[index].path for index in sorted(deleted)))
-        listing.entries = [entry for index, entry in enumerate(entries) if index not in deleted]
+        deleted = {index for post, own in zip(found.posts, images, strict=True) if post.deleted for index in own}
+        if deleted:
+            deleted.difference_update(*(own for post, own in zip(found.posts, images, strict=True) if not post.deleted))
+            listing.skipped.add("deleted posts", *(entries[index].path for index in sorted(deleted)))
+            listing.entries = [entry for index, entry in enumerate(entries) if index not in deleted]
 
     def _report_absent(self, listing: Listing, found: "_Found", images: list[Sequence[int]], claims: Claims) -> None:
         """Record the rows without an image, and warn if there are many of those, or many images without a row."""
@@ -225,8 +230,8 @@ class _Found:
                     flag = self._flag(positive, rows) if "positive" in headers else None
                     row = _Row(self.count, rows.line, file)
                     self._add_labels(row, tags, flag is not None, rows, claims.lookup)
-                    ids = _parse_id(number), _parse_id(parent)
-                    self.posts.append(_Post(row, images, guess, *ids, _is_deleted(deleted, rows), flag))
+                    is_deleted = deleted not in ("", "f", False) and _is_deleted(deleted, rows)
+                    self.posts.append(_Post(row, images, guess, _parse_id(number), _parse_id(parent), is_deleted, flag))
                 self.count += 1
         except (Ambiguous, nested.BrokenList) as fault:
             raise rows.error(str(fault)) from None
@@ -299,7 +304,7 @@ def _parse_id(cell: Any) -> str | None:
 
 
 def _is_deleted(cell: Any, rows: Rows) -> bool:
-    flag = flags.flag(cell) if cell else flags.NO
+    flag = flags.flag(cell)
     if flag == flags.OTHER:
         raise rows.error(f'"{rows.headers["deleted"]}" is "{str(cell)[:80]}". Write true or false.')
     return flag == flags.YES

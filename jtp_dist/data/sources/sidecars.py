@@ -8,7 +8,7 @@ from jtp_dist.data import nested
 from jtp_dist.data.listing import Example, Listing
 from jtp_dist.data.lists import ListParser
 from jtp_dist.data.nested import Written
-from jtp_dist.data.sources.base import TextSource, is_many
+from jtp_dist.data.sources.base import TextSource, is_many, warn_of_sentences
 from jtp_dist.data.walk import OTHER_FILES
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
@@ -111,11 +111,7 @@ def label_from_sidecars(
         elif paths and isinstance(text := written[paths[0]], str) and " " in text.strip(" ,"):
             only_prose.append(paths[0])
     listing.warnings += [f"{root}: {warning}" for parser in parsers for warning in parser.warnings]
-    if only_prose:
-        listing.warnings.append(
-            f"{root}: {len(only_prose):,} caption(s) hold only sentences, such as {only_prose[0]}, so their images are "
-            'unlabelled. To take each word for a label, set "style" on the source to "spaces".'
-        )
+    warn_of_sentences(listing, only_prose)
     listing.skipped.discard(OTHER_FILES, reader.used)
     _warn_of_strays(listing, sidecars, others)
 

@@ -14,9 +14,11 @@ from jtp_dist.data.sources import posts
 from jtp_dist.data.sources.base import Recognised, Survey, TextSource, pictures_under, unlabelled
 from jtp_dist.data.sources.captions import CaptionsSource, captioned_share
 from jtp_dist.data.sources.masks import without_masks
+from jtp_dist.data.sources.md5s import Md5s
 from jtp_dist.data.sources.sidecars import sidecars_of
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.base import Settings
+from jtp_dist.storage.documents import digest
 
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson)(\.gz)?$|\.parquet$", re.IGNORECASE)
 _DATE = re.compile(r"20\d\d-?[01]\d-?[0-3]\d")
@@ -56,9 +58,12 @@ class TableSource(TextSource):
         return sorted(self.path.parent.glob(glob.escape(self.path.name).replace("[*]", "*"))) or [self.path]
 
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+        return self.read_remembering(root, tag_names, None)
+
+    def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
         next(iter(self.table().open(self.parts()[0])), None)  # A wrong table is refused before the walk.
         listing = unlabelled(root, *pictures_under(root, tag_names))
-        label_from_table(listing, self, tag_names)
+        label_from_table(listing, self, tag_names, hashes_folder=hashes_folder)
         return listing
 
     def table(self) -> posts.Table:
@@ -102,10 +107,15 @@ class TableSource(TextSource):
 
 
 def label_from_table(
-    listing: Listing, source: TableSource, tag_names: Sequence[str], open_image: Callable[[str], bytes] | None = None
+    listing: Listing,
+    source: TableSource,
+    tag_names: Sequence[str],
+    open_image: Callable[[str], bytes] | None = None,
+    hashes_folder: Path | None = None,
 ) -> None:
     """Give a listing's entries the labels of their rows. `open_image` replaces the disk where an md5 is checked."""
-    source.table().label(listing, tag_names, open_image)
+    store = hashes_folder / "md5s" / f"{digest(source.path, listing.root)}.json" if hashes_folder else None
+    source.table().label(listing, tag_names, Md5s(listing, store, open_image))
 
 
 def tables_in(survey: Survey) -> Iterator[Path]:

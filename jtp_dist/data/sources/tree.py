@@ -46,8 +46,9 @@ def _folder_labels(paths: Sequence[tuple[str, ...]], named: set[str]) -> dict[tu
     labels = {}
     for parent, names in siblings.items():
         all_counted = all(_REPEAT_COUNT.match(name) and normalise(name) not in named for name in names)
-        for name in names:
-            rest = name[count.end() :] if (count := _REPEAT_COUNT.match(name)) else name
+        rests = {name: name[count.end() :] if (count := _REPEAT_COUNT.match(name)) else name for name in names}
+        all_counted &= len(names) == 1 or len(set(rests.values())) > 1  # `2_tails` and `9_tails` are two labels.
+        for name, rest in rests.items():
             is_counted = all_counted or (normalise(rest) in named and normalise(name) not in named)
             labels[*parent, name] = rest if is_counted else name
     return labels

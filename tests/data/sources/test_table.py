@@ -241,6 +241,28 @@ def test_an_id_claims_no_stranger_in_a_library_that_is_named_by_md5(write):
     assert "another md5" in listing.warnings[0]
 
 
+def test_a_file_is_read_for_its_md5_only_once_until_it_changes(write, monkeypatch):
+    root = posts(write, {f"{md5(100)}.png": 100, "101.png": 101})[1].root
+
+    def labels():
+        listing = read_source(TableSource(path=root / "t.csv"), [], root, hashes_folder=root / ".hashes")
+        return next(entry.labels for entry in listing.entries if entry.path == "101.png")
+
+    assert labels() == ("post101",)
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "md5")
+        assert labels() == ("post101",)
+    (root / "101.png").write_text("another picture")
+    assert labels() is None
+
+
+def test_a_cell_of_only_sentences_is_reported(write):
+    root = write("a.png", "b.png", content={"t.csv": 'path,tags\na.png,"fox, snow"\nb.png,A fox sleeps in the snow.'})
+    listing = read_source(TableSource(path=root / "t.csv"), [], root)
+    assert [entry.labels for entry in listing.entries] == [("fox", "snow"), None]
+    assert "only sentences, such as t.csv:3" in listing.warnings[0]
+
+
 @pytest.mark.parametrize("columns", ["id,md5,tags", "id,note,tags"])
 @pytest.mark.parametrize("name", ["{}.jpg", "danbooru_{}.jpg", "{}_p0.jpg", "{} fox 2 tails.jpg"])
 def test_a_library_that_is_named_by_id_may_be_reencoded(write, name, columns):

@@ -14,6 +14,7 @@ from jtp_dist.data.sources.tree import TreeSource
         (["101_dalmatians", "wolf"], [], ["101_dalmatians", "wolf"]),
         (["3_toes", "4_toes"], ["3_toes"], ["3_toes", "4_toes"]),
         (["10_3_toes", "5_1girl"], ["3_toes"], ["3_toes", "1girl"]),
+        (["2_tails", "9_tails"], [], ["2_tails", "9_tails"]),
         (["2023_trip", "2024_trip"], [], ["2023_trip", "2024_trip"]),
         (["01_05", "02_11"], [], ["01_05", "02_11"]),
     ],
