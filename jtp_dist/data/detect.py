@@ -120,8 +120,11 @@ def _tag_lines(
         implies = [label for label in relations.implied_by(tag) if _can_be_a_tag(label)]
         settings = {"category": categories.get(tag), "implies": implies}
         entries[tag] = {key: value for key, value in settings.items() if value}
+    by_rule = len(tags) > MOST_TAGS_LISTED
+    if by_rule and found.tag_table:
+        lines.append(f"categories: {_yaml(found.tag_table)}")
     lines.append("tags:")
-    if len(tags) > MOST_TAGS_LISTED:
+    if by_rule:
         rule = {
             "match": "*",
             "min_images": least,
@@ -129,8 +132,8 @@ def _tag_lines(
         }
         lines.append(f"  # {len(tags):,} tags today. A label that reaches min_images gets a head on the next run.")
         lines.append(f"  - {_mapping({key: value for key, value in rule.items() if value})}")
-        entries = {tag: settings for tag, settings in entries.items() if settings}
-        lines += ["  # Those of them that have a category or implications:"] * bool(entries)
+        entries = {tag: settings for tag, settings in entries.items() if "implies" in settings}
+        lines += ["  # Those of them that imply other tags:"] * bool(entries)
     for tag, own in entries.items():
         lines.append(f"  - {_mapping({'name': tag} | own) if own else _yaml(tag)}  # images: {counts[tag][0]:,}")
     return lines + [f"  # - {_yaml(tag)}  # built in; images: {counts[tag][0]:,}" for tag in in_base[:_BUILT_IN_SHOWN]]
