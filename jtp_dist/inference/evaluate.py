@@ -200,6 +200,8 @@ def _in_folder(
     tags = [ours.get(name, Tag(name=name)).model_copy(update={"hard_negatives": ()}) for name in names]
     settings = {key: recognised.get(key, getattr(manifest, key)) for key in ("sources", "aliases", "implications")}
     with tempfile.TemporaryDirectory() as scratch:  # For the folder's hashes, which are no part of the workspace.
+        # A head must not be measured against the tags that `predict` wrote there.
+        Workspace(Path(scratch), Path(scratch)).written.symlink_to(Workspace.of(manifest).written)
         library = read_library(
             Manifest(model=manifest.model, workspace=Path(scratch), tags=tuple(tags), **settings), tags
         )
