@@ -49,7 +49,8 @@ def compare(backend: type[Ragged], device: torch.device, dtype: torch.dtype, wid
 
     x = random(_STARTS[0] + _LONGEST, width).to(dtype)
     key_scale = random(len(x), heads).exp()
-    tested = backend(x, *torch.tensor([_STARTS, _LENGTHS], device=device), _LONGEST)
+    starts, lengths = torch.tensor([_STARTS, _LENGTHS], device=device)
+    tested = backend(x, starts, lengths, _LONGEST)
     for computed, candidates in itertools.product(dict.fromkeys([dtype, torch.float32]), _CANDIDATES):
         w = random(2, candidates * heads, width).to(computed)
         p = random(len(_STARTS), candidates * heads, _LONGEST).to(computed)

@@ -71,7 +71,7 @@ class Examination:
             "trunk": (self._check_trunk, {"device", "decoding"}),
             "disk": (self._check_disk, {"decoding"}),
         }
-        passed = set()
+        passed: set[str] = set()
         for name, (check, needs) in checks.items():
             stop.check()
             if not needs <= passed:
