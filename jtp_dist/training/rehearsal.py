@@ -42,7 +42,7 @@ def rehearse(local: LocalRank, base: Base, manifest: Manifest, precisions: set[P
         images = _random_images(folder / "features", base, manifest)
         store = FeatureStore(folder / "features", bits=manifest.cache.bits)
         trainer = PackTrainer.on(local, base, store, manifest.cache.max_seqlen, manifest.train)
-        failures = {}
+        failures: dict[str, str] = {}
         for precision in sorted(precisions):
             failures |= trainer.train([_task(folder, precision, images)], lambda run: True)
     where = f"{trainer.device} on {socket.gethostname()}"
