@@ -217,6 +217,21 @@ def test_the_next_plan_counts_a_written_tag_only_once_a_correction_confirms_it(j
     assert counts() == [positives + 1, negatives - 1]
 
 
+def test_evaluate_does_not_measure_a_head_against_its_own_tags(job):
+    def measured():
+        result = job.cli("evaluate", "--on", job.root / "new/pictures", "--tags", "stripes", "--json")
+        assert result.status == 0, result.stderr
+        return result.json["tags"]
+
+    new = Job(job.root / "new", 0)
+    for number in range(100, 112):
+        new.add(number, ["stripes"] if number % 2 else ["red_circle"])
+    new.add(112, []).with_suffix(".txt").unlink()
+    before = measured()
+    write(job, folder=new.pictures / "0112.png")
+    assert measured() == before
+
+
 def test_python_writes_captions_too(job):
     changes = []
     done = jtp_dist.write_captions(
