@@ -51,7 +51,9 @@ class WebDatasetSource(TextSource):
         if self.table:
             settings = self.model_dump(include={"style", "separator", "encoding", "columns"})
             table = TableSource(path=self.table, **settings)
-            label_from_table(listing, table, tag_names, lambda path: read_picture(root / path, hashes_folder))
+            label_from_table(
+                listing, table, tag_names, lambda path: read_picture(root / path, hashes_folder), hashes_folder
+            )
         else:
             self._label_from_members(listing, folders, set(paths), tag_names, hashes_folder)
         return listing
