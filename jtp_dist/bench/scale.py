@@ -296,17 +296,17 @@ def _in_a_process(*words: str | Path) -> _Cost:
 
 
 class _Started(BaseException):
-    """A rank has come to its first read of features."""
+    """A rank is about to load features. Their buffer follows the memory budget, and not the size of the job."""
 
 
 def _start_a_rank(manifest: str, plan_id: str) -> str:
     opened = OpenedPlan.open(load_manifest(manifest), plan_id, part=0)
-    with mock.patch("jtp_dist.features.store.FeatureStore.read", side_effect=_Started):
+    with mock.patch("jtp_dist.training.loader.FeatureLoader.__init__", side_effect=_Started):
         try:
             train(opened, 0, LocalRank("cpu"))
         except _Started:
             return ""
-    raise JtpDistError("the rank read no features")
+    raise JtpDistError("the rank loaded no features")
 
 
 if __name__ == "__main__":
