@@ -132,11 +132,9 @@ class ReviewedLibrary:
         found[self.library.catalog.having.any_of([self._label(words)])] = True
         bounds = self.images.path_bounds
         pattern = re.compile(re.escape(words.encode(errors="surrogatepass")), re.IGNORECASE)
-        starts, ends = (
-            np.array([match.span() for match in pattern.finditer(self.images.path_bytes.data)]).reshape(-1, 2).T
-        )
-        numbers = bounds.searchsorted(starts, "right") - 1
-        found[numbers[ends <= bounds[numbers + 1]]] = True  # The paths lie end to end, so a match may span two.
+        spans = np.array([match.span() for match in pattern.finditer(self.images.path_bytes.data)]).reshape(-1, 2)
+        numbers = bounds.searchsorted(spans[:, 0], "right") - 1
+        found[numbers[spans[:, 1] <= bounds[numbers + 1]]] = True  # The paths lie end to end, so a match may span two.
         return np.flatnonzero(found)
 
     def picture(self, image: str, side: int) -> bytes | None:

@@ -64,7 +64,7 @@ class Pooler:
     def backlog(self, library: Library) -> Backlog:
         images = library.catalog.images
         lacking = self.vectors.rows_of(images) < 0
-        ranked = len(images) - np.count_nonzero(lacking)
+        ranked = len(images) - int(lacking.sum())
         for image in self._passed_over | self._store.rejected.keys():
             if (number := images.number(image)) is not None:
                 lacking[number] = False

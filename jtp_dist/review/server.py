@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import flask
-import waitress
 from pydantic import ValidationError
+from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from jtp_dist.errors import InputError, explained
@@ -138,7 +138,7 @@ def serve(review: Review, manifest: Path, port: int, announce: Callable[[str], N
     token = secrets.token_urlsafe(24)
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A page of pictures always fills the queue.
     try:
-        server: Any = waitress.create_server(create_app(review, token, manifest), host=HOST, port=port, threads=8)
+        server: Any = create_server(create_app(review, token, manifest), host=HOST, port=port, threads=8)
     except OSError as error:
         raise InputError(f"--port: cannot listen on {port}: {error.strerror}. Give another, or leave it out.") from None
     threading.Thread(target=server.run, daemon=True).start()

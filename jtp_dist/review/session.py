@@ -157,11 +157,11 @@ class Review:
         # While a tag is grown, its unanswered pictures count as negatives, and its probabilities are far too low.
         calibrated = ranking if sources.positive.any() else None
         if calibrated:
-            counts["missing"] = np.count_nonzero(calibrated.logits[views["missing"]] >= calibrated.threshold)
+            counts["missing"] = int((calibrated.logits[views["missing"]] >= calibrated.threshold).sum())
             counts["suspect"] = len(views["suspect"])
 
         report = self._tag_reports().get(tag.name)
-        summary = advice.summary(tag, reviewed, np.count_nonzero(labels.positive), len(answers), report)
+        summary = advice.summary(tag, reviewed, int(labels.positive.sum()), len(answers), report)
         finds = labels.positive[answered[~sources.positive[answered]]].tolist()
         built_in = tag.name in self._pooler.base.labels
         has_head = summary.state == "published"
