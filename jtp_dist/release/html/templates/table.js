@@ -4,10 +4,12 @@ const more = document.getElementById("more"), rowsAtOnce = Number(more.dataset.r
 const rows = [...body.rows, ...(body.querySelector("template")?.content.children ?? [])];
 const opened = new Map();  // From a tag's row to that of its details.
 let sorted = rows, limit = rowsAtOnce;  // Only the first `limit` rows that pass the filters are in the document.
-const nameOf = (row) => row.cells[0].textContent;
+const nameOf = (row) => row.firstElementChild.textContent;
+// A querySelector on each of 10,000 rows takes Chromium ten seconds.
+const warningsOf = (row) => row.lastElementChild.lastElementChild?.textContent ?? "";
 // Tags are written with underscores, and typed with either.
 const loosely = (text) => text.toLowerCase().replaceAll("_", " ");
-const texts = rows.map((row) => loosely(`${nameOf(row)}\n${row.querySelector(".warnings span")?.textContent ?? ""}`));
+const texts = rows.map((row) => loosely(`${nameOf(row)}\n${warningsOf(row)}`));
 // A cell that spans hidden columns would give them room again.
 const shownColumns = () => headers.filter((header) => header.offsetParent).length;
 
