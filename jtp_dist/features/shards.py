@@ -43,7 +43,7 @@ def rebuild_index(folder: Path) -> SlotTable:
     path = folder / TAR
 
     def read() -> SlotTable:
-        slots = {}
+        slots: dict[str, Slot] = {}
         notes = {}
         bits = FULL
         with suppress(tarfile.TarError, ValueError, KeyError, TypeError), tarfile.open(path, "r:") as tar:

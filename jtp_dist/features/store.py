@@ -78,7 +78,7 @@ class FeatureStore:
         return [name for name in shard_names(self.folder) if name not in self._ignored]
 
     def refresh(self) -> None:
-        opened = {name: found for name in self.shards() if (found := self._open(name))}
+        opened = {name: shard for name in self.shards() if (shard := self._open(name))}
         self._tables = {name: opened[name][1] for name in sorted(opened, key=lambda name: -opened[name][0])}
         self._places = _Places({name: table for name, table in self._tables.items() if table.bits >= self.bits})
         rejected = self.folder / "rejected"

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.features.samples import CURVE, FULL, Sample, narrow
+from jtp_dist.features.samples import CURVE, FULL, Array, Sample, narrow
 from jtp_dist.runtime.compute import upload
 
 
 def upload_sample(sample: Sample, device: torch.device) -> tuple[Tensor, Tensor]:
     """The features, bf16 [patches, width], and the key scales, float32 [patches, heads], without a wait."""
-    tensors = {
+    tensors: dict[str, Array] = {
         name: upload(array.view(np.int16), device).view(torch.bfloat16)
         if array.dtype == np.uint16
         else upload(array, device)

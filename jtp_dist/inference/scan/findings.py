@@ -96,7 +96,7 @@ class Findings:
 
     def write(self, path: Path) -> None:
         """At 10,000 tags a rank's findings take 180 MB, too much for the process group."""
-        stored = {}
+        stored: arrays.Arrays = {}
         for name, own in self._lists.items():
             stored |= {name: own.ranked().view(np.uint8), f"{name}.counts": own.counts}
         arrays.write(path, FORMAT, stored)

@@ -41,7 +41,7 @@ def render(
     """
     most = min(_MOST_MISTAKES, max(_FEWEST_MISTAKES, _MISTAKES_IN_ALL // max(len(heads), 1)))
     pictured = _pictured(report) if thumbnails else set()
-    details = [
+    details: list[dict[str, Any]] = [
         _details(tag, heads.get(name), paths, most) | {"pictured": name in pictured}
         for name, tag in report.tags.items()
     ]
