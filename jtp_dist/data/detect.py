@@ -66,7 +66,7 @@ def manifest_for(
         lines += [f"  # {_escaped(warning)}" for warning in listing.warnings]
         lines.append(f"  - {_mapping({'kind': source.kind} | source.model_dump(exclude_unset=True))}")
     lines += [f"{key}: {_yaml(path)}" for key, path in found.relation_tables.items()]
-    lines += ["defaults:  # Any setting of a tag.", "  max_epochs: 20"]
+    lines += ["defaults:  # Any setting of a tag.", "  retrain_after: 0.05"]
     return "\n".join(lines + _tag_lines(found, counts, relations, built_in, min_images)) + "\n"
 
 
@@ -107,7 +107,7 @@ def _tag_lines(
             "  # validation_samples: 5",
         ]
     if len(tags) < len(labels):
-        lines.append(f"# Left out: {len(labels) - len(tags):,} labels with too few positives or negatives.")
+        lines.append(f"# Left out: {len(labels) - len(tags):,} label(s) with too few positives or negatives.")
     if in_base:
         lines.append(
             f"# Left out: {len(in_base):,} labels that the base has built in, since clients would keep the base's "

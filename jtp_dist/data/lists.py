@@ -198,7 +198,7 @@ class ListParser:
             words = [_AROUND_A_WORD.sub("", word) for line in sentences for word in line.split()]
             return Parsed(self._labels(words, "spaces"))
         labels = self._labels(lines, self._style)
-        unknown = []
+        unknown: list[str] = []
         for piece in (piece.translate(_SHOW) for sentence in sentences for piece in sentence.split(",")):
             words = [_AROUND_A_WORD.sub("", word) for word in piece.lower().split()]
             unknown += map(normalise, prose.things_named(words))
