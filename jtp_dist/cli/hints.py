@@ -5,10 +5,12 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.values import suggestion
 
+_YAML = (".yaml", ".yml")
 # What other tools call our commands.
 _OTHER_NAMES = {
     "caption": "predict",
@@ -28,7 +30,9 @@ def check_command(words: Sequence[str], commands: Collection[str]) -> None:
     """Raise if the words that were taken for `run`'s begin with a misspelt command, or have a command second."""
     first, second, *_ = *words, "", ""
     if re.fullmatch(r"[A-Za-z][\w-]*", first) and not os.path.exists(first):
-        hint = suggestion(_OTHER_NAMES.get(first.lower(), first), [*commands, "help", "--version"])
+        manifests = [name for suffix in _YAML if os.path.isfile(name := first + suffix)]
+        meant = manifests[0] if manifests else _OTHER_NAMES.get(first.lower(), first)
+        hint = suggestion(meant, [*manifests, *commands, "help", "--version"])
         raise InputError(f'"{first}" is neither a manifest nor a command{hint or ". See jtp-dist --help."}')
     if second in commands and not first.startswith("-"):
         raise InputError(f"the command comes first: jtp-dist {shlex.join([second, first, *words[2:]])}")
@@ -49,9 +53,7 @@ def check_words(name: str, words: Sequence[str], parser: argparse.ArgumentParser
     if {"--help", "-h"} & set(words):
         return
     if words and not words[0].startswith("-") and any(action.dest == "manifest" for action in parser._actions):
-        if not _is_yaml(words[0]) and words[1:] and _is_yaml(words[1]):
-            raise InputError(f"the manifest comes first: {parser.prog} {shlex.join([words[1], words[0], *words[2:]])}")
-        check_manifest(words[0])
+        check_manifest(words[0], words, parser)
     if "--plan" in known and known["--plan"].required and "--plan" not in given:
         whole = "jtp-dist run MANIFEST --no-train" if name == "extract" else "jtp-dist run MANIFEST"
         raise InputError(
@@ -60,11 +62,16 @@ def check_words(name: str, words: Sequence[str], parser: argparse.ArgumentParser
 
 
 def _is_yaml(word: str) -> bool:
-    return word.endswith((".yaml", ".yml"))
+    return word.endswith(_YAML)
 
 
-def check_manifest(manifest: str | None) -> None:
-    if manifest and os.path.isdir(manifest):
+def check_manifest(manifest: str, words: Sequence[str], parser: argparse.ArgumentParser) -> None:
+    """Raise if the word that was taken for the manifest stands before the real one, or is a folder."""
+    for at, pair in enumerate(pairwise(words)):
+        if pair[0] == manifest and not _is_yaml(manifest) and _is_yaml(pair[1]):
+            swapped = [*words[:at], *reversed(pair), *words[at + 2 :]]
+            raise InputError(f"the manifest comes first: {parser.prog} {shlex.join(swapped)}")
+    if os.path.isdir(manifest):
         raise InputError(
             f"{manifest} is a folder, and a manifest is wanted in its place. "
             f"To make one for its pictures: jtp-dist init {shlex.quote(manifest)} > tags.yaml"

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from jtp_dist.data.images.decoder import Rejected
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable, prefetch
+from jtp_dist.features.samples import Sample
 from jtp_dist.inference.published import ServedHeads
+from jtp_dist.kernels.ragged import TorchRagged
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import compute, progress, stop
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.training.loader import FeatureLayout, FeatureLoader
 from jtp_dist.workspace.report import BadImage
 
 Failed = Callable[[ImageFile, Rejected | Unavailable], None]
@@ -33,12 +36,13 @@ class Scorer:
         self._local = LocalRank(device) if isinstance(device, str) else device
         self.device, _ = compute.take_device(self._local)
         self._weights = Weights(published.base, self.device)
-        self._pool = UnfoldedPool(Pool(self._weights, torch.float32))
+        self._pool = Pool(self._weights, torch.float32)
+        self._unfolded = UnfoldedPool(self._pool)
         self._heads = torch.from_numpy(np.stack(heads)).to(self.device)
         self._built_in: tuple[UnfoldedPool, Tensor] | None = None
         if built_in:  # These thousands of heads cost as much as the trunk, so they run in its type, as in the clients.
             dtype = compute.choose_dtype(self.device)
-            pool = self._pool if dtype == torch.float32 else UnfoldedPool(Pool(self._weights, dtype))
+            pool = self._unfolded if dtype == torch.float32 else UnfoldedPool(Pool(self._weights, dtype))
             self._built_in = pool, self._weights.built_in_heads[list(built_in)]
         self._extractor: tuple[int, Extractor] | None = None  # With its resolution.
 
@@ -81,10 +85,28 @@ class Scorer:
 
     def logits(self, features: Tensor, heads: Sequence[int] | None = None) -> np.ndarray:
         """One image under the heads with these numbers, or under all."""
-        logits = self._pool.logits(self._heads if heads is None else self._heads[list(heads)], features)
+        logits = self._unfolded.logits(self._heads if heads is None else self._heads[list(heads)], features)
         if self._built_in and heads is None:
             pool, built_in = self._built_in
             logits = torch.cat([logits, pool.logits(built_in, features)])
+        return logits.cpu().numpy()
+
+    def cached_logits(self, samples: Mapping[str, Sample]) -> np.ndarray:
+        """A few images under all heads, [images, heads], by training's arithmetic, which uses the cached key scales."""
+        layout = FeatureLayout(
+            sizes=self._published.base.sizes,
+            max_seqlen=self._published.max_seqlen,
+            device=self.device,
+            dtype=torch.float32,
+            backend=TorchRagged,
+        )
+        patches = {image: len(sample.features) for image, sample in samples.items()}
+        loader = FeatureLoader(samples.__getitem__, patches, layout, budget=0, at_once=len(samples))
+        logits = loader.logits(self._pool, self._heads, list(samples))
+        if self._built_in:
+            pool, built_in = self._built_in
+            (batch,) = loader.batches(np.arange(len(samples)))
+            logits = torch.cat([logits, torch.stack([pool.logits(built_in, x) for x in batch.images()])], 1)
         return logits.cpu().numpy()
 
     def score(

@@ -32,6 +32,12 @@ def test_help_takes_a_command():
     assert 'did you mean "predict"' in cli("help", "predcit").stderr
 
 
+def test_a_manifest_without_its_suffix_is_suggested(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tags.yaml").touch()
+    assert 'did you mean "tags.yaml"' in cli("tags").stderr
+
+
 def test_version():
     assert cli("--version").stdout == f"jtp-dist {jtp_dist.__version__}\n"
 
@@ -54,6 +60,7 @@ def test_version():
         (["plan", FIXTURES], "jtp-dist init"),
         (["predict", FIXTURES], "jtp-dist init"),
         (["predict", "a.png", "tags.yaml"], "jtp-dist predict tags.yaml a.png"),
+        (["export", "--merged", "shared", "tags.yaml"], "jtp-dist export --merged tags.yaml shared"),
         (["train", "tags.yaml"], "jtp-dist run MANIFEST"),
         (["stauts", "tags.yaml"], '"status"'),
         (["bench", "stp"], "step"),

@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jtp_dist.data.sources.captions import CaptionsSource
-from jtp_dist.inference.captions.edit import Habits, add_tags
+from jtp_dist.inference.captions.edit import Habits, add_tags, is_annotation
 
 TAGS = ["arctic_fox", "ann_(artist)", "^_^"]
 PLAIN = "arctic_fox, ann_(artist), ^_^"
 
 
-def edited(content, tags=TAGS, library=(b"snow, tree",), **settings):
+def edited(content, tags=TAGS, library=(b"snow, tree",), trains=False, **settings):
     sample = {f"{number}.txt": caption for number, caption in enumerate(library)}
-    habits = Habits.of(sample, CaptionsSource(path=Path("/pictures"), **settings), tags)
+    habits = Habits.of(sample, CaptionsSource(path=Path("/pictures"), **settings), tags, trains)
     edit = add_tags(content, "a.txt", tags, habits)
     assert add_tags(edit.content, "a.txt", tags, habits).content == edit.content
     return edit
@@ -76,6 +76,23 @@ def test_a_tag_that_would_not_be_read_back_is_left_out():
     edit = edited("solo, café".encode("cp1252"), ["狐", "fox"])
     assert (edit.content, edit.unfit) == ("solo, café, fox".encode("cp1252"), ["狐"])
     assert edited(b'["solo", "snow"]', ["fox"]).content == b'["solo", "snow"]'
+
+
+@pytest.mark.parametrize("tagged_before", [[], [b"A photo of a tree in a field.\ntree"]])
+def test_a_library_of_sentences_gets_a_line_of_tags(tagged_before):
+    sentence = b"A photo of a fox in the snow."
+    assert edited(sentence, library=[sentence, *tagged_before]).content == sentence + f"\n{PLAIN}".encode()
+
+
+def test_a_source_whose_labels_are_the_words_of_its_sentences_keeps_them():
+    sentence = b"A photo of a fox in the snow."
+    edit = edited(sentence, library=[sentence], trains=True)
+    assert (edit.content, edit.unfit) == (sentence, TAGS)
+
+
+def test_only_rows_of_numbers_are_annotations():
+    assert is_annotation(b"\xef\xbb\xbf0 0.5 0.5 0.2 1e-05\r\n\r\n12,30,-1,44\r\n")
+    assert not any(map(is_annotation, [b"", b"2024", b"2023, 2024", b"1girl 2boys 3d 4k", b"0 1 2 3\nfox"]))
 
 
 def test_the_parts_of_a_tag_with_a_comma_are_recorded_too():

@@ -185,6 +185,18 @@ def test_awkward_pictures_are_tagged_safely_or_named(job):
     assert labels(job)["0002.png"] == (None, ("stripes",))
 
 
+def test_a_detectors_annotations_are_left_alone_and_out_starts_afresh(job):
+    (job.pictures / "0000.txt").write_text("0 0.5 0.5 0.2 0.3\n")
+    (job.pictures / "0001.txt").write_text("")  # A picture without boxes.
+    before = snapshot(job.pictures)
+    boxes = job.pictures.rename(job.root / "boxes")
+    job.change(sources=[{"kind": "demo"}])
+    assert len(write(job, folder=boxes, status=1)["refused"]) == 3
+    write(job, "--out", job.root / "out", folder=boxes)
+    assert captions(job.root / "out") == {f"000{number}.txt": "stripes" for number in range(3)}
+    assert snapshot(boxes.rename(job.pictures)) == before
+
+
 def test_pictures_in_a_tar_need_out(job):
     with tarfile.open(job.root / "shard.tar", "w") as tar:
         tar.add(job.pictures / "0000.png", "a/0000.png")

@@ -16,6 +16,7 @@ from jtp_dist.errors import InputError
 from jtp_dist.inference.predict import Prediction, predict
 from jtp_dist.inference.tagging.formats import Formatter
 from jtp_dist.model.trunk import Trunk
+from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.storage import spreadsheet
 from tests.inference.bases import OURS, THRESHOLDS, trained_job
 from tests.support import FIXTURES, TAGS, Job, cli, command, process
@@ -69,6 +70,14 @@ def test_cached_pictures_skip_the_trunk_and_keep_their_place_among_the_others(tr
     fresh = list(predict(trained.manifest, paths, unreadable=str, use_cache=False))
     assert [str(p.path) for p in found[::4]] == [str(path) for path in paths if "empty" not in str(path)]
     assert [p.probability for p in found] == pytest.approx([p.probability for p in fresh], abs=0.02)
+
+
+def test_a_few_heads_on_cached_pictures_compute_no_keys_or_values(trained, monkeypatch):
+    _, *scores = spreadsheet.loads((trained.current / "scores.csv").read_bytes(), for_people=True)
+    monkeypatch.delattr(UnfoldedPool, "_attention_over")
+    found = {(p.tag, str(p.path)): p.probability for p in predict(trained.manifest, [row[1] for row in scores])}
+    recorded = metrics.probabilities(np.array([float(row[3]) for row in scores]))
+    assert [found[tag, path] for tag, path, *_ in scores] == pytest.approx(recorded, abs=1e-3)
 
 
 def test_damaged_features_are_passed_over(trained, seen, tmp_path):

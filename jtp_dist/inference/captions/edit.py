@@ -17,6 +17,7 @@ _BYTE_ORDERS = {
     "utf-32": {codecs.BOM_UTF32_BE: "utf-32-be", b"": "utf-32-le"},
 }
 _TWO_LETTERS = re.compile(r"[^\W\d_]{2}")  # Faces such as `^_^` and `o_o` keep their underscores in every tagger.
+_ROW_OF_NUMBERS = re.compile(rb"\s*-?[\d.][\d.e-]*(?:[ \t,]+-?[\d.][\d.e-]*){3,}\s*")
 _SEPARATOR_IN_A_TAG = re.compile(r"[,，、;；|>]")
 
 
@@ -39,10 +40,11 @@ class Habits:
     escaped: bool
     line_end: str
     ends_with_line_end: bool
+    annotated: bool  # Whether most of the files are annotations. An empty or missing one then has a meaning too.
 
     @classmethod
-    def of(cls, sample: Mapping[str, bytes], source: CaptionsSource, tags: Collection[str]) -> "Habits":
-        """`sample` holds some of the library's captions by path."""
+    def of(cls, sample: Mapping[str, bytes], source: CaptionsSource, tags: Collection[str], trains: bool) -> "Habits":
+        """`sample` holds some of the library's captions by path. `trains` says whether they give heads their labels."""
         texts = {}
         for path, content in sample.items():
             try:
@@ -50,7 +52,11 @@ class Habits:
             except decoding.NotText:
                 continue
         texts = {path: text for path, text in texts.items() if text.strip()}
-        parser = ListParser.detect(texts, source.style, source.separator, tags)
+        annotated = _mostly(is_annotation(sample[path]) for path in texts)
+        texts = {path: text for path, text in texts.items() if not is_annotation(sample[path])}
+        # A source of nothing but sentences takes their words for labels, which a line of tags would displace.
+        telling = texts if trains else {path: text for path, text in texts.items() if not _is_prose(text)}
+        parser = ListParser.detect(telling, source.style, source.separator, tags)
         lists = [text for text in texts.values() if len(parser.parse(text).labels) > 1]
         separators = Counter(map(parser.separator_in, lists or [""]))
         return cls(
@@ -61,7 +67,14 @@ class Habits:
             escaped=_mostly(map(_is_escaped, texts.values())),
             line_end="\r\n" if _mostly(b"\r" in sample[path] for path in texts if b"\n" in sample[path]) else "\n",
             ends_with_line_end=_mostly(text.endswith("\n") for text in texts.values()),
+            annotated=annotated,
         )
+
+
+def is_annotation(content: bytes) -> bool:
+    """Whether a text file holds rows of numbers, as YOLO keeps a picture's boxes under the name of its caption."""
+    rows = list(filter(bytes.strip, content.removeprefix(codecs.BOM_UTF8).splitlines()))
+    return bool(rows) and all(map(_ROW_OF_NUMBERS.fullmatch, rows))
 
 
 def add_tags(content: bytes, path: str, tags: Sequence[str], habits: Habits, barred: Container[str] = ()) -> Edit:
@@ -144,6 +157,12 @@ def _parser_for(text: str, tags: Sequence[str], habits: Habits) -> ListParser:
     own = ListParser.detect({"": text}, named=tags)
     is_clear = len(own.parse(text).labels) > 1 and not own.warnings
     return own if is_clear and own.separator_in(text) != habits.parser.separator_in(text) else habits.parser
+
+
+def _is_prose(text: str) -> bool:
+    """Whether a caption has sentences, and no list beside them that would show a style."""
+    parsed = ListParser("commas").parse(text)
+    return not parsed.labels or (len(parsed.labels) == 1 and bool(parsed.unknown))
 
 
 def _is_spaced(text: str, parser: ListParser) -> bool | None:

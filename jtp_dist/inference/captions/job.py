@@ -117,6 +117,10 @@ class _Writer:
             self._flush()
         before = read_caption(target)
         old = before if before is not None or target == own else read_caption(own)
+        if habits.annotated or edit.is_annotation(old or b""):
+            if target == own or edit.is_annotation(before or b""):
+                raise Refused(f"{target} is for annotations, such as boxes, and not for tags. Give --out a new folder")
+            old = before
         tags = [self._names[number] for number in tagged.ranked()]
         withheld = {"denied": self._history.denied(tagged.path, tagged.image)}
         if not self._options.restore and old is not None:

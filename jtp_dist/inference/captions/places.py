@@ -83,8 +83,9 @@ class Places:
         return self._habits(next((place for place in known if self._libraries[place]), [*known, folder][0]))
 
     def _read_habits(self, root: Path) -> Habits:
-        source = self._libraries.get(root) or CaptionsSource(path=root)
-        return Habits.of(dict(islice(_captions_under(root), _SAMPLE)), source, self._tags)
+        source = self._libraries.get(root)
+        sample = dict(islice(_captions_under(root), _SAMPLE))
+        return Habits.of(sample, source or CaptionsSource(path=root), self._tags, trains=bool(source and not self._out))
 
 
 def read_caption(path: Path) -> bytes | None:

@@ -50,9 +50,8 @@ class Spool:
             self._put(f"{number}.pictures", json.dumps(chunks[number]).encode())
 
     def _put(self, name: str, content: bytes) -> None:
-        (self.folder / f".{name}").write_bytes(
-            content
-        )  # No flush to the disk, since nothing here outlives the command.
+        # No flush to the disk, since nothing here outlives the command.
+        (self.folder / f".{name}").write_bytes(content)
         os.replace(self.folder / f".{name}", self.folder / name)
 
     def _take(self, name: str) -> bytes:

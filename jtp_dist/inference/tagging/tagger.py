@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from jtp_dist.data.hashes import hash_bytes
 from jtp_dist.data.images.decoder import Rejected
@@ -13,7 +12,6 @@ from jtp_dist.errors import Damaged
 from jtp_dist.features.extraction import ImageFile, Unavailable, prefetch
 from jtp_dist.features.samples import Sample
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.features.upload import upload_sample
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scorer import Scorer
 from jtp_dist.inference.tagging.pictures import Picture, Scored
@@ -23,7 +21,7 @@ from jtp_dist.workspace.report import BadImage
 log = logging.getLogger(__name__)
 
 _HASHERS = 8
-_SAMPLES_AHEAD = 8
+_SAMPLES_AT_ONCE = 16  # They share one pass over the pool's weights.
 
 
 class Tagger:
@@ -41,25 +39,28 @@ class Tagger:
         pictures = list(prefetch(self._hashed, pictures, _HASHERS, 4 * _HASHERS)) if self._with_hashes else pictures
         cached = [bool(image and self._store is not None and image in self._store) for _, image in pictures]
         images = [picture.image for picture, is_cached in zip(pictures, cached, strict=True) if is_cached]
-        samples = prefetch(self._read, images, 1, _SAMPLES_AHEAD)
-        extracted = self._extract(
-            [picture for picture, is_cached in zip(pictures, cached, strict=True) if not is_cached]
-        )
+        from_cache = self._from_cache(images)
+        from_files = self._from_files([picture for picture, has in zip(pictures, cached, strict=True) if not has])
         for picture, is_cached in zip(pictures, cached, strict=True):
             stop.check()
-            features: Tensor | BadImage
-            if not is_cached:
-                features = next(extracted)
-            elif sample := next(samples):
-                features = upload_sample(sample, self._scorer.device)[0]
-            else:
-                features = next(self._extract([picture]))
-            if isinstance(features, BadImage):
-                yield features
-            elif np.isfinite(logits := self._scorer.logits(features)).all():
+            logits = next(from_cache) if is_cached else next(from_files)
+            if logits is None:
+                logits = next(self._from_files([picture]))
+            if isinstance(logits, BadImage):
+                yield logits
+            elif np.isfinite(logits).all():
                 yield Scored(*picture, logits)
             else:
                 yield BadImage(path=picture.path, reason="the model gives it a score that is not finite")
+
+    def _from_cache(self, images: Sequence[str]) -> Iterator[np.ndarray | None]:
+        """Each image's logits in order, or None if its sample is damaged."""
+        samples = prefetch(self._read, images, 1, _SAMPLES_AT_ONCE)
+        for start in range(0, len(images), _SAMPLES_AT_ONCE):
+            batch = images[start : start + _SAMPLES_AT_ONCE]
+            intact = {image: sample for image in batch if (sample := next(samples))}
+            logits = dict(zip(intact, self._scorer.cached_logits(intact), strict=True)) if intact else {}
+            yield from map(logits.get, batch)
 
     def _file(self, picture: Picture) -> ImageFile:
         return ImageFile(Path(picture.path), None, self._hashes_folder)
@@ -79,8 +80,8 @@ class Tagger:
             log.warning("%s, so its picture is read instead", error)
             return None
 
-    def _extract(self, pictures: Sequence[Picture]) -> Iterator[Tensor | BadImage]:
-        """In order, although the extractor reports a failure while earlier pictures still wait for their batch."""
+    def _from_files(self, pictures: Sequence[Picture]) -> Iterator[np.ndarray | BadImage]:
+        """Logits in order, although the extractor reports a failure while earlier pictures wait for their batch."""
         failed: dict[Path, str] = {}
         files = [self._file(picture) for picture in pictures]
         results = self._scorer.features(
@@ -90,7 +91,7 @@ class Tagger:
         for file in files:
             ahead = ahead or next(results, None)
             if ahead and ahead[0] == file:
-                yield ahead[1]
+                yield self._scorer.logits(ahead[1])
                 ahead = None
             else:
                 yield BadImage(path=str(file.path), reason=failed[file.path])
