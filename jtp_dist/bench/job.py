@@ -38,7 +38,7 @@ class _Shape:
 
 def job(options: BenchOptions) -> Iterator[Result]:
     few = _Shape(2, 50, 120, 64) if options.quick else _Shape(4, 120, 480, 1024)
-    many = _Shape(3, 50, 150, 64) if options.quick else _Shape(16, 120, 1320, 1024)
+    many = _Shape(3, 50, 150, 64) if options.quick else _Shape(12, 120, 1320, 1024)
     for name in options.bases:
         yield _measure(options, "job", name, few, 1 if options.quick else _ROUNDS)
         yield _measure(options, "job-library", name, many, 1, also_alone=True)

@@ -14,6 +14,7 @@ from jtp_dist.data.tag_labels import Corrected, own_labels
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest, Tag, TagRule
 from jtp_dist.model.base import Base
+from jtp_dist.stages.checks import RATIOS
 from jtp_dist.workspace.releases import StoredRelease
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ def apply_rules(
     candidates = {label for label, count in counts.items() if count >= least} | set(map(normalise, before))
     categories = read_categories(manifest.categories, candidates) if manifest.rules else {}
     ruled = RuledTags()
+    labelled = np.any(catalog.labelled, 0)
+    too_common = []
     unnameable = []
     used = set()
     for label in sorted(candidates - named):
@@ -61,6 +64,9 @@ def apply_rules(
             if name in before and fitting:
                 ruled.left[name] = f"it has {count:,} images, under min_images ({min(r.min_images for r in fitting):,})"
             continue
+        if name not in trained and _is_too_common(label, rule, catalog, labelled):
+            too_common.append(name)
+            continue
         try:
             tag = rule.tag(name)
         except ValueError:
@@ -73,6 +79,8 @@ def apply_rules(
         used.add(id(rule))
     listed = ruled.min_images.keys() | {tag.name for tag in manifest.tags}
     ruled.left = {name: ruled.left.get(name, "no rule takes it now") for name in before if name not in listed}
+    if too_common:
+        log.info("rules pass over labels that too few pictures lack: %s", ", ".join(too_common))
     if unnameable:
         examples = ", ".join(map(ascii, unnameable[:_MOST_NAMED]))
         log.warning(
@@ -86,6 +94,14 @@ def apply_rules(
             raise InputError(f"there is no tag to train, since {problem}.")
         log.warning("%s", problem)
     return ruled
+
+
+def _is_too_common(label: str, rule: TagRule, catalog: Catalog, labelled: np.ndarray) -> bool:
+    """Whether the label has too few negatives, as a trigger word has. Its tag would be refused every night."""
+    positives = np.count_nonzero(labelled[catalog.having.any_of([label])])
+    negatives = np.count_nonzero(labelled) - positives
+    lifted = rule.force or "negatives_per_positive" in rule.model_fields_set
+    return bool(positives > RATIOS[1] * negatives and not (lifted and negatives))
 
 
 def _label_counts(catalog: Catalog, relations: Relations) -> dict[str, int]:
@@ -110,5 +126,5 @@ def _why_none(rule: TagRule, counts: Mapping[str, int], built_in: Mapping[str, s
         return 'the base has every label that matches it. Set "built_in: true" to train those'
     commonest = max(allowed, key=allowed.__getitem__)
     if allowed[commonest] >= rule.min_images:
-        return "its labels all belong to named tags or earlier rules"
+        return "its labels all belong to named tags or earlier rules, or too few pictures lack them"
     return f'its commonest label, "{commonest}", has {allowed[commonest]:,} images. Lower min_images'

@@ -49,8 +49,8 @@ def rehearse(local: LocalRank, base: Base, manifest: Manifest, precisions: set[P
     del trainer
     free_memory()
     phases.take()  # This was not the job's time.
-    for precision, reason in failures.items():
-        message = f"{where} cannot train a trial tag with precision {precision}: {reason.rstrip('.')}."
+    for name, reason in failures.items():
+        message = f"{where} cannot train a trial tag with precision {name}: {reason.rstrip('.')}."
         if len(failures) == len(precisions):
             raise InputError(f"{message} Try --set train.backend=torch, or see what `jtp-dist doctor` finds.")
         log.warning("%s", message)

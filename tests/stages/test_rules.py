@@ -31,7 +31,7 @@ def test_a_name_wins_over_a_rule_and_an_earlier_rule_over_a_later_one(job):
     job.change(
         tags=[
             {"match": "* (artist)", "min_images": 30, "category": "artist"},
-            {"match": "*", "min_images": 20, "exclude": ["*_request", "drawing"], "category": "lore", "seed": 5},
+            {"match": "*", "min_images": 20, "exclude": ["*_request"], "category": "lore", "seed": 5},
             {"name": "Stripes", "category": "meta"},
         ]
     )
