@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
+from jtp_dist.data.places import raw_hashes
 from jtp_dist.features.samples import FULL
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import Document
@@ -109,7 +110,7 @@ class SlotTable:
         return {"format": _SLOTS_FORMAT, "bits": str(self.bits), "checksum": checksum}
 
 
-def raw_hashes(images: Images) -> np.ndarray:
-    if isinstance(images, np.ndarray):
-        return np.ascontiguousarray(images).view("S16").ravel()
-    return np.frombuffer(bytes.fromhex("".join(images)), "S16")
+def hash_keys(images: Images) -> np.ndarray:
+    """Hashes as an index's rows hold them: S16 [images]."""
+    raw = images if isinstance(images, np.ndarray) else raw_hashes(images)
+    return np.ascontiguousarray(raw).view("S16").ravel()

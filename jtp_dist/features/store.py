@@ -14,7 +14,7 @@ import numpy as np
 
 from jtp_dist.data.images.decoder import decoder_version
 from jtp_dist.errors import Damaged
-from jtp_dist.features.index import INDEX, ROW, Images, Slot, SlotTable, raw_hashes
+from jtp_dist.features.index import INDEX, ROW, Images, Slot, SlotTable, hash_keys
 from jtp_dist.features.samples import FULL, Sample
 from jtp_dist.features.shards import TAR, read_sample, rebuild_index
 from jtp_dist.runtime import stop
@@ -113,7 +113,7 @@ class FeatureStore:
             self.refresh()
             damaged = [image for image in unchecked if image in self and not self._is_intact(image)]
             for name in {self.shard_of(image) for image in damaged}:
-                lost = raw_hashes([image for image in damaged if self.shard_of(image) == name])
+                lost = hash_keys([image for image in damaged if self.shard_of(image) == name])
                 table = self._tables.pop(name)
                 if (self.folder / name / TAR).exists():
                     table.where(~np.isin(table.rows["image"], lost)).write(self.folder / name)
@@ -185,7 +185,7 @@ class _Places:
 
     def search(self, images: Images) -> np.ndarray:
         """Each image's row in the tables end to end, or -1."""
-        wanted = raw_hashes(images)
+        wanted = hash_keys(images)
         if not len(self._hashes):
             return np.full(len(wanted), -1)
         at = self._hashes.searchsorted(wanted).clip(max=len(self._hashes) - 1)

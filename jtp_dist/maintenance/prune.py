@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jtp_dist.errors import Damaged, InputError, explained
-from jtp_dist.features.index import INDEX, SlotTable, raw_hashes
+from jtp_dist.features.index import INDEX, SlotTable, hash_keys
 from jtp_dist.features.samples import FULL
 from jtp_dist.features.shards import TAR, ShardWriter, read_sample
 from jtp_dist.features.store import shard_names
@@ -125,7 +125,7 @@ def _shards(folder: Path, needed: dict[str, int]) -> Iterator[Garbage]:
     for _, shard, size, table in shards:
         images = live[shard]
         bits = max(images.values(), default=table.bits)
-        sizes = table.rows["size"][np.isin(table.rows["image"], raw_hashes(list(images)))]
+        sizes = table.rows["size"][np.isin(table.rows["image"], hash_keys(list(images)))]
         used = int(sizes.sum()) * bits // table.bits + len(sizes) * _SAMPLE_OVERHEAD
         if not images or bits < table.bits or used < _LIVE_SHARE * (size - _TAR_PADDING):
             yield Garbage(kind="shard", path=shard, bytes=max(size - used, 0), live=sorted(images), bits=bits)
