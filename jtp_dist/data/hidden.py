@@ -20,7 +20,7 @@ _LONGEST_SPAN = 4
 
 # Hyphens, apostrophes and full stops within a word (`t-shirt`, `fox's`, `d.va`) are part of the word.
 _MARK = re.compile(
-    r"""[,;|/\\:#*"`“”«»()\[\]{}<>=~·•—，、；。｜／：！？]+|[.!?+']+(?![^\W_])|(?<![^\W_])['+]+|_[-&]+_|^-_"""
+    r"""[,;|/\\:#*"`“”«»()\[\]{}<>=~·•—，、；。｜／：！？（）【】]+|[.!?+']+(?![^\W_])|(?<![^\W_])['+]+|_[-&]+_|^-_"""
     r"|(?<=[^\W\d_])\+|_(?=0\.\d+$)"  # `fox+snow` and `fox_0.93`, but not `6+girls`.
 )
 # `bow_(weapon)` is neither a bow nor a weapon. `fox_(0.93)` and `hat_(fox:1.2)` have no such qualifier.

@@ -22,7 +22,7 @@ def catch(labels, wanted=("fox",), aliases=None, implications=()):
     "label",
     [
         *("fox|snow", "tree/fox/snow", "snow;fox", "fox,", "fox._schön", "animal:fox", "#fox", "'fox'", "**fox**"),
-        *("fox_0.93", "fox+snow", "fox_&_wolf", "fox—snow", "photo_of_a_fox", "a_fox_in_snow"),
+        *("fox_0.93", "fox+snow", "fox_&_wolf", "fox—snow", "（fox:1.2）", "photo_of_a_fox", "a_fox_in_snow"),
         *(
             "fox:0.93",
             "fox_(0.93)",
