@@ -100,7 +100,7 @@ def advise(
     finds: Sequence[bool],
     built_in: bool,
 ) -> Advice:
-    """Judge the tag by the checks that a run applies. `finds` tells of each answer on an untagged picture if it was yes."""
+    """Judge the tag by the checks that a run applies. `finds` marks the yeses among answers on untagged pictures."""
     split = Splitter(reviewed.catalog({tag.name: answers}), reviewed.library.relations).split(tag)
     train, validation, _ = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.splits)
     if not len(split.positives):

@@ -30,7 +30,7 @@ class Ranking:
 def rank(x: Tensor, rows: np.ndarray, labels: TagLabels, answered: np.ndarray) -> Ranking | None:
     """Return None while there is no positive or no negative to learn from.
 
-    `rows` gives each image's row of `x` [rows, components], or -1. `labels` include the answers, which `answered` masks.
+    `rows` gives each image's row of `x` [rows, components], or -1. `labels` include the `answered` images.
     """
     present = rows >= 0
     positive = labels.positive & present
