@@ -197,6 +197,18 @@ def test_a_detectors_annotations_are_left_alone_and_out_starts_afresh(job):
     assert snapshot(boxes.rename(job.pictures)) == before
 
 
+def test_a_source_of_sentences_keeps_its_labels_and_out_gets_the_tags(job):
+    sentences = {f"000{number}.txt": "A drawing of a circle on a wall." for number in range(3)}
+    for name, sentence in sentences.items():
+        (job.pictures / name).write_text(sentence)
+    job.change(sources=[{"kind": "captions", "path": "pictures"}])
+    assert len(write(job, status=1)["refused"]) == 3
+    assert captions(job.pictures) == sentences
+    write(job, "--out", job.root / "out")
+    assert captions(job.root / "out") == {name: f"{sentence}\nstripes" for name, sentence in sentences.items()}
+    assert write(job, "--out", job.root / "out")["unchanged"] == 3
+
+
 def test_pictures_in_a_tar_need_out(job):
     with tarfile.open(job.root / "shard.tar", "w") as tar:
         tar.add(job.pictures / "0000.png", "a/0000.png")
