@@ -1,7 +1,7 @@
-"""What formats 1 and 2 stored still opens.
+"""What formats 1, 2 and 3 stored still opens.
 
 Each fixture is a job with one release, and an unfinished plan. In the first, that plan's tag has saved one epoch. In
-the second, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
+the others, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
 and its pictures can move. Never make them again.
 """
 
@@ -84,6 +84,22 @@ def test_a_plan_of_format_2_finishes_with_the_images_that_today_would_choose(tmp
     for tag, planned in then.plan.tags.items():
         assert planned.inputs.images == now.plan.tags[tag].inputs.images
         assert [split.images for split in then.splits_of(tag)] == [split.images for split in now.splits_of(tag)]
+
+
+def test_a_workspace_of_format_3_keeps_its_8_bit_cache_its_tars_its_rule_and_its_written_tags(tmp_path, monkeypatch):
+    with tarfile.open(FIXTURES / "workspace-3.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    manifest, plan = tmp_path / "tags.yaml", unfinished_plan(tmp_path / "tags.workspace")
+    with monkeypatch.context() as patched:
+        patched.setattr(Trunk, "load", never)
+        for part in (0, 1):
+            assert cli("train", manifest, "--plan", plan, "--part", part).status == 0
+        result = cli("gather", manifest, "--plan", plan, "--json")
+    assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "unchanged", "stripes": "promoted"}
+    today = cli("plan", manifest, "--json").json
+    assert (today["images"]["cached"], today["images"]["to_extract"]) == (42, 0)
+    assert (today["written"], today["corrections"], today["joined"]) == (4, 1, [])
+    assert cli("verify", manifest).status == 0
 
 
 def test_a_newer_trainer_extracts_nothing_and_the_old_heads_can_be_had_back(stored, monkeypatch):
