@@ -1,8 +1,10 @@
 """Read a manifest's sources and corrections into one catalog, with the image hashes that its workspace remembers."""
 
+import gc
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -54,9 +56,22 @@ def read_library(manifest: Manifest, tags: Sequence[Tag] = ()) -> Library:
     return SourceReading(manifest).library(list(every.values()))
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles. The garbage collector would walk them all, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class SourceReading:
     """The sources as they were read, before it is known which tags the rules make of their labels."""
 
+    @_without_collection()
     def __init__(self, manifest: Manifest, share_out: ShareOut | None = None) -> None:
         workspace = Workspace.of(manifest)
         names = [tag.name for tag in manifest.tags]
