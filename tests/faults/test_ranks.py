@@ -4,7 +4,7 @@ import socket
 import pytest
 import torch
 
-from jtp_dist.runtime import compute
+from jtp_dist.runtime import compute, gpu
 from tests.faults.driver import Fault
 from tests.faults.harness import errors, free_port, wait_until
 
@@ -136,5 +136,5 @@ def test_the_default_training_resumes_at_another_world_size(make_night):
 def test_more_ranks_than_gpus_share_them(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(gpu, "prepare", lambda device: None)
     assert [compute.choose_device("auto", rank).index for rank in range(5)] == [0, 1, 0, 1, 0]

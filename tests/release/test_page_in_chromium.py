@@ -282,9 +282,9 @@ def test_a_panel_lists_its_heads_figures_newest_first(visit, later):
 
 def test_left_out_losses_are_listed_apart_from_the_curves_and_a_solve_without_steps_has_no_curve(visit, later):
     training = card(visit(later.current / "report.html", "waits"), "Training")
-    solved, stepped = Checkpoint.read(later.current / "checkpoints/waits.safetensors").record.candidates
+    *solved, stepped = Checkpoint.read(later.current / "checkpoints/waits.safetensors").record.candidates
     losses = [float(text) for text in training.locator("dd").all_text_contents()]
-    assert losses == pytest.approx([solved.solved_loss, stepped.solved_loss], abs=1e-4)
+    assert losses == pytest.approx([candidate.solved_loss for candidate in (*solved, stepped)], abs=1e-4)
     (legend,) = training.locator(".legend li", has_text="at epoch").all_text_contents()
     assert legend.startswith(stepped.start) and legend.endswith(f"at epoch {stepped.best.epoch}")
     assert all(len(line.get_attribute("points").split()) > 1 for line in training.locator("polyline").all())

@@ -128,7 +128,8 @@ def test_the_served_head_is_the_validated_one(tmp_path, name, candidates):
     ]
     assert [int(row["tp"]) for row in rows(job.current / "validation.csv")] == served.validation[:, 0].tolist()
     trained = checkpoint.arrays["state.weights"][0, SERVED].copy()
-    if name == "jtp3":  # Training passes each attention head's query through RMS norm, and a client does not.
+    # Steps pass each attention head's query through RMS norm, and a client does not.
+    if name == "jtp3" and checkpoint.candidate.recipe["max_epochs"]:
         queries = trained[0].reshape(base.sizes.attention_heads, -1)
         queries /= np.sqrt(np.square(queries).mean(1, keepdims=True) + 1e-5)
     stepped = slice(None) if checkpoint.candidate.solved_loss is None else 0  # A solve replaces the output weights.
