@@ -62,9 +62,9 @@ def test_loading_a_manifest_from_a_deleted_folder_raises_one_of_our_errors(tmp_p
 def test_an_error_among_the_predictions_is_raised_as_one_of_ours(trained, monkeypatch):
     predictions = jtp_dist.predict(trained.manifest, trained.pictures, tags=TAGS[0])
     next(predictions)
-    monkeypatch.setattr(Scorer, "logits", failing(errno.EIO))
+    monkeypatch.setattr(Scorer, "cached_logits", failing(errno.EIO))
     with pytest.raises(jtp_dist.Stopped, match="Input/output error"):
-        next(predictions)
+        list(predictions)
 
 
 def test_an_error_of_the_callers_own_function_is_left_unchanged(trained):
