@@ -162,7 +162,10 @@ def _by_reason(reasons: Mapping[str, str | None]) -> list[str]:
     for name, reason in reasons.items():
         if reason:
             names[reason].append(name)
-    return [f"{', '.join(own) if len(own) <= _MOST_NAMED else f'{len(own)} tags'}: {why}" for why, own in names.items()]
+    return [
+        f"{', '.join(own) if len(own) <= _MOST_NAMED else f'each of {len(own)} tags'}: {why}"
+        for why, own in names.items()
+    ]
 
 
 def _waiting(tags: Mapping[str, PlannedTag | TagReport]) -> list[str]:

@@ -110,7 +110,7 @@ def _tag_lines(
         lines.append(f"# Left out: {len(labels) - len(tags):,} label(s) with too few positives or negatives.")
     if in_base:
         lines.append(
-            f"# Left out: {len(in_base):,} labels that the base has built in, since clients would keep the base's "
+            f"# Left out: {len(in_base):,} label(s) that the base has built in, since clients would keep the base's "
             "threshold for them. The commonest end the list."
         )
 

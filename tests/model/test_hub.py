@@ -231,7 +231,7 @@ def test_init_pins_the_base_and_leaves_out_its_tags_without_downloading_it(job, 
     for words, expected in (((), MODEL), (("--model", ADDRESS), pinned(SECOND))):
         model, tags, result = init(job, *words)
         assert (model, tags, result.stderr) == (expected, NOT_BUILT_IN, "")
-        assert "1 labels that the base has built in" in result.stdout and "# - stripes" in result.stdout
+        assert "1 label(s) that the base has built in" in result.stdout and "# - stripes" in result.stdout
     assert ("GET", None) not in hub.requests and not hub.cache.exists()
 
 
