@@ -76,6 +76,7 @@ class LogisticSolve:
     def __init__(self, x: Tensor, labels: Tensor, penalty: float) -> None:
         self._whitening = _Whitening(x, _SHRINKAGE)
         z = self._whitening.z
+        del self._whitening.z  # `_halves` takes its place, and a pack keeps a solve for each tag.
         penalties = _penalties(z, penalty)
         weights = _minimise(z, labels, penalties)
         # One exact step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
@@ -87,6 +88,16 @@ class LogisticSolve:
         self._residual = (z @ weights).sigmoid() - labels
         self._direction = self._whitening.direction(weights)
         self._intercept = weights[0]
+        self._halves = self._halved(z)
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        """The effective number of weights that the penalty leaves: the sum of the training images' leverages."""
+        return float(torch.linalg.vector_norm(self._halves, dim=1).square() @ self._curvature)
+
+    def _halved(self, z: Tensor) -> Tensor:
+        """Vectors whose inner products are z H⁻¹ zᵀ."""
+        return torch.linalg.solve_triangular(self._hessian_factor.T, z, upper=True, left=False)
 
     def scores(self, x: Tensor) -> Tensor:
         return (x - self._whitening.mean) @ self._direction + self._intercept
@@ -97,8 +108,7 @@ class LogisticSolve:
         `x` begins with the training vectors. `left_out` [images, most] gives training images by number, padded with -1.
         With h = z H⁻¹ zᵀ between the images, the change is h · (I - curvature · h)⁻¹ · residual: one Newton step.
         """
-        z = torch.cat([self._whitening.z, self._whitening(x[len(self._residual) :])])
-        halves = torch.linalg.solve_triangular(self._hessian_factor.T, z, upper=True, left=False)
+        halves = torch.cat([self._halves, self._halved(self._whitening(x[len(self._halves) :]))])
         change = x.new_zeros(len(x))
         sizes = (left_out >= 0).sum(1)
         for size in filter(None, sizes.unique().tolist()):

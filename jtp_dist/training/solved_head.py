@@ -16,6 +16,10 @@ from jtp_dist.training.task import TagTask
 # A query that was fitted to the labels makes the tag stand out in the pooled vectors, so smaller weights do.
 _PENALTY = 0.15
 _PENALTY_AFTER_LABELS = 2.0
+# Left-out scores flatter a weak penalty where parts of pictures recur. So one is tried only for a tag with so many
+# examples of each class for each degree of freedom that its fit is far from learning them by heart.
+_WEAK_PENALTY = 0.02
+_EXAMPLES_PER_DEGREE = 5
 _PENALTY_FOR_SUSPECTS = 0.7  # `scan` refits under queries of both kinds.
 _NEGATIVES_SEARCHED = 512  # For near-copies, from the highest score down. The others affect no threshold.
 
@@ -46,10 +50,20 @@ def solve_head(
     A query that was fitted to the training labels flatters the left-out scores. Give such a candidate `unbiased`,
     the solve of the even query, and what it gains over that on training images but not on validation is taken off.
     """
+    if penalty or not unbiased:
+        return _solve_with(penalty or _PENALTY, task, x, even, unbiased)
+    strong = _solve_with(_PENALTY_AFTER_LABELS, task, x, even, unbiased)
+    counts = task.train.counts
+    if min(counts.positive, counts.negative) < _EXAMPLES_PER_DEGREE * strong.solve.degrees_of_freedom:
+        return strong
+    weak = _solve_with(_WEAK_PENALTY, task, x, even, unbiased)
+    return min(strong, weak, key=lambda solved: library_loss(task, solved.held_out_logits(task.odds)).sum())
+
+
+def _solve_with(penalty: float, task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | None) -> SolvedHead:
     trained = len(task.train.images)
     labels = task.judged.labels
-    targets = torch.from_numpy(task.train.labels).to(x)
-    solve = LogisticSolve(x[:trained], targets, penalty or (_PENALTY_AFTER_LABELS if unbiased else _PENALTY))
+    solve = LogisticSolve(x[:trained], torch.from_numpy(task.train.labels).to(x), penalty)
     scores = solve.scores(x).cpu().numpy()
     negatives = np.flatnonzero(labels == 0)
     searched = np.concatenate([np.flatnonzero(labels), negatives[np.argsort(-scores[negatives])[:_NEGATIVES_SEARCHED]]])

@@ -59,12 +59,17 @@ def test_left_out_scores_are_those_of_a_solve_without_the_image_and_its_copy(cou
     solve, copies = LogisticSolve(x, labels, 0.2), near_copies(x, count, np.arange(count))
     assert copies[:4, :3].tolist() == [[0, 3, -1], [1, -1, -1], [2, -1, -1], [3, 0, -1]]
     change = solve.change_without(x, copies)
-    z = solve._whitening.z  # The whitening is part of the penalty, and stays.
+    z = solve._whitening(x)  # The whitening is part of the penalty, and stays.
     penalties = torch.tensor([1e-3] + [0.2] * (z.shape[1] - 1))
     for image in range(3):
         kept = ~torch.isin(torch.arange(count), copies[image])
         wanted = z[image] @ _minimise(z[kept], labels[kept], penalties) - solve.scores(x)[image]
         assert float(change[image]) == pytest.approx(float(wanted), rel=0.15, abs=0.005)
+
+
+@pytest.mark.parametrize(("penalty", "wanted"), [(1e-4, WIDTH + 1), (1e6, 1)])
+def test_the_penalty_leaves_between_every_degree_of_freedom_and_the_intercept(penalty, wanted):
+    assert LogisticSolve(*sample(900, gap=0), penalty).degrees_of_freedom == pytest.approx(wanted, abs=0.05)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +80,7 @@ def test_a_fixed_number_of_steps_reaches_the_optimum(count, positives, penalty):
     labels = (torch.arange(count) < positives).float()
     x = x * torch.logspace(1, -1, WIDTH) + labels[:, None]
     solve = LogisticSolve(x, labels, penalty)
-    z = solve._whitening.z.double()
+    z = solve._whitening(x).double()
     penalties = torch.tensor([1e-3] + [penalty] * (z.shape[1] - 1))
     weights = z.new_zeros(z.shape[1])
     for _ in range(100):  # Newton's method with the whole Hessian, damped.
