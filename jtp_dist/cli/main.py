@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from jtp_dist.cli import hints, output
 from jtp_dist.errors import InputError, Stopped, explained
-from jtp_dist.runtime import logs, stop
+from jtp_dist.runtime import logs, machine, stop
 from jtp_dist.runtime.world import World, refuse_srun_tasks
 from jtp_dist.version import VERSION
 
@@ -63,6 +63,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    machine.ask_for_huge_pages()
     world = World.from_environment()
     for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):  # Tags and file names print in any locale.

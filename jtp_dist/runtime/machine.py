@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, within the job's cgroup."""
+"""The cores and the memory that this process may use, within the job's cgroup, and the size of its pages."""
 
 import math
 import os
@@ -9,6 +9,7 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
@@ -34,3 +35,12 @@ def memory() -> int:
     limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     granted = [int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]  # A cluster may count memory without cgroups.
     return min(psutil.virtual_memory().total, *(int(fields[0]) for fields in limits), *filter(None, granted), 2**62)
+
+
+def ask_for_huge_pages() -> None:
+    """Where Linux gives huge pages only on request, have torch request them. It reads this before its first tensor.
+
+    A large temporary tensor is fresh memory each time, and with small pages its faults can take a quarter of a job.
+    """
+    if os.access(HUGE_PAGES, os.R_OK) and "[madvise]" in HUGE_PAGES.read_text():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
