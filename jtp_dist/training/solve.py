@@ -3,6 +3,9 @@
 docs/quality.md explains the penalty and the left-out scores.
 """
 
+from dataclasses import dataclass
+from typing import Self
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -23,22 +26,29 @@ _STEP_SIZES = 12  # Tried for each step of Newton's method, from 2 down by halve
 _TINY = 1e-30
 
 
+@dataclass(frozen=True)
 class _Whitening:
     """Takes vectors to coordinates in which the penalty is their squared length, after a first coordinate of 1."""
 
-    def __init__(self, x: Tensor, shrinkage: float) -> None:
-        self.mean = x.mean(0)
+    mean: Tensor
+    _basis: Tensor | None
+    _covariance: Tensor
+    _factor: Tensor
+    _count: int
+
+    @classmethod
+    def fit(cls, x: Tensor, shrinkage: float) -> tuple[Self, Tensor]:
+        """The whitening of `x`, and `x` in its coordinates."""
+        mean = x.mean(0)
         # With fewer images than dimensions, all the work fits into the span of the images.
-        self._basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
-        centred = self._in_basis(x - self.mean)
-        self._count = len(x)
-        self._covariance = _gram(centred)
-        self._covariance /= self._covariance.trace().clamp(min=1e-12)
-        self._factor = _cholesky(self._covariance, shrinkage / len(self._covariance))
-        z = torch.linalg.solve_triangular(self._factor.T, centred, upper=True, left=False)
+        basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
+        centred = x - mean if basis is None else (x - mean) @ basis
+        covariance = _gram(centred)
+        covariance /= covariance.trace().clamp(min=1e-12)
+        factor = _cholesky(covariance, shrinkage / len(covariance))
+        z = torch.linalg.solve_triangular(factor.T, centred, upper=True, left=False)
         scale = (z.square().sum() / len(z)).clamp(min=1e-12).sqrt()
-        self._factor *= scale
-        self.z = F.pad(z.div_(scale), (1, 0), value=1)  # Of `x`.
+        return cls(mean, basis, covariance, factor.mul_(scale), len(x)), F.pad(z.div_(scale), (1, 0), value=1)
 
     def __call__(self, x: Tensor) -> Tensor:
         z = torch.linalg.solve_triangular(self._factor.T, self._in_basis(x - self.mean), upper=True, left=False)
@@ -63,8 +73,8 @@ class _Whitening:
 
 def logistic_direction(x: Tensor, labels: Tensor, penalty: float, shrinkage: float = _SHRINKAGE) -> Tensor:
     """Only the weights of a `LogisticSolve`, at half its cost."""
-    whitening = _Whitening(x, shrinkage)
-    return whitening.direction(_minimise(whitening.z, labels, _penalties(whitening.z, penalty)))
+    whitening, z = _Whitening.fit(x, shrinkage)
+    return whitening.direction(_minimise(z, labels, _penalties(z, penalty)))
 
 
 class LogisticSolve:
@@ -74,9 +84,7 @@ class LogisticSolve:
     """
 
     def __init__(self, x: Tensor, labels: Tensor, penalty: float) -> None:
-        self._whitening = _Whitening(x, _SHRINKAGE)
-        z = self._whitening.z
-        del self._whitening.z  # `_halves` takes its place, and a pack keeps a solve for each tag.
+        self._whitening, z = _Whitening.fit(x, _SHRINKAGE)
         penalties = _penalties(z, penalty)
         weights = _minimise(z, labels, penalties)
         # One exact step of Newton's method finishes the fit, and its Hessian gives the left-out scores.

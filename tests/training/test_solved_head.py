@@ -20,9 +20,8 @@ def loss_by_penalty(x, labels):
     task = TagTask(
         tag=Tag(name="a"), key="", base="", recipes=[], start_files={}, folder=Path(), complete=True, **splits
     )
-    unrelated = torch.randn(
-        x.shape, generator=torch.Generator().manual_seed(1)
-    )  # So no image is left out with another.
+    # No image resembles another in these, so none is left out with another.
+    unrelated = torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
     unbiased = solve_head(task, x, unrelated)
     solved = (solve_head(task, x, unrelated, unbiased, penalty) for penalty in (None, 2, 0.02))
     return [library_loss(task, own.held_out_logits(task.odds)).sum() for own in solved]
