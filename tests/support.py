@@ -16,8 +16,8 @@ from unittest import mock
 import yaml
 
 from jtp_dist.cli.main import main
-from jtp_dist.data.sources.demo import draw
 from jtp_dist.runtime import stop
+from jtp_dist.sources.demo import draw
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TAGS = ("red_circle", "blue_square", "stripes")

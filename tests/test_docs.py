@@ -11,8 +11,8 @@ from pydantic import BaseModel, TypeAdapter
 
 import jtp_dist
 from jtp_dist.cli.main import COMMANDS, parser_of
-from jtp_dist.data.sources import KINDS
 from jtp_dist.manifest import settings
+from jtp_dist.sources import KINDS
 from jtp_dist.workspace import report
 from tests.support import cli, process
 

@@ -16,10 +16,10 @@ import numpy as np
 from jtp_dist.bench import clipart
 from jtp_dist.bench.quality import SEEDS, Outcome, Trial, clipart_job
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.data.sources.base import Source
 from jtp_dist.features.samples import FULL, WIDTHS
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.sources.base import Source
 from jtp_dist.workspace.releases import StoredRelease
 
 

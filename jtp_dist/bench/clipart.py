@@ -12,9 +12,9 @@ from pathlib import Path
 import pyvips
 from PIL import Image
 
-from jtp_dist.data.hashes import hash_file
-from jtp_dist.data.images import decoder
 from jtp_dist.errors import InputError
+from jtp_dist.images import decoder
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 

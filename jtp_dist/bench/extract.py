@@ -16,14 +16,14 @@ from safetensors.torch import load_file, save_file
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder, linear_light
-from jtp_dist.data.images.decoder import Preprocessing, Rejected
-from jtp_dist.data.images.grid import PATCH, grid
 from jtp_dist.errors import JtpDistError
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.images import decoder, linear_light
+from jtp_dist.images.decoder import Preprocessing, Rejected
+from jtp_dist.images.grid import PATCH, grid
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.base import PATCH_NUMBERS
 from jtp_dist.model.trunk import Trunk

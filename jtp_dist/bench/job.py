@@ -11,14 +11,14 @@ import torch
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
-from jtp_dist.data.sources import demo
-from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.errors import JtpDistError
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Recipe, Tag
 from jtp_dist.model.base import Base
 from jtp_dist.runtime.compute import choose_device, free_memory
 from jtp_dist.runtime.world import World
+from jtp_dist.sources import demo
+from jtp_dist.sources.captions import CaptionsSource
 from jtp_dist.stages.plan import plan
 from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.workspace.report import Report

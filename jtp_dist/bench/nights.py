@@ -13,12 +13,12 @@ from typing import Any
 
 from jtp_dist.bench import clipart, quality
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.data.hashes import hash_file
-from jtp_dist.data.sources.table import TableSource
 from jtp_dist.errors import InputError
 from jtp_dist.launchers.torchrun import run_job
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime.world import World
+from jtp_dist.sources.table import TableSource
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.plan import plan
 from jtp_dist.stages.refresh import PlanOptions

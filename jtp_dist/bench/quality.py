@@ -21,8 +21,6 @@ from torch import Tensor
 from jtp_dist import metrics
 from jtp_dist.bench import clipart
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.data.sources.base import Source
-from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.errors import JtpDistError
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.features.upload import upload_sample
@@ -33,6 +31,8 @@ from jtp_dist.model.extension import THRESHOLDS, Extension
 from jtp_dist.model.standin import USUAL_SOURCE, make_base
 from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime.world import LocalRank, World
+from jtp_dist.sources.base import Source
+from jtp_dist.sources.captions import CaptionsSource
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.training.solve import LogisticSolve, platt_scaling

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
-from jtp_dist.data.images import decoder
-from jtp_dist.data.sources import demo
-from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.errors import JtpDistError
+from jtp_dist.images import decoder
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime.compute import choose_device, choose_dtype
 from jtp_dist.runtime.world import World
+from jtp_dist.sources import demo
+from jtp_dist.sources.captions import CaptionsSource
 from jtp_dist.stages import plan
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.releases import StoredRelease

@@ -13,7 +13,6 @@ from PIL import Image
 from jtp_dist.bench import clipart, workload
 from jtp_dist.bench.quality import Trial, clipart_job
 from jtp_dist.bench.result import BenchOptions, Rate, Result
-from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review.library import Change
@@ -21,6 +20,7 @@ from jtp_dist.review.pooler import Pooler
 from jtp_dist.review.session import PAGE, Review
 from jtp_dist.review.vectors import write_vectors
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources.captions import CaptionsSource
 
 EXAMPLES = 10
 ANSWERS = 200

@@ -17,15 +17,15 @@ import numpy as np
 from PIL import Image
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result, peak_host_memory
-from jtp_dist.data import hashes
-from jtp_dist.data.sources import demo
-from jtp_dist.data.split import SPLITS
 from jtp_dist.errors import JtpDistError
 from jtp_dist.features.costs import extraction_costs, patch_counts
 from jtp_dist.features.index import ROW, SlotTable
 from jtp_dist.features.shards import TAR
+from jtp_dist.library import hashes
+from jtp_dist.library.split import SPLITS
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources import demo
 from jtp_dist.stages import plan as planning
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather

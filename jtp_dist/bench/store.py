@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.data.places import hex_hashes
 from jtp_dist.features.index import SLOTS, Slot, SlotTable
 from jtp_dist.features.samples import FULL, WIDTHS, narrow
 from jtp_dist.features.shards import TAR
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.features.upload import download_sample, upload_sample
+from jtp_dist.library.places import hex_hashes
 
 _PER_SHARD = 215  # Images of the published size, in 512 MiB.
 _PATCHES, _WIDTH, _HEADS = 1024, 1152, 32

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from jtp_dist.cli import output
-from jtp_dist.data.listing import Example
 from jtp_dist.runtime import terminal
+from jtp_dist.sources.listing import Example
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts

@@ -7,11 +7,11 @@ from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
-from jtp_dist.data.hashes import Hashes
-from jtp_dist.data.images.decoder import Rejected
 from jtp_dist.errors import Damaged
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.images.decoder import Rejected
+from jtp_dist.library.hashes import Hashes
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.runtime import progress

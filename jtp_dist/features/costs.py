@@ -4,8 +4,8 @@ import heapq
 
 import numpy as np
 
-from jtp_dist.data.images.grid import grid
 from jtp_dist.features.samples import FULL, WIDTHS, sample_bytes
+from jtp_dist.images.grid import grid
 from jtp_dist.model.architecture import Sizes
 
 _SAMPLE_OVERHEAD = 2560  # Tar headers and padding, the sample's JSON member, and its rows in the index.

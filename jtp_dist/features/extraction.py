@@ -15,22 +15,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder, memory
-from jtp_dist.data.images.decoder import DoesNotFit, Preprocessing, Rejected
-from jtp_dist.data.images.grid import PATCH
-from jtp_dist.data.images.reading import Location, locate
-from jtp_dist.data.images.tars import UnreadableTar
 from jtp_dist.errors import RESUMABLE, InputError, Stopped
 from jtp_dist.features.samples import Sample
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.upload import download_sample
+from jtp_dist.images import decoder, memory
+from jtp_dist.images.decoder import DoesNotFit, Preprocessing, Rejected
+from jtp_dist.images.grid import PATCH
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import compute, phases, stop
 from jtp_dist.runtime.compute import is_out_of_memory
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources.reading import Location, locate
+from jtp_dist.sources.tars import UnreadableTar
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -15,8 +15,8 @@ import numpy as np
 import xxhash
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from jtp_dist.data.places import raw_hashes
 from jtp_dist.features.samples import FULL
+from jtp_dist.library.places import raw_hashes
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import Document
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.images.decoder import decoder_version
 from jtp_dist.errors import Damaged
 from jtp_dist.features.index import INDEX, ROW, Images, Slot, SlotTable, hash_keys
 from jtp_dist.features.samples import FULL, Sample
 from jtp_dist.features.shards import TAR, read_sample, rebuild_index
+from jtp_dist.images.decoder import decoder_version
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document

@@ -12,10 +12,10 @@ import numpy as np
 import yaml
 
 from jtp_dist import metrics
-from jtp_dist.data.detect import manifest_for
-from jtp_dist.data.tag_labels import label
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoint
+from jtp_dist.library.detect import manifest_for
+from jtp_dist.library.tag_labels import label
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.extension import THRESHOLDS

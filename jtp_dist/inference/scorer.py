@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.data.images.decoder import Rejected
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable, prefetch
 from jtp_dist.features.samples import Sample
+from jtp_dist.images.decoder import Rejected
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.kernels.ragged import TorchRagged
 from jtp_dist.model.pool import Pool

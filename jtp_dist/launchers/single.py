@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jtp_dist.data.sources.folders import FoldersSource, folder_name
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
@@ -18,6 +17,7 @@ from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import open_base
 from jtp_dist.runtime.compute import take_device
 from jtp_dist.runtime.world import World
+from jtp_dist.sources.folders import FoldersSource, folder_name
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from jtp_dist.data.hashes import hash_share
 from jtp_dist.errors import InputError
+from jtp_dist.library.hashes import hash_share
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import logs, progress, stop
 from jtp_dist.runtime.world import LocalRank, World

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from jtp_dist.data.images.decoder import BACKGROUNDS, RESIZES
 from jtp_dist.errors import InputError
+from jtp_dist.images.decoder import BACKGROUNDS, RESIZES
 from jtp_dist.model.architecture import Architecture, Shapes, Sizes
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.storage import files, tensorfile

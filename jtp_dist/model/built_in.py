@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.data.rows import Rows
 from jtp_dist.errors import InputError
 from jtp_dist.model.base import Base, unwrapped
+from jtp_dist.sources.tables.rows import Rows
 from jtp_dist.storage import tensorfile
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from jtp_dist.data.images.decoder import Preprocessing
 from jtp_dist.errors import InputError
+from jtp_dist.images.decoder import Preprocessing
 from jtp_dist.model.base import Base, built_in_tags
 from jtp_dist.model.synthetic import demo_base
 from jtp_dist.storage import files, tensorfile

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 
-from jtp_dist.data.images.grid import PATCH
 from jtp_dist.errors import InputError
+from jtp_dist.images.grid import PATCH
 from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.base import trunk_shapes
 from jtp_dist.model.bases import jtp3

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jtp_dist.data.images.grid import PATCH
+from jtp_dist.images.grid import PATCH
 from jtp_dist.kernels.trunk_attention import choose_attention
 from jtp_dist.model.architecture import EPS
 from jtp_dist.model.base import PATCH_NUMBERS, Base

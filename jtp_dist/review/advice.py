@@ -8,14 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from jtp_dist.data.corrections import Answer
-from jtp_dist.data.labels import normalise
-from jtp_dist.data.places import raw_hashes
-from jtp_dist.data.split import Splitter
-from jtp_dist.data.tag_labels import Labeller
 from jtp_dist.errors import InputError
+from jtp_dist.library.corrections import Answer
+from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.split import Splitter
+from jtp_dist.library.tag_labels import Labeller
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review.library import ReviewedLibrary
+from jtp_dist.sources.labels import normalise
 from jtp_dist.stages import checks
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts

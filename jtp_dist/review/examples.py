@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from jtp_dist.data.walk import IMAGE_SUFFIXES
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.sources.walk import IMAGE_SUFFIXES
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document
 from jtp_dist.workspace.paths import Workspace

@@ -12,17 +12,17 @@ from typing import Literal
 import numpy as np
 from pydantic import ValidationError
 
-from jtp_dist.data import corrections
-from jtp_dist.data.catalog import Catalog
-from jtp_dist.data.corrections import Answer, Answers, Corrections
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder
-from jtp_dist.data.images.reading import read_picture
-from jtp_dist.data.labels import normalise
-from jtp_dist.data.sources.tree import TreeSource
-from jtp_dist.data.tag_labels import TagLabels, label
 from jtp_dist.errors import InputError
+from jtp_dist.images import decoder
+from jtp_dist.library import corrections
+from jtp_dist.library.catalog import Catalog
+from jtp_dist.library.corrections import Answer, Answers, Corrections
+from jtp_dist.library.hashes import hash_bytes
+from jtp_dist.library.tag_labels import TagLabels, label
 from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.sources.labels import normalise
+from jtp_dist.sources.reading import read_picture
+from jtp_dist.sources.tree import TreeSource
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.library import SourceReading
 from jtp_dist.workspace.listed_tags import listed_tags

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.data.places import hex_hashes
 from jtp_dist.errors import Damaged
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.library.places import hex_hashes
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.locate import choose_base, identify
 from jtp_dist.review.vectors import Vectors, write_vectors

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jtp_dist import metrics
-from jtp_dist.data.tag_labels import TagLabels
+from jtp_dist.library.tag_labels import TagLabels
 from jtp_dist.training.solve import LogisticSolve, platt_scaling
 
 _PENALTY = 0.1

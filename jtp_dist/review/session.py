@@ -10,12 +10,12 @@ from typing import Literal
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.data.catalog import among
-from jtp_dist.data.corrections import Answer
-from jtp_dist.data.hashes import hash_file
-from jtp_dist.data.places import hex_hashes, raw_hashes
-from jtp_dist.data.tag_labels import TagLabels
 from jtp_dist.errors import Damaged, InputError
+from jtp_dist.library.catalog import among
+from jtp_dist.library.corrections import Answer
+from jtp_dist.library.hashes import hash_file
+from jtp_dist.library.places import hex_hashes, raw_hashes
+from jtp_dist.library.tag_labels import TagLabels
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review import advice, examples
 from jtp_dist.review.advice import Advice, TagSummary

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from jtp_dist.data.places import Places, raw_hashes
+from jtp_dist.library.places import Places, raw_hashes
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import refuse_newer

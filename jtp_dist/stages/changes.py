@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.data.catalog import Catalog
-from jtp_dist.data.places import raw_hashes
-from jtp_dist.data.split import SPLITS, TagSplits
+from jtp_dist.library.catalog import Catalog
+from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.split import SPLITS, TagSplits
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.workspace.checkpoints import Checkpoint
 

@@ -6,8 +6,8 @@ import logging
 import shutil
 from collections.abc import Sequence
 
-from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
+from jtp_dist.library.split import TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import can_skip_validation
 from jtp_dist.manifest.settings import Manifest, Tag

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jtp_dist.data.images.reading import locate
-from jtp_dist.data.places import hex_hashes
 from jtp_dist.errors import Damaged, InputError, explained
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.library.places import hex_hashes
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.runtime import logs, phases
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources.reading import locate
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import LabelledImages
 from jtp_dist.workspace.paths import Workspace

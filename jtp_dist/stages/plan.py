@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.hashes import hash_file
-from jtp_dist.data.places import Places, raw_hashes
-from jtp_dist.data.split import Splitter, TagSplits
 from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.library.hashes import hash_file
+from jtp_dist.library.places import Places, raw_hashes
+from jtp_dist.library.split import Splitter, TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import recipes_of
 from jtp_dist.manifest.settings import Manifest, Recipe, Tag

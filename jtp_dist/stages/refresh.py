@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jtp_dist.data.split import TagSplits
 from jtp_dist.errors import InputError
+from jtp_dist.library.split import TagSplits
 from jtp_dist.model.locate import BaseId
 from jtp_dist.runtime import stop
 from jtp_dist.stages.changes import DEFINITION, IMAGE_SETTINGS, LabelChanges, LabelComparison

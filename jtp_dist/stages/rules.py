@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jtp_dist.data.catalog import Catalog, union, without
-from jtp_dist.data.categories import read_categories
-from jtp_dist.data.labels import normalise
-from jtp_dist.data.relations import Relations
-from jtp_dist.data.tag_labels import Corrected, own_labels
 from jtp_dist.errors import InputError
+from jtp_dist.library.catalog import Catalog, union, without
+from jtp_dist.library.tag_labels import Corrected, own_labels
 from jtp_dist.manifest.settings import Manifest, Tag, TagRule
 from jtp_dist.model.base import Base
+from jtp_dist.sources.categories import read_categories
+from jtp_dist.sources.labels import normalise
+from jtp_dist.sources.relations import Relations
 from jtp_dist.stages.checks import RATIOS
 from jtp_dist.workspace.releases import StoredRelease
 

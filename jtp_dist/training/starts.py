@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from jtp_dist import metrics
-from jtp_dist.data.hashes import hash_file
 from jtp_dist.errors import InputError
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime.compute import upload

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import asdict
 from typing import Any
 
-from jtp_dist.data.images.decoder import PREPROCESSING_VERSION, Preprocessing
+from jtp_dist.images.decoder import PREPROCESSING_VERSION, Preprocessing
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import FrozenModel, digest
 

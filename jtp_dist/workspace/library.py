@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from jtp_dist.data.catalog import Catalog, HashedListing, build_catalog, index_unknown
-from jtp_dist.data.corrections import Answers, Corrections, PathIndex
-from jtp_dist.data.hashes import HashedFile, Hashes
-from jtp_dist.data.hidden import catch_hidden_labels
-from jtp_dist.data.listing import Example, Listing, Skipped
-from jtp_dist.data.relations import Relations
-from jtp_dist.data.sources import read_source
-from jtp_dist.data.tag_labels import labels_used
-from jtp_dist.data.written import set_aside_written_tags
 from jtp_dist.errors import InputError
+from jtp_dist.library.catalog import Catalog, HashedListing, build_catalog, index_unknown
+from jtp_dist.library.corrections import Answers, Corrections, PathIndex
+from jtp_dist.library.hashes import HashedFile, Hashes
+from jtp_dist.library.tag_labels import labels_used
+from jtp_dist.library.written import set_aside_written_tags
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.manifest.values import suggestion
+from jtp_dist.sources import read_source
+from jtp_dist.sources.listing import Example, Listing, Skipped
+from jtp_dist.sources.relations import Relations
+from jtp_dist.sources.text.hidden import catch_hidden_labels
 from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import SourceCount

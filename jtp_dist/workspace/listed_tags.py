@@ -1,7 +1,7 @@
 """A manifest's tags for commands that read no sources first, and so cannot apply its rules to today's labels."""
 
-from jtp_dist.data.labels import normalise
 from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.sources.labels import normalise
 from jtp_dist.workspace.releases import StoredRelease
 
 

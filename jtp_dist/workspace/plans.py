@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from jtp_dist.data.listing import Example
 from jtp_dist.manifest.settings import About, Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
+from jtp_dist.sources.listing import Example
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.checkpoints import Counts

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.places import Places, hex_hashes, raw_hashes
-from jtp_dist.data.split import SPLITS, draw_order
 from jtp_dist.errors import Damaged
+from jtp_dist.library.places import Places, hex_hashes, raw_hashes
+from jtp_dist.library.split import SPLITS, draw_order
 from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import Document, refuse_newer
 from jtp_dist.workspace.plans import decode_numbers

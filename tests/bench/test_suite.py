@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from jtp_dist.bench import clipart, suite
-from jtp_dist.data.sources.demo import draw
 from jtp_dist.errors import InputError, JtpDistError
 from jtp_dist.model.pool import Pool
 from jtp_dist.model.trunk import Trunk
+from jtp_dist.sources.demo import draw
 from tests.support import Job
 
 

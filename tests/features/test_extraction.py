@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.features.extraction import Extractor, ImageFile
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.images import decoder
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime.compute import choose_device, choose_dtype

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from jtp_dist.data.images import decoder
+from jtp_dist.images import decoder
 from jtp_dist.maintenance.doctor import speeds, trial
 from jtp_dist.model.synthetic import DEMO
 from tests.gpu.conftest import ON_CPU

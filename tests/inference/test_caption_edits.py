@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jtp_dist.data.sources.captions import CaptionsSource
 from jtp_dist.inference.captions.edit import Habits, add_tags, is_annotation
+from jtp_dist.sources.captions import CaptionsSource
 
 TAGS = ["arctic_fox", "ann_(artist)", "^_^"]
 PLAIN = "arctic_fox, ann_(artist), ^_^"

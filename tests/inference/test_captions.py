@@ -8,10 +8,10 @@ import tarfile
 import pytest
 
 import jtp_dist
-from jtp_dist.data.hashes import Hashes, hash_file
-from jtp_dist.data.sources import read_source
-from jtp_dist.data.written import set_aside_written_tags
 from jtp_dist.inference.captions import job as writing
+from jtp_dist.library.hashes import Hashes, hash_file
+from jtp_dist.library.written import set_aside_written_tags
+from jtp_dist.sources import read_source
 from tests.inference.bases import trained_job
 from tests.support import Job
 

@@ -4,7 +4,7 @@ import tarfile
 import pytest
 from PIL import Image
 
-from jtp_dist.data.hashes import hash_bytes
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.storage import spreadsheet
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, cli

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from jtp_dist.data.sources.demo import draw
+from jtp_dist.sources.demo import draw
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import ENVIRONMENT, FIXTURES, cli, command
 

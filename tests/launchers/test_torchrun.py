@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
-from jtp_dist.data import hashes
 from jtp_dist.errors import InputError
 from jtp_dist.launchers import torchrun
+from jtp_dist.library import hashes
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.opened_plan import OpenedPlan

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder
+from jtp_dist.images import decoder
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.release.html.thumbnails import thumbnails_of
 from jtp_dist.workspace.paths import Workspace
 from tests.support import DEFAULTS, FIXTURES, Job

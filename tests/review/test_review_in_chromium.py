@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 import psutil
 import pytest
 
-from jtp_dist.data.corrections import Corrections
+from jtp_dist.library.corrections import Corrections
 from jtp_dist.storage import files
 from tests.support import ENVIRONMENT, command
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 from PIL import Image
 
-from jtp_dist.data.hashes import hash_file
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.review.server import create_app
 
 OWN = {"Host": "127.0.0.1:8000", "Origin": "http://127.0.0.1:8000"}

@@ -4,16 +4,16 @@ import shutil
 import pytest
 import yaml
 
-from jtp_dist.data.corrections import Corrections
-from jtp_dist.data.hashes import hash_file
-from jtp_dist.data.sources.demo import draw
 from jtp_dist.errors import InputError
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.library.corrections import Corrections
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.review import vectors
 from jtp_dist.review.library import Change
 from jtp_dist.review.session import Review
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources.demo import draw
 from tests.support import statuses
 
 

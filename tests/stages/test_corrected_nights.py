@@ -2,7 +2,7 @@
 
 import pytest
 
-from jtp_dist.data.hashes import hash_file
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.stages.nights import UNCHANGED
 from tests.support import TAGS, statuses

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jtp_dist.data.places import Places, raw_hashes
-from jtp_dist.data.split import draw_order
 from jtp_dist.errors import Damaged
+from jtp_dist.library.places import Places, raw_hashes
+from jtp_dist.library.split import draw_order
 from jtp_dist.workspace.plans import content_id
 from jtp_dist.workspace.selections import Selection
 

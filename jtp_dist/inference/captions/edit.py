@@ -7,9 +7,9 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jtp_dist.data.labels import normalise
-from jtp_dist.data.lists import ListParser
-from jtp_dist.data.sources.captions import CaptionsSource
+from jtp_dist.sources.captions import CaptionsSource
+from jtp_dist.sources.labels import normalise
+from jtp_dist.sources.text.lists import ListParser
 from jtp_dist.storage import decoding
 
 _BYTE_ORDERS = {

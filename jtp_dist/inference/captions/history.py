@@ -7,13 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from jtp_dist.data.corrections import Corrections
-from jtp_dist.data.hashes import Hashes
-from jtp_dist.data.labels import normalise
-from jtp_dist.data.sources import read_source
-from jtp_dist.data.sources.captions import CaptionsSource
-from jtp_dist.data.written import read_batches, set_aside_written_tags
+from jtp_dist.library.corrections import Corrections
+from jtp_dist.library.hashes import Hashes
+from jtp_dist.library.written import read_batches, set_aside_written_tags
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.sources import read_source
+from jtp_dist.sources.captions import CaptionsSource
+from jtp_dist.sources.labels import normalise
 from jtp_dist.workspace.paths import Workspace
 
 

@@ -12,16 +12,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jtp_dist.data.labels import normalise
-from jtp_dist.data.written import Addition, WrittenBatch
 from jtp_dist.inference.captions import edit
 from jtp_dist.inference.captions.history import History
 from jtp_dist.inference.captions.places import Places, Refused, labels_elsewhere, read_caption
 from jtp_dist.inference.tagging.job import PredictOptions, Predictor, Results, readable
 from jtp_dist.inference.tagging.vocabulary import Tagged
+from jtp_dist.library.written import Addition, WrittenBatch
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
+from jtp_dist.sources.labels import normalise
 from jtp_dist.storage import decoding, files
 from jtp_dist.storage.documents import FrozenModel, digest
 from jtp_dist.workspace.report import BadImage

@@ -9,14 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from jtp_dist.data.images.reading import tar_of
-from jtp_dist.data.listing import Entry, Listing
-from jtp_dist.data.sources.captions import CaptionsSource
-from jtp_dist.data.sources.sidecars import MAX_BYTES, is_caption, label_from_sidecars, sidecars_of
-from jtp_dist.data.walk import IMAGE_SUFFIXES
 from jtp_dist.errors import InputError
 from jtp_dist.inference.captions.edit import Habits
 from jtp_dist.manifest.settings import Manifest
+from jtp_dist.sources.captions import CaptionsSource
+from jtp_dist.sources.listing import Entry, Listing
+from jtp_dist.sources.reading import tar_of
+from jtp_dist.sources.sidecars import MAX_BYTES, is_caption, label_from_sidecars, sidecars_of
+from jtp_dist.sources.walk import IMAGE_SUFFIXES
 from jtp_dist.storage import decoding, files
 
 _SAMPLE = 1000  # Captions from which a library's habits are told.

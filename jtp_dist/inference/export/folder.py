@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jtp_dist.data.hashes import hash_file
 from jtp_dist.errors import InputError
+from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.data.catalog import Catalog
-from jtp_dist.data.places import raw_hashes
 from jtp_dist.errors import InputError
 from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings, RankResult
 from jtp_dist.inference.scan.work import ScanWork, write_work
 from jtp_dist.launchers.torchrun import enter_workspace
+from jtp_dist.library.catalog import Catalog
+from jtp_dist.library.places import raw_hashes
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import World

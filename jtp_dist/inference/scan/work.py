@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.places import Places, hex_hashes, raw_hashes
-from jtp_dist.data.tag_labels import Labeller, TagImages
 from jtp_dist.errors import Damaged
+from jtp_dist.library.places import Places, hex_hashes, raw_hashes
+from jtp_dist.library.tag_labels import Labeller, TagImages
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.runtime import stop
 from jtp_dist.storage import arrays, files

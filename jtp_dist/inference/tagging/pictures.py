@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jtp_dist.data.hashes import Hashes
-from jtp_dist.data.images.reading import list_pictures
 from jtp_dist.inference.published import ServedHeads
+from jtp_dist.library.hashes import Hashes
+from jtp_dist.sources.reading import list_pictures
 
 
 class Picture(NamedTuple):

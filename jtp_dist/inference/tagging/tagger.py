@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images.decoder import Rejected
 from jtp_dist.errors import Damaged
 from jtp_dist.features.extraction import ImageFile, Unavailable, prefetch
 from jtp_dist.features.samples import Sample
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.images.decoder import Rejected
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scorer import Scorer
 from jtp_dist.inference.tagging.pictures import Picture, Scored
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.runtime import stop
 from jtp_dist.workspace.report import BadImage
 

@@ -13,12 +13,11 @@ from typing import Literal
 import numpy as np
 import torch
 
-from jtp_dist.data.images.decoder import Preprocessing
-from jtp_dist.data.images.grid import PATCH
-from jtp_dist.data.sources import read_source
 from jtp_dist.errors import InputError, explained
 from jtp_dist.features.costs import cache_bytes
 from jtp_dist.features.extraction import BATCH_PATCHES, ImageFile
+from jtp_dist.images.decoder import Preprocessing
+from jtp_dist.images.grid import PATCH
 from jtp_dist.kernels.agreement import relative_error
 from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.maintenance.doctor import speeds
@@ -27,6 +26,7 @@ from jtp_dist.model.locate import choose_base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import compute, gpu, logs, machine, stop
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources import read_source
 from jtp_dist.training.rehearsal import rehearse
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.library import open_workspace

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.data.images.decoder import Preprocessing, Rejected
 from jtp_dist.errors import InputError
 from jtp_dist.features.extraction import ImageFile, Unavailable
+from jtp_dist.images.decoder import Preprocessing, Rejected
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.storage import files
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jtp_dist.data.sources.tree import TreeSource
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.bases import hydra35
 from jtp_dist.model.synthetic import random_base
+from jtp_dist.sources.tree import TreeSource
 
 # Hydra 3.5's, which asks more of decoding and of the pool than JTP-3. The blocks are all alike, so one stands for all.
 SIZES = Sizes(width=1152, blocks=1, mlp=4304, attention_heads=32, head_size=64, hidden=5120, tags=4)

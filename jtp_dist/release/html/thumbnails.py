@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jtp_dist.data.hashes import hash_bytes
-from jtp_dist.data.images import decoder
-from jtp_dist.data.images.reading import locate
-from jtp_dist.data.images.tars import UnreadableTar
+from jtp_dist.images import decoder
+from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.runtime import machine, stop
+from jtp_dist.sources.reading import locate
+from jtp_dist.sources.tars import UnreadableTar
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
 

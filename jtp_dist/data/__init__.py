@@ -1,1 +1,0 @@
-"""The user's data: sources, labels, images and splits."""

@@ -1,0 +1,1 @@
+"""All sources as one library: hashes, the catalog, corrections and splits."""

@@ -1,0 +1,234 @@
+"""Label images from the files beside them: captions, Hydrus's `.tags.txt`, and JSON."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jtp_dist.errors import InputError
+from jtp_dist.runtime import stop
+from jtp_dist.sources.base import TextSource, is_many, warn_of_sentences
+from jtp_dist.sources.listing import Example, Listing
+from jtp_dist.sources.text import nested
+from jtp_dist.sources.text.lists import ListParser
+from jtp_dist.sources.text.nested import Written
+from jtp_dist.sources.walk import OTHER_FILES
+from jtp_dist.storage import decoding
+
+MAX_BYTES = 2**20
+
+# An image has at most one sidecar of each group, the first that exists. kohya keeps sentences in `.caption`.
+_SUFFIXES = ((".txt", ".caption"), (".tags.txt",), (".json", ".tags.json"))
+_LIST_KEYS = ("tag_string", "tags", "labels", "keywords", "hashtags")
+_CAPTION_KEYS = ("caption", "text")
+# The boorus put spaces between labels, and Hydrus line ends.
+_STYLES = {"tag_string": "spaces", "by category": "spaces", ".tags.txt": "lines"}
+_FILES_NAMED = 3  # A warning names this many files, and counts the rest.
+
+
+def is_sidecar(name: str) -> bool:
+    return name.lower().endswith((".txt", ".caption", ".json"))
+
+
+def is_caption(name: str) -> bool:
+    """Whether a sidecar is the plain caption that trainers read."""
+    return name.lower().endswith(_SUFFIXES[0]) and not name.lower().endswith(".tags.txt")
+
+
+def sidecars_of(images: Iterable[str], others: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """Map each image that has sidecars among `others` to them, its caption first. Both may be names or paths."""
+    images = list(images)
+    names = set(filter(is_sidecar, others))
+    found: dict[str, tuple[str, ...]] = {}
+    for suffixes in _SUFFIXES:
+        candidates = {name: name for name in names if name.lower().endswith(suffixes)}
+        own = dict(_claims(images, candidates, suffixes, str))
+        # Other spellings come second, so that `A.png` does not take the caption of `a.png`.
+        unclaimed = {_folded(name): name for name in sorted(candidates.keys() - own.values())}
+        own |= _claims([image for image in images if image not in own], unclaimed, suffixes, _folded)
+        names.difference_update(own.values())
+        for image, name in own.items():
+            found[image] = (*found.get(image, ()), name)
+    return found
+
+
+def _claims(
+    images: list[str], candidates: dict[str, str], suffixes: Sequence[str], spell: Callable[[str], str]
+) -> Iterator[tuple[str, str]]:
+    for image in images if candidates else ():
+        whole = spell(image)
+        stem = whole.rpartition(".")[0]
+        for suffix in suffixes:
+            if name := candidates.get(whole + suffix) or candidates.get(stem + suffix):
+                yield image, name
+                break
+
+
+def _folded(path: str) -> str:
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + decoding.fold(decoding.name_as_text(name))
+
+
+def label_from_sidecars(
+    listing: Listing,
+    others: Iterable[str],
+    source: TextSource,
+    tag_names: Sequence[str],
+    read: Callable[[str], bytes] | None = None,
+) -> None:
+    """Give each entry the labels of its sidecars, which are among the paths `others`. `read` replaces the disk."""
+    root = listing.root
+    others = list(others)
+    sidecars = sidecars_of((entry.path for entry in listing.entries), others)
+    if not sidecars:
+        raise InputError(
+            f"no image in {root} has a caption, such as img.txt, img.caption, img.jpg.txt or img.jpg.json. "
+            'Add them, or use another "kind" of source.'
+        )
+    reader = _Reader(listing, source.encoding, read)
+    for entry in listing.entries:
+        stop.check()
+        reader.add(sidecars.get(entry.path, ()))
+    reader.finish()
+
+    # Each tool has its own style, so the files of one kind, or the values of one key, are told apart from the rest.
+    parser_of: dict[str, ListParser] = {}
+    parsers = []
+    for kind, texts in reader.lists.items():
+        parsers.append(ListParser.detect(texts, source.style, source.separator, tag_names, _STYLES.get(kind)))
+        parser_of |= dict.fromkeys(texts, parsers[-1])
+    written = {path: text for texts in reader.lists.values() for path, text in texts.items()}
+    listing.separators = tuple(dict.fromkeys(mark for parser in parsers for mark in parser.separators))
+    only_prose = []
+    for index, entry in enumerate(listing.entries):
+        stop.check()
+        paths = [path for path in sidecars.get(entry.path, ()) if path in written]
+        parsed = [parser_of[path].parse(written[path]) for path in paths]
+        labels = tuple(dict.fromkeys(label for each in parsed for label in each.labels))
+        if labels:  # An empty caption is one that nobody has written yet.
+            unknown = tuple(label for each in parsed for label in each.unknown if label not in labels)
+            listing.entries[index] = entry._replace(labels=labels, unknown=unknown)
+            listing.example = Example.better(listing.example, paths[0], written[paths[0]], parsed[0].labels)
+        elif paths and isinstance(text := written[paths[0]], str) and " " in text.strip(" ,"):
+            only_prose.append(paths[0])
+    listing.warnings += [f"{root}: {warning}" for parser in parsers for warning in parser.warnings]
+    warn_of_sentences(listing, only_prose)
+    listing.skipped.discard(OTHER_FILES, reader.used)
+    _warn_of_strays(listing, sidecars, others)
+
+
+def _warn_of_strays(listing: Listing, sidecars: dict[str, tuple[str, ...]], others: list[str]) -> None:
+    """Warn if images without a sidecar and sidecars without an image suggest that the two are named differently."""
+    bare = [entry.path for entry in listing.entries if entry.path not in sidecars]
+    if is_many(len(bare), len(listing.entries)):
+        stems = {image.rpartition(".")[0] for image in sidecars}
+        strays = [path for path in others if is_sidecar(path) and not _extends(path, stems)]
+        if is_many(len(strays), len(listing.entries)):
+            listing.warnings.append(
+                f"{listing.root}: {len(bare):,} images have no caption, such as {bare[0]}, and {len(strays):,} "
+                f"captions have no image, such as {strays[0]}. Name each caption after its image."
+            )
+
+
+def _extends(path: str, stems: set[str]) -> bool:
+    return any(path.rsplit(".", count)[0] in stems for count in (1, 2, 3))
+
+
+class _Reader:
+    """Reads sidecars, and collects their lists and what the user should know about the files."""
+
+    def __init__(self, listing: Listing, encoding: str | None, read: Callable[[str], bytes] | None) -> None:
+        self._listing = listing
+        self._encoding = encoding
+        self._read = read
+        self._faults: list[str] = []
+        self._unexpected: dict[str, list[str]] = {}  # Paths by encoding.
+        self._without_labels: dict[str, Any] = {}  # The first JSON that has no labels.
+        self.lists: dict[str, dict[str, Written]] = {}  # By the kind of file or the JSON's key, and then by path.
+        self.used: set[str] = set()
+
+    def add(self, paths: Sequence[str]) -> None:
+        """Read one image's sidecars."""
+        for path in paths:
+            if path in self.used:
+                continue
+            try:
+                text = self._text(path)
+                if path.lower().endswith(".json"):
+                    found = self._in_json(path, text, has_caption=is_caption(paths[0]))
+                else:
+                    found = "caption file" if is_caption(path) else ".tags.txt", text.strip()
+            except decoding.NotText as fault:
+                self._faults.append(str(fault))
+                continue
+            if found:
+                self.used.add(path)
+                if found[1]:
+                    self.lists.setdefault(found[0], {})[path] = found[1]
+
+    def finish(self) -> None:
+        """Refuse a source without any label, and warn of unusable files and unexpected encodings."""
+        root = self._listing.root
+        if not self.lists:
+            for path, document in self._without_labels.items():
+                keys = ", ".join(list(document)[:12]) if isinstance(document, dict) else ""
+                raise InputError(
+                    f'{root}/{path} has no labels under a key such as "tags" or "caption", and neither has any other '
+                    f"sidecar. Its keys are: {keys[:200] or 'none'}. Export or download them again with their tags."
+                )
+            raise InputError(
+                self._faults[0] if self._faults else f"every caption in {root} is empty. Write or export them again."
+            )
+        if self._faults:
+            self._listing.warnings.append(
+                f"{len(self._faults):,} unusable caption(s) give no labels: {self._faults[0]}"
+            )
+        for found, names in self._unexpected.items():
+            more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
+            what = f"{root}: {', '.join(names[:_FILES_NAMED])}{more}"
+            self._listing.warnings.append(
+                f'{what}: read as {found}, and not as the source\'s "encoding". '
+                "If that is wrong, save the text as UTF-8."
+                if self._encoding
+                else decoding.encoding_warning(what, found)
+            )
+
+    def _text(self, path: str) -> str:
+        where = f"{self._listing.root}/{path}"
+        if self._read:
+            text, encoding = decoding.decode(self._read(path), where, self._encoding)
+        else:
+            text, encoding = decoding.read_text(where, MAX_BYTES, self._encoding)
+        if encoding != (self._encoding or "utf-8") and not (encoding == "utf-8" and text.isascii()):
+            self._unexpected.setdefault(encoding, []).append(path)
+        return text
+
+    def _in_json(self, path: str, text: str, has_caption: bool) -> tuple[str, Written] | None:
+        try:
+            document = json.loads(text)
+            found = _labels_in(document, _LIST_KEYS if has_caption else _LIST_KEYS + _CAPTION_KEYS)
+        except (ValueError, RecursionError) as error:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:200].rstrip(".")
+            raise decoding.NotText(f"{self._listing.root}/{path} is not valid JSON ({cause}).") from None
+        if not found and not self._without_labels:
+            self._without_labels[path] = document
+        return found
+
+
+def _labels_in(document: Any, keys: Sequence[str]) -> tuple[str, Written] | None:
+    """Return the key that holds a JSON sidecar's labels, and the labels."""
+    if isinstance(document, list) and all(isinstance(item, str) for item in document):
+        return "list", tuple(document)
+    if isinstance(document, list) and len(document) == 1:  # ExifTool wraps its object in a list.
+        return _labels_in(document[0], keys)
+    if not isinstance(document, dict):
+        return None
+    values = {key.lower(): value for key, value in document.items() if value}
+    if values.keys().isdisjoint(_LIST_KEYS) and (written := nested.by_category(values)):
+        return "by category", written
+    if key := next((key for key in keys if key in values), None):
+        return key, nested.written_in(values[key])
+    # e621 wraps its answer in "post", and Hydrus nests its lists in objects that the user names.
+    inner = [
+        value for key, value in values.items() if key.endswith(" tags") or (len(document) == 1 and "url" not in key)
+    ]
+    return _labels_in(inner[0], keys) if len(inner) == 1 else None

@@ -1,0 +1,1 @@
+"""From the text of a caption or a cell to its labels."""

@@ -1,0 +1,157 @@
+"""Pictures in tar shards, labelled by the shards' .txt or .json members, or by a table."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from jtp_dist.errors import InputError
+from jtp_dist.sources import tars
+from jtp_dist.sources.base import Recognised, Survey, TextSource, unlabelled
+from jtp_dist.sources.listing import Listing, Skipped
+from jtp_dist.sources.masks import without_masks
+from jtp_dist.sources.reading import folders_in_tars, read_picture, tars_in
+from jtp_dist.sources.sidecars import label_from_sidecars, sidecars_of
+from jtp_dist.sources.table import Columns, TableSource, label_from_table, label_tables
+from jtp_dist.sources.walk import OTHER_FILES, Folder, walk
+from jtp_dist.storage.decoding import NotText
+
+# WebDataset's key ends at a name's first dot, so `1.image.jpg` and `1.caption.txt` are one sample.
+_SAMPLE_TEXT = re.compile(r"([^.]+)(?:\.[a-z_]+)?(\.txt|\.json)", re.IGNORECASE)
+
+
+class WebDatasetSource(TextSource):
+    """`path` is a folder of tars, or one tar."""
+
+    recognition_order = 5
+
+    kind: Literal["webdataset"] = "webdataset"
+    table: Path | None = None
+    columns: Columns = Columns()
+
+    def root(self, demo_folder: Path) -> Path:
+        return self.protected_folder() or self.path.parent
+
+    def protected_folder(self) -> Path | None:
+        return None if tars.is_tar(self.path.name) and not self.path.is_dir() else self.path
+
+    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+        return self.read_remembering(root, tag_names, None)
+
+    def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
+        paths, skipped = _find_tars(root) if root == self.path else ([self.path.name], Skipped())
+        folders, warnings = folders_in_tars(root, paths, hashes_folder, skipped)
+        folders = without_masks(folders, tag_names, skipped)
+        if not folders:
+            raise InputError(f"{self.path} holds no tar with images. Check the path; its disk may be unmounted.")
+        listing = unlabelled(root, folders, skipped)
+        listing.warnings += warnings
+        if self.table:
+            settings = self.model_dump(include={"style", "separator", "encoding", "columns"})
+            table = TableSource(path=self.table, **settings)
+            label_from_table(
+                listing, table, tag_names, lambda path: read_picture(root / path, hashes_folder), hashes_folder
+            )
+        else:
+            self._label_from_members(listing, folders, set(paths), tag_names, hashes_folder)
+        return listing
+
+    def _label_from_members(
+        self,
+        listing: Listing,
+        folders: Sequence[Folder],
+        paths: set[str],
+        tag_names: Sequence[str],
+        hashes_folder: Path | None,
+    ) -> None:
+        renamed = {name: member for folder in folders for name, member in _sidecars_by_key(folder).items()}
+        others = [*renamed, *(folder.prefix + name for folder in folders for name in folder.others)]
+        if not any(name.lower().endswith(tars.TEXT_SUFFIXES) for name in others):
+            raise InputError(
+                f"the tars in {self.path} have no .txt or .json members beside their pictures, such as "
+                f'{listing.entries[0].path}. Set "table" on the source to the table of their labels.'
+            )
+
+        @lru_cache(maxsize=1)  # Entries come tar by tar.
+        def texts_of(tar: str) -> dict[str, bytes]:
+            return tars.Tar.open(listing.root / tar, hashes_folder).texts(hashes_folder)
+
+        def read(path: str) -> bytes:
+            path = renamed.get(path, path)
+            end = path.index("/")
+            while path[:end] not in paths:
+                end = path.index("/", end + 1)
+            content = texts_of(path[:end])[path[end + 1 :]]
+            if len(content) > tars.MAX_TEXT_BYTES:
+                raise NotText(f"{listing.root}/{path} is larger than {tars.MAX_TEXT_BYTES >> 20} MiB, the limit.")
+            return content
+
+        label_from_sidecars(listing, others, self, tag_names, read)
+        listing.skipped.discard(OTHER_FILES, set(renamed.values()))
+
+    @classmethod
+    def recognise(cls, survey: Survey) -> Recognised:
+        """Accept tars that hold more pictures than lie loose. Their members label them, or else tables."""
+        paths = tars_in(survey.folders)
+        if not paths:
+            return []
+        if survey.images and not survey.kind and _count_pictures(survey.root, paths) <= survey.images:
+            survey.notes.append(f"Not used: {len(paths):,} tar(s) beside the pictures, such as {paths[0]}.")
+            return []
+        found: Recognised = []
+        faults = []
+        tables: list[tuple[Path | None, list[Path]]] = [(None, []), *label_tables(survey).items()]
+        for table, parts in tables:
+            source = cls(path=survey.root, table=table) if table else cls(path=survey.root)
+            try:
+                listing = source.read(survey.root, ())
+            except tars.UnreadableTar:
+                raise
+            except InputError as fault:
+                faults.append(str(fault))
+                continue
+            labelled = sum(entry.labels is not None for entry in listing.entries)
+            found += [(source, listing)] if labelled else []
+            survey.used.update(parts)
+            if not table and 2 * labelled >= len(listing.entries):
+                break
+        if not found:
+            raise InputError(" ".join(faults) or f"the tars in {survey.root} have no labels, only sentences.")
+        if survey.images:
+            survey.notes.append(f"Not used: {survey.images:,} picture(s) outside the tars.")
+        return found
+
+
+def _find_tars(root: Path) -> tuple[list[str], Skipped]:
+    folders, skipped = walk(root)
+    paths = tars_in(folders)
+    skipped.discard(OTHER_FILES, set(paths))
+    skipped.add("images outside tars", *(folder.prefix + file.name for folder in folders for file in folder.images))
+    return paths, skipped
+
+
+def _count_pictures(root: Path, paths: Sequence[str]) -> int:
+    count = 0
+    for path in paths:
+        try:
+            count += sum(len(folder.images) for folder in folders_in_tars(root, [path], None, Skipped())[0])
+        except InputError:
+            continue
+    return count
+
+
+def _sidecars_by_key(folder: Folder) -> dict[str, str]:
+    """Find the texts that belong to a sample's only picture by its key alone. Maps `picture.txt` to such a member."""
+    if all(name.count(".") <= 1 for name in (*folder.others, *(file.name for file in folder.images))):
+        return {}
+    pictures = [file.name for file in folder.images]
+    plainly = sidecars_of(pictures, folder.others)
+    sharing = Counter(name.partition(".")[0] for name in pictures)
+    bare = {name.partition(".")[0]: name for name in pictures if name not in plainly}
+    texts: dict[str, list[str]] = {}
+    for name in folder.others:
+        if (found := _SAMPLE_TEXT.fullmatch(name)) and found[1] in bare and sharing[found[1]] == 1:
+            texts.setdefault(bare[found[1]] + found[2].lower(), []).append(name)
+    return {folder.prefix + name: folder.prefix + members[0] for name, members in texts.items() if len(members) == 1}

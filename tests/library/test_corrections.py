@@ -1,0 +1,188 @@
+import errno
+import gzip
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jtp_dist.errors import InputError
+from jtp_dist.library import corrections
+from jtp_dist.library.corrections import Correction, Corrections, PathIndex, append, correction_for
+from jtp_dist.library.hashes import HashedFile
+
+A, B, C = "a" * 32, "b" * 32, "c" * 32
+
+
+def table(tmp_path, content):
+    path = tmp_path / "tags.corrections.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def answers(path, library=None, tags=("fox",), canonical=str):
+    library = library or {"a.png": A, "b.png": B, "Café.png": C}
+    known = {name: HashedFile(0, 0, image, 1, 1) for name, image in library.items()}
+    index = PathIndex([path.parent / "pictures"], [known])
+    return Corrections.read(path).answers(set(library.values()), index, tags, canonical)
+
+
+def cells(path):
+    return [row[:4] for row in Corrections.read(path).rows]
+
+
+def test_a_missing_or_empty_table_has_no_rows(tmp_path):
+    assert Corrections.read(tmp_path / "none.csv").rows == []
+    assert Corrections.read(table(tmp_path, "\ufeff\r\n")).rows == []
+
+
+def test_the_last_row_wins_whether_it_names_the_picture_by_path_or_by_hash(tmp_path):
+    rows = f"fox,pictures/a.png,1,\nfox,old.png,0,{A}\nfox,pictures/b.png,0,{B}\nfox,./pictures/b.png,skip,\n"
+    assert answers(table(tmp_path, f"tag,path,label,image\n{rows}")).by_tag == {"fox": {A: "0", B: "skip"}}
+
+
+def test_undo_withdraws_the_earlier_rows(tmp_path):
+    rows = "fox,pictures/a.png,1\nfox,pictures/a.png,undo\nfox,lost.png,1\nfox,lost.png,undo\n"
+    found = answers(table(tmp_path, f"tag,path,label\n{rows}"))
+    assert (found.by_tag, found.gone, found.warnings) == ({}, [], [])
+
+
+def test_a_row_follows_its_picture_and_not_its_path(tmp_path):
+    path = table(tmp_path, f"tag,path,label,image\nfox,pictures/a.png,1,{A}\n")
+    assert answers(path, {"moved/z.png": A, "a.png": B}).by_tag == {"fox": {A: "1"}}
+    replaced = answers(path, {"a.png": B})
+    assert replaced.by_tag == {}
+    assert [row.line for row in replaced.gone] == [2]
+    assert "pictures/a.png on line 2" in replaced.warnings[0] and "has changed" in replaced.warnings[0]
+
+
+@pytest.mark.parametrize("written", ["pictures\\Café.png", "pictures/cafe\u0301.PNG", "{0}/pictures/Café.png"])
+def test_paths_are_found_as_other_systems_write_them(tmp_path, written):
+    path = table(tmp_path, f"tag,path,label\nfox,{written.format(tmp_path)},1\n")
+    assert answers(path).by_tag == {"fox": {C: "1"}}
+
+
+def test_a_spelling_that_fits_two_pictures_finds_neither(tmp_path):
+    found = answers(table(tmp_path, "tag,path,label\nfox,pictures/A.PNG,1\n"), {"a.png": A, "A.png": B})
+    assert (found.by_tag, len(found.gone)) == ({}, 1)
+
+
+def test_a_row_is_for_the_tag_of_its_exact_name_or_else_of_its_label(tmp_path):
+    rows = "".join(f"{tag},pictures/a.png,1\n" for tag in ("Fox", "Red Panda", "lupine", "new"))
+    tags = ["fox", "Fox", "red_panda", "wolf"]
+    found = answers(table(tmp_path, f"tag,path,label\n{rows}"), None, tags, lambda x: x.replace("lupine", "wolf"))
+    assert list(found.by_tag) == ["Fox", "red_panda", "wolf", "new"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("fox,a.png,maybe", ':2: the label "maybe" is unknown'),
+        (",a.png,1", ":2: this row has no tag"),
+        ("fox,,1", ":2: this row has no path"),
+        ("<<<<<<< HEAD", ":2: git has marked a conflict"),
+    ],
+)
+def test_a_faulty_row_is_named_and_the_table_is_left_alone(tmp_path, row, message):
+    path = table(tmp_path, f"tag,path,label\n{row}\n")
+    with pytest.raises(InputError, match=message):
+        append(path, [Correction("fox", "b.png", "1", B)])
+    assert path.read_text() == f"tag,path,label\n{row}\n"
+
+
+def test_a_row_without_a_label_is_reported(tmp_path):
+    read = Corrections.read(table(tmp_path, "tag,path,label\nfox,a.png,\n"))
+    assert read.rows == [] and ":2: the label is empty" in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected", "encoding"),
+    [
+        ("tag,path,label\nfox,é.png,1", f"tag,path,label,image\nfox,é.png,1\n'=_=,b.png,0,{B}\n", "utf-8"),
+        (
+            "\ufeffMine\r\nLabel;Note;Image;Tag;Path\r\nTRUE;why;;fox;é.png\r\n",
+            f"\ufeffMine\r\nLabel;Note;Image;Tag;Path\r\nTRUE;why;;fox;é.png\r\n0;;{B};'=_=;b.png\r\n",
+            "utf-8",
+        ),
+        *(
+            (
+                "tag\tpath\tlabel\r\nfox\té.png\t1\r\n",
+                f"tag\tpath\tlabel\timage\r\nfox\té.png\t1\r\n'=_=\tb.png\t0\t{B}\r\n",
+                encoding,
+            )
+            for encoding in ("cp1252", "utf-16")
+        ),
+    ],
+)
+def test_rows_are_added_in_the_form_that_a_spreadsheet_saved(tmp_path, stored, expected, encoding):
+    path = table(tmp_path, stored.encode(encoding))
+    append(path, [Correction("=_=", "b.png", "0", B)])
+    assert path.read_bytes() == expected.encode(encoding)
+    assert cells(path) == [("fox", "é.png", "1", ""), ("=_=", "b.png", "0", B)]
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        b'{"tag": "fox", "path": "a.png", "label": 1}\n',
+        gzip.compress(b"tag,path,label\nfox,a.png,1\n", mtime=0),
+        "tag,path,label\nfox,é.png,1\n".encode("cp1252"),
+    ],
+    ids=["jsonl", "gzip", "cp1252"],
+)
+def test_a_form_that_cannot_take_the_row_is_read_but_never_rewritten(tmp_path, stored):
+    path = table(tmp_path, stored)
+    with pytest.raises(InputError, match="Save it as CSV in UTF-8"):
+        append(path, [Correction("狐", "b.png", "0", B)])
+    assert path.read_bytes() == stored and len(cells(path)) == 1
+
+
+WORDS = st.text("a狐é'\"=+-@,;|<>_{[ ", min_size=1, max_size=6)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(WORDS.filter(str.strip), WORDS), min_size=1, max_size=3))
+def test_any_tag_and_file_name_come_back_as_text(tmp_path_factory, named):
+    path = tmp_path_factory.mktemp("table") / "corrections.csv"
+    rows = [
+        correction_for(path, "_".join(tag.split()), path.parent / f"{name}\n\udce9.png", A, "1") for tag, name in named
+    ]
+    for row in rows:
+        append(path, [row])
+    assert cells(path) == [row[:4] for row in rows]
+    assert not any(line.lstrip('"').startswith(tuple("=+-@")) for line in path.read_text().splitlines())
+
+
+def test_writers_side_by_side_lose_no_row(tmp_path):
+    path = tmp_path / "corrections.csv"
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: append(path, [Correction("fox", f"{n}.png", "1", A)]), range(12)))
+    assert sorted(row[1] for row in cells(path)) == sorted(f"{n}.png" for n in range(12))
+
+
+def test_an_editors_save_during_a_write_is_kept(tmp_path, monkeypatch):
+    path = table(tmp_path, "tag,path,label\n")
+    saves = ["tag,path,label\nwolf,a.png,1\n"]
+    monkeypatch.setattr(corrections.files, "sync", lambda _: saves and path.write_text(saves.pop()))
+    append(path, [Correction("fox", "b.png", "0", B)])
+    assert cells(path) == [("wolf", "a.png", "1", ""), ("fox", "b.png", "0", B)]
+
+
+def test_a_full_disk_leaves_the_table_whole(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = table(tmp_path, "tag,path,label\nfox,a.png,1\n")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError):
+        append(path, [Correction("fox", "b.png", "0", B)])
+    assert path.read_text() == "tag,path,label\nfox,a.png,1\n"
+
+
+def test_a_linked_table_keeps_its_link_and_its_permissions(tmp_path):
+    real = table(tmp_path, "tag,path,label\n")
+    real.chmod(0o660)
+    (link := tmp_path / "link.csv").symlink_to(real)
+    append(link, [Correction("fox", "b.png", "0", B)])
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o660 and len(cells(real)) == 1

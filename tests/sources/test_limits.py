@@ -1,0 +1,79 @@
+"""Input past a limit is refused in words, by a process that has little memory and little time."""
+
+import gzip
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
+
+HEAD = "model: builtin:demo\nsources: [{kind: table, path: t.csv}]\n"
+CAPPED = """
+import resource, sys
+from jtp_dist.sources import read_source
+from jtp_dist.errors import InputError
+from jtp_dist.manifest.load import load_manifest
+
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + int(sys.argv[1]) * 2**20,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+try:
+    listing = read_source(load_manifest("m.yaml").sources[0], ["fox"], None)
+    print(len(listing.entries), dict(listing.skipped), listing.warnings, "torch" in sys.modules)
+except InputError as error:
+    print(error)
+"""
+
+
+def run(folder, files, megabytes=256):
+    for name, content in ({"m.yaml": HEAD + "tags: [fox]", "7.png": ""} | files).items():
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return subprocess.check_output([sys.executable, "-c", CAPPED, str(megabytes)], cwd=folder, text=True)
+
+
+def gigabyte(of):
+    return gzip.compress(of * 2**20) * 1024
+
+
+def aliases(step):
+    return "x-0: &a0 {a: b}\n" + "".join(f"x-{n + 1}: &a{n + 1} {step.replace('N', str(n))}\n" for n in range(60))
+
+
+CASES = {
+    "manifest size": ("m.yaml", lambda: gigabyte(b"#"), "limit of 8 MiB"),
+    "nesting": ("m.yaml", lambda: "tags: " + "[" * 1_000_000, "nested over 20"),
+    "aliases": ("m.yaml", lambda: aliases("[*aN, *aN]"), "500,000 values"),
+    "merge keys": ("m.yaml", lambda: aliases("{<<: [*aN, *aN]}"), "500,000 values"),
+    "alias of itself": ("m.yaml", lambda: "tags: &a [*a]", "no anchor above"),
+    "defaults": ("m.yaml", lambda: f"{HEAD}defaults: {{ignore: [{'a,' * 4000}]}}\ntags: [{'a,' * 4000}]", "10,000,000"),
+    "line": ("t.csv", lambda: gigabyte(b"a"), "a line of over"),
+    "open quote": ("t.csv", lambda: gzip.compress(b'id,tags\n7,"') + gigabyte(b"a" * 7 + b"\n"), "never closes"),
+    "columns": ("t.csv", lambda: "id,tags\n7" + "," * 200_000, "200,001 cells"),
+    "json nesting": ("t.csv", lambda: '{"id": 7, "tags": ' + "[" * 100_000, "too deep"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_input_past_a_limit_is_refused(tmp_path, case):
+    name, content, message = CASES[case]
+    assert message in run(tmp_path, {name: content()})
+
+
+def test_a_huge_caption_is_left_unread(tmp_path):
+    manifest = "model: builtin:demo\nsources: [{kind: captions, path: .}]\ntags: [fox]"
+    assert "limit of 1 MiB" in run(tmp_path, {"m.yaml": manifest, "7.txt": gigabyte(b"a")})
+
+
+def test_a_maze_of_links_is_refused(tmp_path):
+    for one, other in itertools.permutations("abcdefghijkl", 2):
+        (tmp_path / one).mkdir(exist_ok=True)
+        (tmp_path / one / other).symlink_to(f"../{other}")
+    assert "over 10,000 paths" in run(tmp_path, {"t.csv": "id,tags\n7,fox"})
+
+
+def test_rows_without_an_image_take_no_memory(tmp_path):
+    rows = "".join(f"{n},{n:032x},fox tag_{n},{n + 1}\n" for n in range(300_000))
+    output = run(tmp_path, {"t.csv": "id,md5,tag_string,parent_id\n" + rows}, megabytes=16)
+    assert output == "1 {'other files': 2, 'rows without an image': 299999} [] False\n"
