@@ -301,7 +301,7 @@ class _Started(BaseException):
 
 def _start_a_rank(manifest: str, plan_id: str) -> str:
     opened = OpenedPlan.open(load_manifest(manifest), plan_id, part=0)
-    with mock.patch("jtp_dist.training.loader.FeatureLoader.__init__", side_effect=_Started):
+    with mock.patch("jtp_dist.features.loader.FeatureLoader.__init__", side_effect=_Started):
         try:
             train(opened, 0, LocalRank("cpu"))
         except _Started:

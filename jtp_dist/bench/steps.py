@@ -9,13 +9,13 @@ from torch import Tensor
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
+from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe, TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.bases import jtp3
 from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
 from jtp_dist.training import optim
-from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.loop import make_step
 from jtp_dist.training.packs import PackTrainer
 

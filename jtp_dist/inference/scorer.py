@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable, prefetch
+from jtp_dist.features.loader import FeatureLayout, FeatureLoader
 from jtp_dist.features.samples import Sample
 from jtp_dist.images.decoder import Rejected
 from jtp_dist.inference.published import ServedHeads
@@ -17,7 +18,6 @@ from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import compute, progress, stop
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.training.loader import FeatureLayout, FeatureLoader
 from jtp_dist.workspace.report import BadImage
 
 Failed = Callable[[ImageFile, Rejected | Unavailable], None]

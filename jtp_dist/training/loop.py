@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist.errors import InputError, Stopped
+from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import phases, stop
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import choice, optim
 from jtp_dist.training.cuda_graphs import Step, replayed
 from jtp_dist.training.detector import detector_queries
-from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun

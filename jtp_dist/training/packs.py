@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from jtp_dist.errors import Damaged, Stopped
+from jtp_dist.features.loader import FeatureLayout, FeatureLoader
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.manifest.settings import TrainSettings
@@ -20,7 +21,6 @@ from jtp_dist.runtime import gpu, phases
 from jtp_dist.runtime.compute import choose_dtype, free_memory, is_out_of_memory, memory_share, take_device
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.cuda_graphs import Step
-from jtp_dist.training.loader import FeatureLayout, FeatureLoader
 from jtp_dist.training.loop import make_step, train_pack
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun

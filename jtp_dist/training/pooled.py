@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime.compute import upload
-from jtp_dist.training.loader import FeatureLoader
 
 # Two images are near-copies if they are this much nearer to each other than images are to their tenth nearest.
 # It is a ratio, since distances mean something else on each base.

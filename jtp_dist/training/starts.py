@@ -8,13 +8,13 @@ from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
+from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import head_files, optim
 from jtp_dist.training.detector import sharpened
-from jtp_dist.training.loader import FeatureLoader
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.run import TagRun
 from jtp_dist.training.solved_head import SolvedHead, solve_head

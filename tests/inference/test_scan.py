@@ -123,7 +123,7 @@ def test_ignored_images_are_left_out_and_a_negative_folder_is_a_label(job):
 
 def test_many_heads_take_the_unfolded_pool_to_the_same_result(job, monkeypatch):
     folded = probabilities(scan(job, "--no-refit"))
-    monkeypatch.setattr("jtp_dist.training.loader._MOST_FOLDED", 0)
+    monkeypatch.setattr("jtp_dist.features.loader._MOST_FOLDED", 0)
     unfolded = probabilities(scan(job, "--no-refit"))
     assert len(folded.keys() ^ unfolded.keys()) <= 1 < len(folded)
     assert all(abs(folded[key] - unfolded[key]) < 0.005 for key in folded.keys() & unfolded.keys())

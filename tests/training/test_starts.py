@@ -44,8 +44,8 @@ class Bench:
 def test_a_built_in_tag_is_found_by_name_or_by_how_it_ranks_the_images(
     each_library, tmp_path, monkeypatch, most_folded
 ):
-    monkeypatch.setattr("jtp_dist.training.loader._MOST_FOLDED", most_folded)
-    monkeypatch.setattr("jtp_dist.training.loader._FOLDED_AT_ONCE", 3)
+    monkeypatch.setattr("jtp_dist.features.loader._MOST_FOLDED", most_folded)
+    monkeypatch.setattr("jtp_dist.features.loader._FOLDED_AT_ONCE", 3)
     bench, name = Bench(each_library, tmp_path), each_library.base.labels[-1]
     run, heads = bench.start({"init_from_tag": name}, {"init_from_rank": 1}, {"init_from_rank": 2})
     assert [candidate.start == f"from the tag {name}" for candidate in run.candidates] == [True, True, False]

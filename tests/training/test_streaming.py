@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from jtp_dist.errors import Damaged
-from jtp_dist.training.loader import FeatureLoader
+from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.workspace.checkpoints import RESULT
 
 
