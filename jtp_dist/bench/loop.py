@@ -11,7 +11,7 @@ from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.runtime.compute import choose_device
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.packs import PackTrainer
-from jtp_dist.training.run import TagRun
+from jtp_dist.training.steps.run import TagRun
 from jtp_dist.workspace.checkpoints import RESULT
 
 _TRAIN, _VALIDATION = 320, 40

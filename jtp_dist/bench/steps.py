@@ -15,9 +15,9 @@ from jtp_dist.manifest.settings import Recipe, TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.bases import jtp3
 from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
-from jtp_dist.training import optim
-from jtp_dist.training.loop import make_step
 from jtp_dist.training.packs import PackTrainer
+from jtp_dist.training.steps import optim
+from jtp_dist.training.steps.loop import make_step
 
 BATCH = 16
 _ROUNDS = 7

@@ -25,7 +25,7 @@ from jtp_dist.stages.plan import plan
 from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.stages.train import train
 from jtp_dist.training import head_files
-from jtp_dist.training.run import TagRun
+from jtp_dist.training.steps.run import TagRun
 from jtp_dist.workspace.checkpoints import LAST
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease

@@ -19,7 +19,7 @@ from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 
 if TYPE_CHECKING:
     from jtp_dist.training.packs import PackTrainer
-    from jtp_dist.training.run import TagRun
+    from jtp_dist.training.steps.run import TagRun
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import phases
 from jtp_dist.training.pooled import PooledVectors, near_copies
-from jtp_dist.training.run import TagRun, state_arrays
 from jtp_dist.training.solved_head import library_loss, solve_head
 from jtp_dist.training.starts import even_solve
+from jtp_dist.training.steps.run import TagRun, state_arrays
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint, Epoch
 

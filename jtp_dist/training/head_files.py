@@ -12,7 +12,7 @@ from jtp_dist.errors import Damaged, InputError
 from jtp_dist.model.base import Base, unwrapped
 from jtp_dist.model.extension import head_from
 from jtp_dist.storage import files, tensorfile
-from jtp_dist.training.optim import EXP_AVG_SQ, SERVED, SLOTS, X, Y, Z
+from jtp_dist.training.steps.optim import EXP_AVG_SQ, SERVED, SLOTS, X, Y, Z
 from jtp_dist.workspace.checkpoints import METADATA_KEY, Checkpoint
 
 OPTIMIZER_KEYS = ("lr", "beta1", "beta2", "beta1_c", "weight_decay", "warmup_steps")

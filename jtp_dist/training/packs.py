@@ -20,10 +20,10 @@ from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import gpu, phases
 from jtp_dist.runtime.compute import choose_dtype, free_memory, is_out_of_memory, memory_share, take_device
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.training.cuda_graphs import Step
-from jtp_dist.training.loop import make_step, train_pack
 from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.run import TagRun
+from jtp_dist.training.steps.cuda_graphs import Step
+from jtp_dist.training.steps.loop import make_step, train_pack
+from jtp_dist.training.steps.run import TagRun
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT
 

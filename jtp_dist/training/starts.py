@@ -13,11 +13,12 @@ from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime.compute import upload
-from jtp_dist.training import head_files, optim
+from jtp_dist.training import head_files
 from jtp_dist.training.detector import sharpened
 from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.run import TagRun
 from jtp_dist.training.solved_head import SolvedHead, solve_head
+from jtp_dist.training.steps import optim
+from jtp_dist.training.steps.run import TagRun
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import CandidateHistory
 

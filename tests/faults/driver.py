@@ -19,7 +19,7 @@ from jtp_dist.runtime import stop
 
 VARIABLE = "JTP_DIST_TEST_FAULT"
 # The loops that ask whether to stop: once for each image, and once after each optimizer step.
-_LOOPS = {"image": "jtp_dist.features.extraction", "step": "jtp_dist.training.loop"}
+_LOOPS = {"image": "jtp_dist.features.extraction", "step": "jtp_dist.training.steps.loop"}
 
 
 @dataclass(frozen=True)

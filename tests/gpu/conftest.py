@@ -7,7 +7,7 @@ import torch
 
 from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.runtime import gpu
-from jtp_dist.training import cuda_graphs
+from jtp_dist.training.steps import cuda_graphs
 from tests.faults.harness import Heads
 from tests.gpu.fake_cuda import FakeNode, TritonRagged
 from tests.support import DEFAULTS, Job

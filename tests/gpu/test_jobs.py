@@ -8,7 +8,8 @@ import torch
 
 from jtp_dist.errors import Stopped
 from jtp_dist.runtime import stop
-from jtp_dist.training import optim, packs
+from jtp_dist.training import packs
+from jtp_dist.training.steps import optim
 from tests.faults.harness import Heads
 from tests.gpu.conftest import ON_CPU, ON_GPU, TAGS, new_process_on_a_node
 from tests.support import DEFAULT_TRAINING, FIXTURES, Job, statuses

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from jtp_dist.runtime import gpu
-from jtp_dist.training import cuda_graphs, optim
+from jtp_dist.training.steps import cuda_graphs, optim
 from tests.faults.harness import Heads
 from tests.gpu.conftest import ON_GPU
 

@@ -12,7 +12,7 @@ from safetensors.torch import load as load_tensors
 
 from jtp_dist.model.base import Base
 from jtp_dist.model.extension import Extension
-from jtp_dist.training.optim import SERVED
+from jtp_dist.training.steps.optim import SERVED
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, cli, command, process, statuses
 

@@ -6,8 +6,8 @@ import torch
 
 from jtp_dist.errors import Stopped
 from jtp_dist.runtime import stop
-from jtp_dist.training import loop
-from jtp_dist.training.optim import SERVED
+from jtp_dist.training.steps import loop
+from jtp_dist.training.steps.optim import SERVED
 from jtp_dist.workspace.checkpoints import LAST, RESULT, Checkpoint
 
 

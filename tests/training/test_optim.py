@@ -6,8 +6,8 @@ import torch
 
 from jtp_dist.bench.baselines import PlainScheduleFree
 from jtp_dist.manifest.settings import Recipe
-from jtp_dist.training import optim
-from jtp_dist.training.optim import LOSS_SCALE, SERVED, X, Y
+from jtp_dist.training.steps import optim
+from jtp_dist.training.steps.optim import LOSS_SCALE, SERVED, X, Y
 
 STEPS = 80  # Well past the warm-up, and the step from which schedule-free averaging begins.
 START, GOAL = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))

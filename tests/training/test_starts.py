@@ -10,9 +10,9 @@ from jtp_dist import metrics
 from jtp_dist.bench import workload
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.training.choice import Finalist, choose
-from jtp_dist.training.optim import SERVED
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.starts import start_run
+from jtp_dist.training.steps.optim import SERVED
 from jtp_dist.workspace.checkpoints import RESULT
 
 

@@ -4,10 +4,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jtp_dist.bench import baselines
-from jtp_dist.training import loop
-from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
 from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.training.starts import start_run
+from jtp_dist.training.steps import loop
+from jtp_dist.training.steps.optim import LOSS_SUM, SERVED, OptimizerState
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -95,7 +95,7 @@ def test_an_epoch_never_waits_for_the_device(libraries, name, settings, tmp_path
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist])
 def test_a_wait_inside_a_step_would_be_counted(library, read, tmp_path, monkeypatch):
-    monkeypatch.setattr("jtp_dist.training.optim.update", lambda state, gradient, *_, **__: read(gradient.sum()))
+    monkeypatch.setattr("jtp_dist.training.steps.optim.update", lambda state, gradient, *_, **__: read(gradient.sum()))
     assert len(waits_in_an_epoch(library, tmp_path)) == 4
 
 

@@ -16,7 +16,7 @@ from jtp_dist.manifest.load import load_manifest
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import documents, tensorfile
-from jtp_dist.training import loop
+from jtp_dist.training.steps import loop
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import FIXTURES, Job, cli, statuses
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jtp_dist.runtime import gpu
 from jtp_dist.runtime.compute import is_out_of_memory
-from jtp_dist.training.optim import OptimizerState
+from jtp_dist.training.steps.optim import OptimizerState
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from jtp_dist import metrics
 from jtp_dist.model.architecture import Architecture
 from jtp_dist.model.pool import Pool
 from jtp_dist.storage.documents import digest
-from jtp_dist.training import optim
-from jtp_dist.training.optim import LOSS_SUM, SERVED, OptimizerState
 from jtp_dist.training.solved_head import SolvedHead
+from jtp_dist.training.steps import optim
+from jtp_dist.training.steps.optim import LOSS_SUM, SERVED, OptimizerState
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Epoch
 

@@ -19,13 +19,14 @@ from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import phases, stop
 from jtp_dist.runtime.compute import upload
-from jtp_dist.training import choice, optim
-from jtp_dist.training.cuda_graphs import Step, replayed
+from jtp_dist.training import choice
 from jtp_dist.training.detector import detector_queries
-from jtp_dist.training.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
 from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.run import TagRun
 from jtp_dist.training.starts import start_run
+from jtp_dist.training.steps import optim
+from jtp_dist.training.steps.cuda_graphs import Step, replayed
+from jtp_dist.training.steps.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
+from jtp_dist.training.steps.run import TagRun
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import LAST, RESULT
 
