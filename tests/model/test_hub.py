@@ -257,6 +257,6 @@ def test_init_says_when_it_cannot_read_the_base(job, hub, words):
 
 def test_the_examples_pin_their_bases():
     root = Path(__file__).parents[2]
-    texts = [path.read_text() for path in (*root.glob("manifests/*"), *root.glob("docs/*.md"), root / "README.md")]
+    texts = [path.read_text() for path in (*root.glob("manifests/*.yaml"), *root.glob("docs/*.md"), root / "README.md")]
     addresses = re.findall(r"hf://RedRocket/[\w@./-]+", "\n".join([MODEL, *texts]))
     assert all(HubFile.parse(address).is_pinned for address in addresses), addresses
