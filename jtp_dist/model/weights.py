@@ -74,7 +74,7 @@ def _can_prepack(weight: Tensor) -> bool:
     if (
         weight.device.type != "cpu"
         or not torch.backends.mkldnn.is_available()
-        or torch.backends.mkldnn.is_acl_available()
+        or torch.ops.mkldnn._is_mkldnn_acl_supported()
     ):
         return False
     if weight.dtype == torch.bfloat16:

@@ -46,7 +46,8 @@ def _pin_settings() -> None:
     # cuDNN's attention builds a plan for each new shape, and nearly every image has a new one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # torch's own Triton kernel for a product of inner size 1 needs a C compiler, and has no fallback.
-    torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
+    if hasattr(torch.backends, "python_native"):  # Older versions of torch have no such kernels.
+        torch.backends.python_native.triton.disable()
 
 
 def require_working(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from jtp_dist.kernels.backends import choose_backend
 from jtp_dist.runtime import gpu
 from jtp_dist.training.steps import cuda_graphs
 from tests.faults.harness import Heads
-from tests.gpu.fake_cuda import FakeNode, TritonRagged
+from tests.gpu.fake_cuda import NATIVE_KERNELS, FakeNode, TritonRagged
 from tests.support import DEFAULTS, Job
 
 ON_GPU = ("--device", "cuda:1")  # Not the first, which is what a thread gets if it names none.
@@ -24,7 +24,8 @@ def new_process_on_a_node():
         patch.setitem(sys.modules, "jtp_dist.kernels.pool_attention_triton", SimpleNamespace(TritonRagged=TritonRagged))
         torch.set_float32_matmul_precision("high")
         torch.backends.cuda.enable_cudnn_sdp(True)
-        torch.backends.python_native.triton.enable()
+        if NATIVE_KERNELS:
+            NATIVE_KERNELS.triton.enable()
         gpu._pin_settings.cache_clear()
         try:
             with FakeNode().installed() as node:

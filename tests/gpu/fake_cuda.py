@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from jtp_dist.kernels.ragged import TorchRagged
 
 aten = torch.ops.aten
+NATIVE_KERNELS = getattr(torch.backends, "python_native", None)  # torch 2.9 has no Triton kernels of its own.
 HOST = -1
 EITHER = -2  # Made inside one of torch's operators, which on a real GPU would have made it there.
 _FACTORIES = ["arange", "as_tensor", "asarray", "empty", "eye", "full", "linspace", "ones", "tensor", "zeros"]
@@ -138,15 +139,15 @@ class FakeNode:
             given = [tensor for tensor in given if not any(tensor is index for index in indices)]
         elif operator is aten._linalg_check_errors.default or _WAITING_TAGS.intersection(operator.tags):
             self.wait(str(operator))
-        strangers = [tensor for tensor in given if place_of(tensor) not in (place, EITHER)]
+        elsewhere = [tensor for tensor in given if place_of(tensor) not in (place, EITHER)]
         if operator is aten.copy_.default:
-            if strangers:
+            if elsewhere:
                 self.wait("a copy between devices")
-        elif any(tensor.dim() or place_of(tensor) != HOST for tensor in strangers):
+        elif any(tensor.dim() or place_of(tensor) != HOST for tensor in elsewhere):
             self.fault(f"Expected all tensors to be on the same device, in {operator}")
         if operator.namespace == "mkldnn":
             self.fault(f"{operator} has no CUDA kernel")
-        if operator is aten.bmm.default and args[0].shape[2] == 1 and torch.backends.python_native.triton.enabled:
+        if operator is aten.bmm.default and args[0].shape[2] == 1 and NATIVE_KERNELS and NATIVE_KERNELS.triton.enabled:
             self.fault("Failed to find C compiler, which torch's Triton kernel for this product needs")
         if operator in _PRODUCTS and args[0].dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32:
             self.fault("a float32 product ran in TF32")

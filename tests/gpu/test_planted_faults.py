@@ -11,6 +11,7 @@ from jtp_dist.runtime import gpu
 from jtp_dist.training.steps import cuda_graphs, optim
 from tests.faults.harness import Heads
 from tests.gpu.conftest import ON_GPU
+from tests.gpu.fake_cuda import NATIVE_KERNELS
 
 pytestmark = pytest.mark.slow
 
@@ -43,14 +44,15 @@ def test_a_setting_that_is_left_unpinned_is_raised(node):
     x = torch.ones(1, 1, 1, device="cuda", dtype=torch.bfloat16)
     calls = {
         "TF32": lambda: x.float()[0] @ x.float()[0],
-        "C compiler": lambda: torch.bmm(x, x),
         "cuDNN": lambda: torch.nn.functional.scaled_dot_product_attention(x[None], x[None], x[None]),
     }
+    if NATIVE_KERNELS:
+        calls["C compiler"] = lambda: torch.bmm(x, x)
     for message, call in calls.items():
         with pytest.raises(RuntimeError, match=message):
             call()
     gpu.prepare(x.device)
-    assert [call().item() for call in calls.values()] == [1, 1, 1]
+    assert [call().item() for call in calls.values()] == [1] * len(calls)
 
 
 def extract_one_picture(job, monkeypatch):
