@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import jtp_dist
-from jtp_dist.inference.scorer import Scorer
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.storage import files
 from tests.support import TAGS, Job
 
@@ -62,7 +62,7 @@ def test_loading_a_manifest_from_a_deleted_folder_raises_one_of_our_errors(tmp_p
 def test_an_error_among_the_predictions_is_raised_as_one_of_ours(trained, monkeypatch):
     predictions = jtp_dist.predict(trained.manifest, trained.pictures, tags=TAGS[0])
     next(predictions)
-    monkeypatch.setattr(Scorer, "cached_logits", failing(errno.EIO))
+    monkeypatch.setattr(Scorer, "logits", failing(errno.EIO))
     with pytest.raises(jtp_dist.Stopped, match="Input/output error"):
         list(predictions)
 

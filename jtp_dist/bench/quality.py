@@ -33,7 +33,7 @@ from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.sources.base import Source
 from jtp_dist.sources.captions import CaptionsSource
-from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
+from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.training.solve import LogisticSolve, platt_scaling
 from jtp_dist.workspace.checkpoints import LabelledImages
@@ -96,15 +96,16 @@ class Trial:
 
     def outcomes(self, opened: OpenedPlan, report: Report, without: Collection[str] = ()) -> dict[str, Outcome]:
         """Judge the current release's extension files on the unseen pictures, apart from those in `without`."""
-        trainer = opened.trainer(opened.cache(LocalRank(self._options.device), PartProgress()))
-        unseen = {tag: self._unseen_of(opened, tag, trainer.store) for tag in report.tags}
+        scorer = opened.scorer(LocalRank(self._options.device))
+        store = opened.store()
+        unseen = {tag: self._unseen_of(opened, tag, store) for tag in report.tags}
         unseen = {tag: own.where([image not in without for image in own.images]) for tag, own in unseen.items()}
-        features = trainer.features([image for own in unseen.values() for image in own.images])
+        features = scorer.load(store, [image for own in unseen.values() for image in own.images], budget=scorer.budget)
         outcomes = {}
         for tag, reported in report.tags.items():
-            file = Extension.load(opened.workspace.current / str(reported.extension), 2, trainer.base)
-            head = torch.from_numpy(file.head)[None].to(trainer.device)
-            logits = features.logits(trainer.pool().float32, head, unseen[tag].images)[:, 0].cpu().numpy()
+            file = Extension.load(opened.workspace.current / str(reported.extension), 2, scorer.base)
+            head = scorer.upload([file.head])
+            logits = features.logits(scorer.pool("fp32"), head, unseen[tag].images)[:, 0].cpu().numpy()
             threshold = choose_threshold(file.validation) or NEVER
             outcomes[tag] = Outcome(replace(unseen[tag], logits=logits), threshold, reported.precision or 0)
         return outcomes

@@ -32,6 +32,7 @@ from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.train import train
 from jtp_dist.workspace.checkpoints import Checkpoint, CheckpointRecord
+from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.plans import decode_numbers
 from jtp_dist.workspace.releases import CHECKPOINTS, STATE, Decision, ReleaseState, checkpoint_name
 
@@ -82,13 +83,13 @@ def _scale(options: BenchOptions, images: int, tags: int) -> Result:
     rule = {"match": "tag_*", "min_images": 100}
     manifest.write_text(json.dumps({"model": "builtin:demo", "sources": [source], "tags": [rule]}))
     first = _in_a_process("plan-unread", manifest)
-    opened = OpenedPlan.open(load_manifest(manifest), first.output)
+    opened = OpenedPlan.open(LocalSettings.of(load_manifest(manifest)), first.output)
     _pretend_to_extract(opened)
     rank = _in_a_process("rank", manifest, first.output)
     _pretend_to_publish(opened)
     (folder / "labels.csv").write_text("".join(table))
     later = _in_a_process("plan", manifest)
-    tonight = OpenedPlan.open(opened.manifest, later.output).plan.tags.values()
+    tonight = OpenedPlan.open(opened.settings, later.output).plan.tags.values()
     if not any(planned.waiting for planned in tonight):
         raise JtpDistError("bench: the later night did not compare the labels with the published heads")
     return options.result(
@@ -300,7 +301,7 @@ class _Started(BaseException):
 
 
 def _start_a_rank(manifest: str, plan_id: str) -> str:
-    opened = OpenedPlan.open(load_manifest(manifest), plan_id, part=0)
+    opened = OpenedPlan.open(LocalSettings.of(load_manifest(manifest)), plan_id, part=0)
     with mock.patch("jtp_dist.features.loader.FeatureLoader.__init__", side_effect=_Started):
         try:
             train(opened, 0, LocalRank("cpu"))

@@ -12,7 +12,7 @@ from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.images.decoder import Rejected
 from jtp_dist.library.hashes import Hashes
-from jtp_dist.manifest.settings import Manifest
+from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.model.base import Base
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
@@ -30,7 +30,8 @@ class FeatureCache:
     """A store of features, with all that is needed to extract the ones that it lacks."""
 
     store: FeatureStore
-    manifest: Manifest
+    workspace: Workspace
+    settings: CacheSettings
     open_base: Callable[[], Base]
     max_seqlen: int
     local: LocalRank
@@ -67,8 +68,7 @@ class FeatureCache:
         from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
         from jtp_dist.runtime.compute import free_memory
 
-        workspace = Workspace.of(self.manifest)
-        hashes = Hashes(workspace.hashes)
+        hashes = Hashes(self.workspace.hashes)
 
         def record_failure(file: ImageFile, error: Rejected | Unavailable) -> None:
             assert file.hash
@@ -81,9 +81,9 @@ class FeatureCache:
                 hashes.mark_for_rehash(file.hash)
 
         progress.expect(_EXTRACTED, len(images))
-        extractor = Extractor.load(self.open_base(), self.max_seqlen, self.manifest.cache, self.local)
+        extractor = Extractor.load(self.open_base(), self.max_seqlen, self.settings, self.local)
         paths = self.paths()
-        wanted = (ImageFile(Path(paths[image]), image, workspace.hashes) for image in images)
+        wanted = (ImageFile(Path(paths[image]), image, self.workspace.hashes) for image in images)
         writer = ShardWriter(self.store.folder, self.store.bits)
         try:
             with writer:

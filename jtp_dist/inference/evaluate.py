@@ -5,7 +5,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import NEVER, Sample, calibrate, choose_threshold
 from jtp_dist.runtime import progress
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
 from jtp_dist.workspace.library import read_library
@@ -33,6 +33,7 @@ from jtp_dist.workspace.report import BadImage, Metrics
 log = logging.getLogger(__name__)
 
 SEQLENS = range(64, 2049)  # The numbers of patches that the clients allow.
+_SCORED = "images scored"
 
 
 class SeqlenMetrics(Metrics):
@@ -240,24 +241,29 @@ def _score(
 ) -> tuple[dict[tuple[_Head, int], dict[str, float]], dict[str, BadImage]]:
     """Return the logits, by head and seqlen and then by image hash, and the images that cannot be read, by hash."""
     from jtp_dist.features.extraction import ImageFile
-    from jtp_dist.inference.scorer import Scorer
 
-    scorer = Scorer(published, [head.weights for head in heads], device)
     logits = defaultdict[tuple[_Head, int], dict[str, float]](dict)
     gone: dict[str, BadImage] = {}
-    hashes = published.release.workspace.hashes
+
+    def failed(file: ImageFile, error: Exception) -> None:
+        gone[str(file.hash)] = BadImage(path=str(file.path), reason=str(error))
+        progress.advance(_SCORED)
+
     progress.reset()
     for seqlen in sorted({seqlen for head in heads for seqlen in head.seqlens}):
-        users = defaultdict[str, list[int]](list)
+        users = defaultdict[str, list[int]](list)  # The numbers of the heads that are measured on each image.
         for number, head in enumerate(heads):
             for image in images[head.tag].labelled.images if seqlen in head.seqlens else ():
                 users[image].append(number)
-        by_file = {ImageFile(Path(paths.get(image, "")), image, hashes): numbers for image, numbers in users.items()}
-        scored, unreadable = scorer.score(by_file, partial(scorer.features, max_seqlen=seqlen))
-        for (number, file), logit in scored.items():
-            logits[heads[number], seqlen][str(file.hash)] = logit
-        by_path = {image.path: image for image in unreadable}
-        gone |= {str(f.hash): by_path[str(f.path)] for f, numbers in by_file.items() if (numbers[0], f) not in scored}
+        progress.expect(_SCORED, len(users))
+        scorer = published.scorer(LocalRank(device), seqlen)
+        weights = scorer.upload([head.weights for head in heads])
+        wanted = [ImageFile(Path(paths.get(image, "")), image, published.release.workspace.hashes) for image in users]
+        for file, features in scorer.extract(wanted, failed, published.manifest.cache):
+            numbers = users[str(file.hash)]
+            for number, logit in zip(numbers, scorer.logits_of_features(weights[numbers], features), strict=True):
+                logits[heads[number], seqlen][str(file.hash)] = float(logit)
+            progress.advance(_SCORED)
     return logits, gone
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from jtp_dist.errors import InputError
 from jtp_dist.features.store import FeatureStore
@@ -10,11 +11,15 @@ from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.release.calibration import Calibration, calibrate
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, checkpoint_name
 from jtp_dist.workspace.report import BadImage
+
+if TYPE_CHECKING:
+    from jtp_dist.features.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,12 @@ class ServedHeads:
         base = self.release.state.base
         key = feature_key(base.trunk, base.trunk_heads, base.preprocessing(self.max_seqlen), self.manifest.cache.tag)
         return FeatureStore(self.release.workspace.features(key), bits=bits, read_only=read_only)
+
+    def scorer(self, local: LocalRank, max_seqlen: int | None = None) -> "Scorer":
+        """This imports torch."""
+        from jtp_dist.features.scorer import Scorer
+
+        return Scorer(self.base, max_seqlen or self.max_seqlen, local, self.manifest.train)
 
     def checkpoint(self, tag: str) -> Checkpoint:
         return intact_checkpoint(self.release, tag)

@@ -177,57 +177,56 @@ def _stray_files(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
 def _compute(
     published: ServedHeads, served: Sequence[_ExtensionFile], scores: dict[str, list[_Score]], device: str
 ) -> tuple[dict[str, dict[str, float]], list[BadImage], list[str]]:
-    """Return the logits by file and image path, the unreadable images, and the images that needed the other dtype.
+    """Return the logits by file and image path, the unreadable images, and the images that needed another dtype.
 
-    Between bf16 and float32, the trunk's rounding alone can move a correct head's logit past the tolerance, and a
-    shared cache may hold features of both dtypes. So can the cache's own rounding. An image that disagrees is therefore
-    tried again as the cache would have held it, in each dtype.
+    The trunk's rounding alone can move a correct head's logit past the tolerance, and a shared cache may hold features
+    from devices of several dtypes. So can the cache's own rounding. An image that disagrees is therefore tried again
+    as the cache would have held it, in each dtype.
     """
     import torch
 
     from jtp_dist.features.extraction import ImageFile
-    from jtp_dist.features.upload import as_cached
-    from jtp_dist.inference.scorer import Failed, Scorer
+    from jtp_dist.inference.client import Client
 
     computed = defaultdict[str, dict[str, float]](dict)
     if not served:
         return computed, [], []
-    hashes = {path: image for image, path in published.release.paths.items()}
+    release = published.release
+    hashes = {path: image for image, path in release.paths.items()}
     rows = {
-        (number, ImageFile(Path(score.path), hashes.get(score.path), published.release.workspace.hashes)): score
+        (number, ImageFile(Path(score.path), hashes.get(score.path), release.workspace.hashes)): score
         for number, file in enumerate(served)
         for score in scores[file.tag]
     }
-    scorer = Scorer(published, [file.head for file in served if file.head is not None], device)
+    heads = [file.head for file in served if file.head is not None]
+    client = Client(published.base, release.state.base.preprocessing(published.max_seqlen), heads, device)
 
     def score(
         pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype, bits: int
-    ) -> tuple[dict[tuple[int, ImageFile], float], list[BadImage]]:
-        def extract(wanted: Iterable[ImageFile], failed: Failed) -> Iterator[tuple[ImageFile, torch.Tensor]]:
-            return ((image, as_cached(x, bits)) for image, x in scorer.plain_features(wanted, failed, dtype))
-
-        heads_by_image = defaultdict[ImageFile, list[int]](list)
+    ) -> dict[tuple[int, ImageFile], float]:
+        wanted = defaultdict[ImageFile, list[int]](list)
         for number, image in pairs:
-            heads_by_image[image].append(number)
-        return scorer.score(heads_by_image, extract) if heads_by_image else ({}, [])
+            wanted[image].append(number)
+        return {(number, image): logit for number, image, logit in client.logits(wanted, dtype, bits)}
 
     def agrees(pair: tuple[int, ImageFile], logit: float) -> bool:
         recorded = rows[pair].logit
         return abs(logit - recorded) <= TOLERANCES[served[pair[0]].bits].each * (1 + abs(recorded))
 
     progress.reset()
-    native_dtype, other_dtype = scorer.trunk_types
-    logits, gone = score(rows, native_dtype, FULL)
+    own_dtype, *other_dtypes = client.trunk_dtypes
+    logits = score(rows, own_dtype, FULL)
     other_type = set[str]()
     for bits in sorted({file.bits for file in served}):
-        for dtype in (other_dtype,) if bits == FULL else (native_dtype, other_dtype):
+        for dtype in other_dtypes if bits == FULL else (own_dtype, *other_dtypes):
             apart = [pair for pair, logit in logits.items() if served[pair[0]].bits == bits and not agrees(pair, logit)]
-            agreed = {pair: logit for pair, logit in score(apart, dtype, bits)[0].items() if agrees(pair, logit)}
+            agreed = {pair: logit for pair, logit in score(apart, dtype, bits).items() if agrees(pair, logit)}
             logits |= agreed
-            other_type |= {rows[pair].path for pair in agreed if dtype == other_dtype}
+            other_type |= {rows[pair].path for pair in agreed if dtype != own_dtype}
     for (number, image), logit in logits.items():
         computed[served[number].name][rows[number, image].path] = logit
-    return computed, gone, sorted(other_type)
+    gone = [BadImage(path=str(file.path), reason=reason) for file, reason in client.unreadable.items()]
+    return computed, sorted(gone, key=lambda image: image.path), sorted(other_type)
 
 
 def _compare(

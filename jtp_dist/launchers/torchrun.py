@@ -22,6 +22,7 @@ from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.stages.train import train
 from jtp_dist.storage import files
 from jtp_dist.workspace.library import open_workspace
+from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.report import Report
 
@@ -45,17 +46,18 @@ def run_job(
     `wait` is the seconds to wait for another run to release the workspace.
     """
     local = world.local(device)
+    settings = LocalSettings.of(manifest)
     progress.reset()
     with ExitStack() as resources:
         world.first(lambda: check_chosen_tags(manifest, options.tags))
         world.each(lambda: _check_device(local))
         enter_workspace(manifest, world, resources, wait)
         plan_id = _plan_together(manifest, options, world)
-        opened = world.own(lambda: OpenedPlan.open(manifest, plan_id, world.rank))
+        opened = world.own(lambda: OpenedPlan.open(settings, plan_id, world.rank))
         world.each(lambda: extract(opened, world.rank, local))
         if not no_train:
             world.each(lambda: train(opened, world.rank, local))
-        whole = world.own(lambda: OpenedPlan.open(manifest, plan_id) if world.rank == 0 and world.size > 1 else opened)
+        whole = world.own(lambda: OpenedPlan.open(settings, plan_id) if world.rank == 0 and world.size > 1 else opened)
         return whole, None if no_train else world.first(lambda: gather(whole, local))
 
 

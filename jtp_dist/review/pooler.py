@@ -1,33 +1,26 @@
 """Turn cached features into stored vectors, a few seconds of work at a time, while the page is in use."""
 
-import logging
 import time
-from collections.abc import Sequence
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jtp_dist.errors import Damaged
 from jtp_dist.features.cache import FeatureCache
+from jtp_dist.features.scorer import Scorer, where_intact
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.library.places import hex_hashes
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.locate import choose_base, identify
 from jtp_dist.review.vectors import Vectors, write_vectors
-from jtp_dist.runtime.compute import take_device
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.documents import digest
-from jtp_dist.training.packs import PackTrainer
-from jtp_dist.training.pooled import PooledVectors
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.library import Library
 from jtp_dist.workspace.paths import Workspace
-
-log = logging.getLogger(__name__)
 
 _AT_ONCE = 64
 _MOST_IN_A_FILE = 4096
@@ -50,12 +43,12 @@ class Pooler:
     def __init__(self, manifest: Manifest, local: LocalRank) -> None:
         workspace = Workspace.of(manifest)
         cache = manifest.cache
-        take_device(local)
         self.base = choose_base(manifest.model, workspace.root, last_base(workspace))
         base_id = identify(self.base, workspace.hashes)
         key = feature_key(base_id.trunk, self.base.trunk_heads, base_id.preprocessing(cache.max_seqlen), cache.tag)
         self._manifest = manifest
         self._local = local
+        self._scorer = Scorer(self.base, cache.max_seqlen, local, manifest.train)
         self._store = FeatureStore(workspace.features(key), bits=cache.bits, read_only=True)
         self.folder = workspace.review / "vectors" / digest(key, base_id.pool)
         self.vectors = Vectors.empty().updated(self.folder)
@@ -84,7 +77,8 @@ class Pooler:
         paths = {image: str(library.path(number)) for image, number in zip(images, numbers.tolist(), strict=True)}
         cache = FeatureCache(
             store=self._store,
-            manifest=self._manifest,
+            workspace=Workspace.of(self._manifest),
+            settings=self._manifest.cache,
             open_base=lambda: self.base,
             max_seqlen=self._manifest.cache.max_seqlen,
             local=self._local,
@@ -101,25 +95,11 @@ class Pooler:
         deadline = time.monotonic() + _FILE_SECONDS
         pooled: dict[str, Tensor] = {}
         for at in range(0, len(images), _AT_ONCE):
-            pooled |= self._pooled(images[at : at + _AT_ONCE])
+            some = images[at : at + _AT_ONCE]
+            pooled |= where_intact(partial(self._scorer.even_vectors, self._store), some)
+            self._passed_over.update(image for image in some if image not in pooled)  # A run extracts them again.
             if time.monotonic() > deadline:
                 break
         if pooled:
             write_vectors(self.folder, list(pooled), torch.stack(list(pooled.values())))
             self.vectors = self.vectors.updated(self.folder)
-
-    def _pooled(self, images: Sequence[str]) -> dict[str, Tensor]:
-        try:
-            vectors = PooledVectors(self._trainer.pool(), self._trainer.features(images)).even(images)
-        except Damaged as error:  # Or pruned just now. The next run that needs the image extracts it again.
-            if len(images) > 1:
-                return {image: vector for one in images for image, vector in self._pooled([one]).items()}
-            log.warning("%s, so that picture is not ranked", error)
-            self._passed_over.update(images)
-            return {}
-        return dict(zip(images, vectors.cpu(), strict=True))
-
-    @cached_property
-    def _trainer(self) -> PackTrainer:
-        settings = self._manifest
-        return PackTrainer.on(self._local, self.base, self._store, settings.cache.max_seqlen, settings.train)

@@ -18,6 +18,6 @@ def extract(opened: OpenedPlan, part: int, local: LocalRank) -> None:
         if device.type == "cuda" and precisions:  # Learn now, and not after hours of extraction, whether it can train.
             from jtp_dist.training.rehearsal import rehearse
 
-            rehearse(local, opened.base, opened.manifest, precisions)
+            rehearse(opened.scorer(local), opened.plan.bits, precisions)
         images = opened.hashes(decode_numbers(opened.plan.extract[part]))
         opened.cache(local, done).fill(images, retry_rejected=bool(opened.plan.replaced_shards))

@@ -12,15 +12,15 @@ from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs, stop
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.stages.baseline import score_baseline
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
-from jtp_dist.stages.train import score_baseline
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.plans import STAGES, GatherRecord, PartRecord, PlannedTag
 from jtp_dist.workspace.releases import Decision, ReleaseState, StoredRelease
 from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport, add_phases
 
 if TYPE_CHECKING:
-    from jtp_dist.training.packs import PackTrainer
+    from jtp_dist.features.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class _Gathering:
             heads={name: self._heads[name] for name in tags if name in self._heads},
             report=report,
             paths=ChainMap(*(by_age[::-1] if self._state.sequence == self._sequence else by_age)),
-            thumbnails=opened.manifest.report.thumbnails,
+            thumbnails=opened.settings.thumbnails,
         )
 
     def _decide(self, planned: PlannedTag) -> TagReport:
@@ -174,15 +174,14 @@ class _Gathering:
         published = Checkpoint.read(published_path)
         baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:  # Another head was published since the train stage.
-            baseline = score_baseline(self._opened, new, published, *self._cache_and_trainer)
+            baseline = score_baseline(new, published, *self._cache_and_scorer)
         if baseline is None:
             return gate.Verdict(warning="promoted without the gate: some validation images are gone")
         return gate.judge(new, published, baseline)
 
     @cached_property
-    def _cache_and_trainer(self) -> tuple[FeatureCache, "PackTrainer"]:
-        cache = self._opened.cache(self._local, PartProgress())
-        return cache, self._opened.trainer(cache)
+    def _cache_and_scorer(self) -> tuple[FeatureCache, "Scorer"]:
+        return self._opened.cache(self._local, PartProgress()), self._opened.scorer(self._local)
 
     def _part(self, part: int) -> PartReport:
         extract, train = (self._records[stage][part] for stage in STAGES)

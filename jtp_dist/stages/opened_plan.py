@@ -18,7 +18,6 @@ from jtp_dist.errors import Damaged, InputError, explained
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.library.places import hex_hashes
-from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.runtime import logs, phases
@@ -26,6 +25,7 @@ from jtp_dist.runtime.world import LocalRank
 from jtp_dist.sources.reading import locate
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import LabelledImages
+from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Stage
 from jtp_dist.workspace.releases import StoredRelease
@@ -35,7 +35,7 @@ from jtp_dist.workspace.selections import Selection
 if TYPE_CHECKING:
     import torch
 
-    from jtp_dist.training.packs import PackTrainer
+    from jtp_dist.features.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +66,14 @@ class PartProgress:
 
 @dataclass(frozen=True)
 class OpenedPlan:
-    manifest: Manifest
+    settings: LocalSettings
     folder: PlanFolder
     plan: Plan
 
     @classmethod
-    def open(cls, manifest: Manifest, plan_id: str, part: int | None = None) -> "OpenedPlan":
+    def open(cls, settings: LocalSettings, plan_id: str, part: int | None = None) -> "OpenedPlan":
         """With `part`, only that part's share of the plan is read."""
-        workspace = Workspace.of(manifest)
+        workspace = settings.workspace
         if not workspace.marker.exists():
             raise InputError(
                 f"{socket.gethostname()} cannot see the workspace {workspace.root}. "
@@ -90,11 +90,11 @@ class OpenedPlan:
             )
         path = folder.share(part) if part is not None and folder.share(part).exists() else folder.plan
         with _frozen_files():
-            return cls(manifest, folder, Plan.read(path))
+            return cls(settings, folder, Plan.read(path))
 
-    @cached_property
+    @property
     def workspace(self) -> Workspace:
-        return Workspace.of(self.manifest)
+        return self.settings.workspace
 
     @cached_property
     def planning(self) -> PlanningRecord:
@@ -109,7 +109,7 @@ class OpenedPlan:
     @property
     def base(self) -> Base:
         """The planned base. It is checked on every use, since its file may be replaced during a long run."""
-        base = open_base(self.manifest.model, self.workspace.root, self.plan.base)
+        base = open_base(self.settings.model, self.workspace.root, self.plan.base)
         if identify(base, self.workspace.hashes).key != self.plan.base.key:
             raise InputError(f"the base {base.path} is not the one of plan {self.folder.id}. Plan again.")
         return base
@@ -117,13 +117,11 @@ class OpenedPlan:
     @cached_property
     def roots(self) -> list[Path]:
         """Each source's planned folder, or the manifest's if that is gone."""
-        today = dict(enumerate(self.manifest.sources))
-        return [
-            today[number].root(self.workspace.demo)
-            if number in today and today[number].kind == source.kind and not _has_files(source.root)
-            else source.root
-            for number, source in enumerate(self.plan.sources)
-        ]
+        roots = [source.root for source in self.plan.sources]
+        for number, (planned, (kind, today)) in enumerate(zip(self.plan.sources, self.settings.sources, strict=False)):
+            if kind == planned.kind and not _has_files(planned.root):
+                roots[number] = today
+        return roots
 
     @cached_property
     def paths(self) -> Mapping[str, str]:
@@ -180,7 +178,8 @@ class OpenedPlan:
         """The plan's feature cache. What it extracts, or finds unavailable, is recorded in `done`."""
         return FeatureCache(
             store=self.store(),
-            manifest=self.manifest,
+            workspace=self.workspace,
+            settings=self.settings.cache,
             open_base=lambda: self.base,
             max_seqlen=self.plan.max_seqlen,
             local=local,
@@ -190,11 +189,11 @@ class OpenedPlan:
             unavailable=done.unavailable,
         )
 
-    def trainer(self, cache: FeatureCache) -> "PackTrainer":
-        """A trainer that reads from `cache`. This imports torch."""
-        from jtp_dist.training.packs import PackTrainer
+    def scorer(self, local: LocalRank) -> "Scorer":
+        """This imports torch."""
+        from jtp_dist.features.scorer import Scorer
 
-        return PackTrainer.on(cache.local, self.base, cache.store, self.plan.max_seqlen, self.manifest.train)
+        return Scorer(self.base, self.plan.max_seqlen, local, self.settings.train)
 
     def store(self) -> FeatureStore:
         return FeatureStore(self.workspace.features(self.plan.feature_key), self.plan.replaced_shards, self.plan.bits)

@@ -33,6 +33,7 @@ from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import Library, ShareOut, SourceReading, open_workspace
+from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import (
     Counts,
@@ -139,7 +140,7 @@ def plan(
             corrections=sum(len(answers) for name, answers in library.catalog.corrections.items() if name in listed),
             warnings=early_warnings + warnings,
         )
-        return OpenedPlan(manifest, _freeze(workspace, frozen, content, planning), frozen)
+        return OpenedPlan(LocalSettings.of(manifest), _freeze(workspace, frozen, content, planning), frozen)
 
 
 def _read(manifest: Manifest, base: Base, share_out: ShareOut | None) -> tuple[Library, RuledTags]:

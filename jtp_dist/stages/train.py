@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.release import gate
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages import checks
+from jtp_dist.stages.baseline import score_baseline
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 
 if TYPE_CHECKING:
+    from jtp_dist.features.scorer import Scorer
     from jtp_dist.training.packs import PackTrainer
     from jtp_dist.training.steps.run import TagRun
 
@@ -35,12 +35,15 @@ def train(opened: OpenedPlan, part: int, local: LocalRank, watch: Watch | None =
         if not names:
             return
         cache = opened.cache(local, done)
-        trainer = opened.trainer(cache)
+        from jtp_dist.training.packs import PackTrainer
+
+        scorer = opened.scorer(local)
+        trainer = PackTrainer.on(local, scorer.base, cache.store, scorer.max_seqlen, scorer.settings)
         layout = trainer.layout(opened.plan.tags[names[0]].tag.precision)
         done.note_device(layout.device, layout.dtype, layout.backend.__name__.removesuffix("Ragged").lower())
         cache.fill(opened.images_of(names, lacking_in=cache.store))  # A failed extract part may have left some out.
         for batch in opened.batches_of(part):
-            _train_batch(opened, batch, cache, trainer, done, watch)
+            _train_batch(opened, batch, cache, trainer, scorer, done, watch)
 
 
 def _train_batch(
@@ -48,6 +51,7 @@ def _train_batch(
     batch: Sequence[str],
     cache: FeatureCache,
     trainer: "PackTrainer",
+    scorer: "Scorer",
     done: PartProgress,
     watch: Watch | None,
 ) -> None:
@@ -67,30 +71,17 @@ def _train_batch(
             epochs.finish(name)
             if name not in done.failures:
                 done.trained.append(name)
-                _prepare_gate(opened, name, cache, trainer)
+                _prepare_gate(opened, name, cache, scorer)
 
 
-def score_baseline(
-    opened: OpenedPlan, new: Checkpoint, published: Checkpoint, cache: FeatureCache, trainer: "PackTrainer"
-) -> gate.BaselineScores | None:
-    """Score the published head on the new head's validation images, and store that. None if an image is gone."""
-    images = new.split("validation").images
-
-    def score() -> np.ndarray | None:
-        return trainer.logits(published.head, images) if all(image in cache.store for image in images) else None
-
-    logits = cache.with_repair(images, score)
-    return None if logits is None else gate.store_baseline(opened.workspace, new, published, logits)
-
-
-def _prepare_gate(opened: OpenedPlan, name: str, cache: FeatureCache, trainer: "PackTrainer") -> None:
+def _prepare_gate(opened: OpenedPlan, name: str, cache: FeatureCache, scorer: "Scorer") -> None:
     """Score the published head while this part has a device, so that gather needs none."""
     planned = opened.plan.tags[name]
     release = opened.release if planned.tag.gate else None
     if release and release.state.base.key == opened.plan.base.key and (published := release.checkpoint(name)):
         new = Checkpoint.read(opened.workspace.run(name, planned.inputs.key) / RESULT)
         if not gate.stored_baseline(opened.workspace, new, published):
-            score_baseline(opened, new, published, cache, trainer)
+            score_baseline(new, published, cache, scorer)
 
 
 def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: PartProgress) -> list[TagTask]:

@@ -14,16 +14,16 @@ import torch
 
 from jtp_dist.errors import InputError
 from jtp_dist.features.samples import Sample
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.recipes import recipes_of
-from jtp_dist.manifest.settings import Manifest, Precision, Tag
+from jtp_dist.manifest.settings import Precision, Tag
 from jtp_dist.model.architecture import EPS
 from jtp_dist.model.base import Base
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import phases
 from jtp_dist.runtime.compute import free_memory
-from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.packs import PackTrainer
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import LabelledImages
@@ -35,13 +35,13 @@ _VALIDATED = 16
 _PATCHES = 16  # In most images. One has as many as the job allows.
 
 
-def rehearse(local: LocalRank, base: Base, manifest: Manifest, precisions: set[Precision]) -> None:
+def rehearse(scorer: Scorer, bits: int, precisions: set[Precision]) -> None:
     """Train in each of the tags' precisions. Raise if all fail, and warn if some do, since other tags can go on."""
     with tempfile.TemporaryDirectory(prefix="jtp-dist-") as scratch:
         folder = Path(scratch)
-        images = _random_images(folder / "features", base, manifest)
-        store = FeatureStore(folder / "features", bits=manifest.cache.bits)
-        trainer = PackTrainer.on(local, base, store, manifest.cache.max_seqlen, manifest.train)
+        images = _random_images(folder / "features", scorer.base, scorer.max_seqlen, bits)
+        store = FeatureStore(folder / "features", bits=bits)
+        trainer = PackTrainer(scorer.base, store, scorer.device, scorer.max_seqlen, scorer.settings, scorer.budget)
         failures: dict[str, str] = {}
         for precision in sorted(precisions):
             failures |= trainer.train([_task(folder, precision, images)], lambda run: True)
@@ -56,7 +56,7 @@ def rehearse(local: LocalRank, base: Base, manifest: Manifest, precisions: set[P
         log.warning("%s", message)
 
 
-def _random_images(folder: Path, base: Base, manifest: Manifest) -> LabelledImages:
+def _random_images(folder: Path, base: Base, max_seqlen: int, bits: int) -> LabelledImages:
     """Cache features in which every second image has the tag."""
     count = _TRAINED + _VALIDATED
     images = LabelledImages([f"{number:032x}" for number in range(count)], np.arange(count, dtype=np.uint8) % 2)
@@ -64,9 +64,9 @@ def _random_images(folder: Path, base: Base, manifest: Manifest) -> LabelledImag
     means = torch.randn(2, base.sizes.width, generator=generator) / 2
     keys, _ = Weights(base, torch.device("cpu")).keys_and_values(torch.float32)
     folder.mkdir()
-    with ShardWriter(folder, manifest.cache.bits) as writer:
+    with ShardWriter(folder, bits) as writer:
         for number, (image, label) in enumerate(zip(images.images, images.labels, strict=True)):
-            patches = _PATCHES if number else manifest.cache.max_seqlen
+            patches = _PATCHES if number else max_seqlen
             x = torch.randn(patches, base.sizes.width, generator=generator) + means[0] + int(label) * means[1]
             key_scale = (torch.einsum("nw,hdw->nhd", x, keys).square().mean(2) + EPS).rsqrt()
             writer.add(image, Sample(x.bfloat16().view(torch.uint16).numpy(), key_scale.numpy()), blank=False)

@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from jtp_dist.inference import verify
 from jtp_dist.model.trunk import Trunk
@@ -85,8 +86,35 @@ def test_a_sound_release_passes_on_a_device_that_rounds_otherwise(tmp_path, monk
     assert 0 < len(other["other_type"]) <= other["images"]
 
 
+@pytest.fixture
+def overflowing_fp16(monkeypatch):
+    """A device that extracts in fp16, where every third image overflows. It lists whether each pass was in fp16."""
+    passes, build, forward = [], Trunk.__init__, Trunk.__call__
+
+    def built(self, weights, dtype):
+        build(self, weights, torch.float32)
+        self.is_fp16 = dtype == torch.float16
+
+    def run(self, images):
+        passes.append(self.is_fp16)
+        return forward(self, images) * (np.inf if self.is_fp16 and sum(passes) % 3 == 0 else 1)
+
+    monkeypatch.setattr(compute, "choose_trunk_dtype", lambda _: torch.float16)
+    monkeypatch.setattr(Trunk, "__init__", built)
+    monkeypatch.setattr(Trunk, "__call__", run)
+    return passes
+
+
+def test_a_device_that_extracts_in_fp16_verifies_in_it_and_repeats_an_overflow_in_float32(job, overflowing_fp16):
+    found = job.cli("verify", "--json").json
+    assert found["ok"]
+    assert (sum(overflowing_fp16), overflowing_fp16[:4]) == (found["images"], [True, True, True, False])
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_narrow_cache_passes_at_its_tolerance_which_hides_no_tampering(tmp_path, monkeypatch, bits):
+    # On some CPUs a bf16 trunk rounds a batch otherwise than one image, which changes that image's codes.
+    monkeypatch.setattr(compute, "choose_dtype", lambda *_: torch.float32)
     job = Job(tmp_path, tags=["red_circle"], cache={"max_seqlen": 64, "bits": bits})
     job.run("--set", "defaults.solve=true")
     job.change(cache={"max_seqlen": 64})  # The head's own width counts, and not the manifest's.

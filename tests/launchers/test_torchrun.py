@@ -12,6 +12,7 @@ from jtp_dist.manifest.load import load_manifest
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.refresh import PlanOptions
+from jtp_dist.workspace.local import LocalSettings
 
 
 def plan_on_two_ranks(job) -> list[Future]:
@@ -42,7 +43,9 @@ def test_the_ranks_share_the_first_hashing_and_each_reads_its_own_share_of_the_p
     first, second = (rank.result() for rank in plan_on_two_ranks(job))
     assert hashed == [36, 36, 0]
     assert first == second == job.plan("--parts", 2)["plan"]
-    whole, share = (OpenedPlan.open(load_manifest(job.manifest), first, part).plan for part in (None, 1))
+    whole, share = (
+        OpenedPlan.open(LocalSettings.of(load_manifest(job.manifest)), first, part).plan for part in (None, 1)
+    )
     assert list(share.tags.values()) == whole.tags_of(1) != list(whole.tags.values())
     assert share.extract == ["", whole.extract[1]]
 

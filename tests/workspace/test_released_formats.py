@@ -18,6 +18,7 @@ from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import documents, tensorfile
 from jtp_dist.training.steps import loop
 from jtp_dist.workspace.checkpoints import Checkpoint
+from jtp_dist.workspace.local import LocalSettings
 from tests.support import FIXTURES, Job, cli, statuses
 
 
@@ -80,7 +81,7 @@ def test_a_plan_of_format_2_finishes_with_the_images_that_today_would_choose(tmp
     assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "promoted", "stripes": "promoted"}
     assert cli("verify", manifest).status == 0
     today = cli("plan", manifest, "--json").json["plan"]
-    then, now = (OpenedPlan.open(load_manifest(manifest), name) for name in (plan, today))
+    then, now = (OpenedPlan.open(LocalSettings.of(load_manifest(manifest)), name) for name in (plan, today))
     for tag, planned in then.plan.tags.items():
         assert planned.inputs.images == now.plan.tags[tag].inputs.images
         assert [split.images for split in then.splits_of(tag)] == [split.images for split in now.splits_of(tag)]

@@ -5,6 +5,7 @@ from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.extract import extract
 from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.workspace.local import LocalSettings
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, world: World) -> int:
     part = flags.part(args)
-    opened = OpenedPlan.open(flags.manifest(args), args.plan, part)
+    opened = OpenedPlan.open(LocalSettings.of(flags.manifest(args)), args.plan, part)
     with logs.to_file(opened.workspace.logs / f"extract-{part}.log"):
         extract(opened, part, world.local(args.device))
     return summary.show_part(opened, "extract", part, args.json)

@@ -5,6 +5,7 @@ from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.workspace.local import LocalSettings
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +14,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    opened = OpenedPlan.open(flags.manifest(args), args.plan)
+    opened = OpenedPlan.open(LocalSettings.of(flags.manifest(args)), args.plan)
     with logs.to_file(opened.workspace.logs / "gather.log"):
         report = gather(opened, world.local(args.device))
     return summary.show_release(report, opened.workspace, args.json)

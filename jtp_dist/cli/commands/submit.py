@@ -12,6 +12,7 @@ from jtp_dist.runtime.world import World
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.plan import plan
 from jtp_dist.stages.refresh import PlanOptions
+from jtp_dist.workspace.local import LocalSettings
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,11 @@ def main(args: argparse.Namespace, world: World) -> int:
         )
     if not args.dry_run:
         slurm.require_sbatch()
-    opened = OpenedPlan.open(manifest, args.plan) if args.plan else plan(manifest, args.parts or 1, options)
+    opened = (
+        OpenedPlan.open(LocalSettings.of(manifest), args.plan)
+        if args.plan
+        else plan(manifest, args.parts or 1, options)
+    )
     if not (args.max_array or args.dry_run):
         request = replace(request, max_array=slurm.largest_array(opened.plan.parts))
     jobs = slurm.jobs_for(opened, request)

@@ -30,13 +30,13 @@ def _show(verification: Verification) -> None:
         "Decisions that flip within the tolerance", [_line(difference) for difference in verification.flipped]
     )
     summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in verification.gone])
-    summary.section("Images that agree only in another device's precision (bf16 or float32)", verification.other_type)
+    summary.section("Images that agree only in another device's precision", verification.other_type)
     failed = sum(bool(file.faults) for _, file in files)
     verdict = f"{failed} of {len(files)} files FAILED" if failed else f"all {len(files)} files agree with scores.csv"
     print(f"\nRelease {verification.release}: {verdict}, on {verification.images} images.")
     for bits, tolerance in TOLERANCES.items():
         if any(file.bits == bits for _, file in files):
-            mean = f", and by {tolerance.mean} on average" * (tolerance.mean < tolerance.each)
+            mean = f", and by {tolerance.mean} on average" if tolerance.mean < tolerance.each else ""
             print(f"Scores from {bits}-bit features may differ by {tolerance.each} · (1 + |logit|){mean}.")
     if verification.largest_difference is not None:
         print(f"The largest difference in a logit is {verification.largest_difference:.6f}.")

@@ -18,7 +18,6 @@ from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.training.packs import PackTrainer
 from jtp_dist.training.solved_head import left_out_logits
 
 log = logging.getLogger(__name__)
@@ -35,20 +34,21 @@ class Scanner:
         self._unreadable: dict[str, str] = {}
         self.cache = FeatureCache(
             store=store,
-            manifest=published.manifest,
+            workspace=published.release.workspace,
+            settings=published.manifest.cache,
             open_base=lambda: published.base,
             max_seqlen=published.max_seqlen,
             local=local,
             paths=lambda: work,
         )
-        self._trainer = PackTrainer.on(local, published.base, store, published.max_seqlen, published.manifest.train)
+        self._scorer = published.scorer(local)
         heads = []
         thresholds = []
         for checkpoint in map(published.checkpoint, work.tags):
             stop.check()
             heads.append(checkpoint.head)
             thresholds.append(published.calibration(checkpoint).threshold)
-        self._heads = torch.from_numpy(np.stack(heads)).to(self._trainer.device)
+        self._heads = self._scorer.upload(heads)
         self._thresholds = np.array(thresholds)
 
     def fill(self, rank: int) -> dict[str, str]:
@@ -90,15 +90,15 @@ class Scanner:
 
     def _logits(self, images: Sequence[str]) -> np.ndarray:
         """[images, tags], in float32 as the published scores are."""
-        return self._trainer.features(images).logits(self._trainer.pool().float32, self._heads, images).cpu().numpy()
+        return self._scorer.logits(self._heads, self.cache.store, images)
 
     def _scan_training_images(self, tag: int, findings: Findings) -> None:
         """A head has learnt its training images' wrong labels too, so weights that have not seen one judge it."""
-        pool = self._trainer.pool().float32
+        pool = self._scorer.pool("fp32")
         head = self._heads[tag]
 
         def pooled(images: Sequence[str]) -> Tensor:
-            features = self._trainer.features(images)
+            features = self._scorer.load(self.cache.store, images)
             batches = features.batches(features.numbers(images))
             return torch.cat([pool.pooled(head[None, :1], batch)[0, :, 0] for batch in batches])
 

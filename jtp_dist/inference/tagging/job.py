@@ -126,7 +126,6 @@ def _counted(results: Results, total: int) -> Results:
 
 
 def _load(published: ServedHeads, options: PredictOptions, local: LocalRank) -> tuple[Vocabulary, Score]:
-    from jtp_dist.inference.scorer import Scorer
     from jtp_dist.inference.tagging.tagger import Tagger
 
     heads = []
@@ -141,6 +140,5 @@ def _load(published: ServedHeads, options: PredictOptions, local: LocalRank) -> 
     if built_in and options.threshold is None:
         built_in.warn_of_lacking({"val": f"the base's own tags get a threshold of {UNCALIBRATED}"})
     vocabulary = Vocabulary.of(thresholds, published.release.state.listed, built_in, options.threshold)
-    scorer = Scorer(published, heads, local, vocabulary.built_in_rows)
     store = published.feature_store(published.manifest.cache.bits, read_only=True) if options.use_cache else None
-    return vocabulary, Tagger(published, scorer, store, options.with_hashes).score
+    return vocabulary, Tagger(published, local, heads, vocabulary.built_in_rows, store, options.with_hashes).score

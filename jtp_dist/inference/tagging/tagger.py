@@ -1,69 +1,89 @@
 """One rank's scoring for `predict`: from the cache where it has a picture, and otherwise through the trunk."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.errors import Damaged
 from jtp_dist.features.extraction import ImageFile, Unavailable, prefetch
-from jtp_dist.features.samples import Sample
+from jtp_dist.features.scorer import where_intact
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.images.decoder import Rejected
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.inference.scorer import Scorer
 from jtp_dist.inference.tagging.pictures import Picture, Scored
 from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.runtime import stop
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.workspace.report import BadImage
 
-log = logging.getLogger(__name__)
-
 _HASHERS = 8
-_SAMPLES_AT_ONCE = 16  # They share one pass over the pool's weights.
+_CACHED_AT_ONCE = 64
 
 
 class Tagger:
     """It only reads the cache, so it needs no lock, and a library of any size adds nothing to the disk."""
 
-    def __init__(self, published: ServedHeads, scorer: Scorer, store: FeatureStore | None, with_hashes: bool) -> None:
+    def __init__(
+        self,
+        published: ServedHeads,
+        local: LocalRank,
+        heads: Sequence[np.ndarray],
+        built_in: list[int],
+        store: FeatureStore | None,
+        with_hashes: bool,
+    ) -> None:
+        """`built_in` are rows of the base, whose logits follow those of `heads`."""
         self._published = published
-        self._scorer = scorer
+        self._scorer = published.scorer(local)
         self._store = store
         self._with_hashes = with_hashes or store is not None
-        self._hashes_folder = published.release.workspace.hashes
+        self._heads = {"fp32": self._scorer.upload(heads)}  # By precision.
+        if built_in:  # These thousands of heads cost as much as the trunk, so they run in its type, as in the clients.
+            self._heads["auto"] = self._scorer.pool("fp32").weights.built_in_heads[built_in]
 
     def score(self, pictures: Sequence[Picture]) -> Iterator[Scored | BadImage]:
         """Yield one result for each picture, in order."""
         pictures = list(prefetch(self._hashed, pictures, _HASHERS, 4 * _HASHERS)) if self._with_hashes else pictures
         cached = [bool(image and self._store is not None and image in self._store) for _, image in pictures]
-        images = [picture.image for picture, is_cached in zip(pictures, cached, strict=True) if is_cached]
-        from_cache = self._from_cache(images)
+        from_cache = self._from_cache([picture for picture, has in zip(pictures, cached, strict=True) if has])
         from_files = self._from_files([picture for picture, has in zip(pictures, cached, strict=True) if not has])
-        for picture, is_cached in zip(pictures, cached, strict=True):
+        for is_cached in cached:
             stop.check()
-            logits = next(from_cache) if is_cached else next(from_files)
-            if logits is None:
-                logits = next(self._from_files([picture]))
-            if isinstance(logits, BadImage):
-                yield logits
-            elif np.isfinite(logits).all():
-                yield Scored(*picture, logits)
-            else:
-                yield BadImage(path=picture.path, reason="the model gives it a score that is not finite")
+            yield next(from_cache if is_cached else from_files)
 
-    def _from_cache(self, images: Sequence[str]) -> Iterator[np.ndarray | None]:
-        """Each image's logits in order, or None if its sample is damaged."""
-        samples = prefetch(self._read, images, 1, _SAMPLES_AT_ONCE)
-        for start in range(0, len(images), _SAMPLES_AT_ONCE):
-            batch = images[start : start + _SAMPLES_AT_ONCE]
-            intact = {image: sample for image in batch if (sample := next(samples))}
-            logits = dict(zip(intact, self._scorer.cached_logits(intact), strict=True)) if intact else {}
-            yield from map(logits.get, batch)
+    def _from_cache(self, pictures: Sequence[Picture]) -> Iterator[Scored | BadImage]:
+        def score(images: Sequence[str]) -> np.ndarray:
+            assert self._store is not None
+            groups = self._heads.items()
+            return np.hstack(
+                [self._scorer.logits(heads, self._store, images, precision) for precision, heads in groups]
+            )
+
+        for start in range(0, len(pictures), _CACHED_AT_ONCE):
+            some = pictures[start : start + _CACHED_AT_ONCE]
+            logits = where_intact(score, [picture.image for picture in some])
+            damaged = self._from_files([picture for picture in some if picture.image not in logits])
+            for picture in some:
+                yield Scored(*picture, logits[picture.image]) if picture.image in logits else next(damaged)
+
+    def _from_files(self, pictures: Sequence[Picture]) -> Iterator[Scored | BadImage]:
+        """The results are in order, although a failure is reported while earlier pictures wait for their batch."""
+        failed: dict[ImageFile, Exception] = {}
+        files = [self._file(picture) for picture in pictures]
+        extracted = self._scorer.extract(files, failed.__setitem__, self._published.manifest.cache)
+        ahead = None
+        for picture, file in zip(pictures, files, strict=True):
+            ahead = ahead or next(extracted, None)
+            if ahead and ahead[0] == file:
+                groups = self._heads.items()
+                logits = [self._scorer.logits_of_features(heads, ahead[1], precision) for precision, heads in groups]
+                yield Scored(*picture, np.hstack(logits))
+                ahead = None
+            else:
+                yield BadImage(path=picture.path, reason=str(failed[file]))
 
     def _file(self, picture: Picture) -> ImageFile:
-        return ImageFile(Path(picture.path), None, self._hashes_folder)
+        return ImageFile(Path(picture.path), None, self._published.release.workspace.hashes)
 
     def _hashed(self, picture: Picture) -> Picture:
         stop.check()
@@ -71,27 +91,3 @@ class Tagger:
             return picture if picture.image else Picture(picture.path, hash_bytes(self._file(picture).read()))
         except (Rejected, Unavailable):  # Extraction gives the reason.
             return picture
-
-    def _read(self, image: str) -> Sample | None:
-        assert self._store is not None
-        try:
-            return self._store.read(image)
-        except Damaged as error:
-            log.warning("%s, so its picture is read instead", error)
-            return None
-
-    def _from_files(self, pictures: Sequence[Picture]) -> Iterator[np.ndarray | BadImage]:
-        """Logits in order, although the extractor reports a failure while earlier pictures wait for their batch."""
-        failed: dict[Path, str] = {}
-        files = [self._file(picture) for picture in pictures]
-        results = self._scorer.features(
-            files, lambda file, error: failed.update({file.path: str(error)}), self._published.max_seqlen
-        )
-        ahead = None
-        for file in files:
-            ahead = ahead or next(results, None)
-            if ahead and ahead[0] == file:
-                yield self._scorer.logits(ahead[1])
-                ahead = None
-            else:
-                yield BadImage(path=str(file.path), reason=failed[file.path])

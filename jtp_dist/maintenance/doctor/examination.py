@@ -16,6 +16,7 @@ import torch
 from jtp_dist.errors import InputError, explained
 from jtp_dist.features.costs import cache_bytes
 from jtp_dist.features.extraction import BATCH_PATCHES, ImageFile
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.images.decoder import Preprocessing
 from jtp_dist.images.grid import PATCH
 from jtp_dist.kernels.agreement import relative_error
@@ -129,7 +130,8 @@ class Examination:
         manifest = self._manifest
         sizes = self._base.sizes
         precisions = {tag.precision for tag in (*manifest.tags, *manifest.rules)}
-        rehearse(self._local, self._base, manifest, precisions)
+        scorer = Scorer(self._base, manifest.cache.max_seqlen, self._local, manifest.train)
+        rehearse(scorer, manifest.cache.bits, precisions)
         ways = []
         for dtype in dict.fromkeys(compute.choose_dtype(self._device, name) for name in sorted(precisions)):
             backend = choose_backend(manifest.train.backend, self._device, dtype, sizes.width, sizes.attention_heads)

@@ -1,0 +1,67 @@
+"""The clients' arithmetic, for `verify`: one image at a time, with no cache, batch or folded weights.
+
+It shares as little as it can with `features/scorer.py`, whose results it checks.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from jtp_dist.features.extraction import ImageFile, Unavailable, prefetch
+from jtp_dist.features.upload import as_cached
+from jtp_dist.images.decoder import Preprocessing, Rejected
+from jtp_dist.model.base import Base
+from jtp_dist.model.pool import Pool
+from jtp_dist.model.trunk import Trunk
+from jtp_dist.model.unfolded import UnfoldedPool
+from jtp_dist.model.weights import Weights
+from jtp_dist.runtime import compute, progress, stop
+from jtp_dist.runtime.world import LocalRank
+
+_DECODERS = 2  # They only have to keep up with a trunk that takes one image at a time.
+_SCORED = "images scored"
+
+
+class Client:
+    def __init__(self, base: Base, preprocessing: Preprocessing, heads: Sequence[np.ndarray], device: str) -> None:
+        self._device, _ = compute.take_device(LocalRank(device))
+        self._preprocessing = preprocessing
+        self._weights = Weights(base, self._device)
+        self._pool = UnfoldedPool(Pool(self._weights, torch.float32))
+        self._heads = torch.from_numpy(np.stack(heads)).to(self._device)
+        self.unreadable: dict[ImageFile, str] = {}
+
+    @property
+    def trunk_dtypes(self) -> list[torch.dtype]:
+        """The dtype in which this device extracts, and then those of other devices.
+
+        Only a GPU that extracts in fp16 tries it. Elsewhere float32 stands in, which is much nearer to it than bf16.
+        """
+        return list(dict.fromkeys([compute.choose_trunk_dtype(self._device), torch.float32, torch.bfloat16]))
+
+    def logits(
+        self, wanted: Mapping[ImageFile, Sequence[int]], dtype: torch.dtype, bits: int
+    ) -> Iterator[tuple[int, ImageFile, float]]:
+        """Score each readable file under the heads with those numbers, on features rounded as a cache of `bits`."""
+        trunk = cache(partial(Trunk, self._weights))
+        progress.expect(_SCORED, len(wanted))
+        for file, pixels in zip(wanted, prefetch(self._decode, wanted, _DECODERS, 2 * _DECODERS), strict=True):
+            stop.check()
+            progress.advance(_SCORED)
+            if pixels is None:
+                continue
+            features = trunk(dtype)([pixels])
+            if dtype == torch.float16 and not features.isfinite().all():  # An overflow is no fault of a head.
+                features = trunk(torch.float32)([pixels])
+            logits = self._pool.logits(self._heads[list(wanted[file])], as_cached(features.bfloat16(), bits))
+            for number, logit in zip(wanted[file], logits.tolist(), strict=True):
+                yield number, file, logit
+
+    def _decode(self, file: ImageFile) -> np.ndarray | None:
+        try:
+            return file.decode(self._preprocessing)
+        except (Rejected, Unavailable) as error:
+            self.unreadable[file] = str(error)
+            return None
