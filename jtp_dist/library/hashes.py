@@ -5,10 +5,11 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,6 @@ from jtp_dist.sources.walk import TIMES
 from jtp_dist.storage import arrays, files
 from jtp_dist.storage.documents import Document, digest
 
-SHARED_FROM = 2000  # Fewer new files are hashed sooner than they are shared out.
 SAVE_SECONDS = 30  # The most hashing that a kill loses.
 
 _FORMAT = 2
@@ -52,6 +52,17 @@ class HashedFile(NamedTuple):
     width: int
 
 
+class Chunk(NamedTuple):
+    """Files that one rank hashes together. They are neighbours, so they share folders and tars."""
+
+    hashes_folder: Path
+    paths: list[Path]
+
+
+Hashed = tuple[bytes, tuple[int, int]] | OSError  # A file's hash and shape, or why it cannot be read.
+ShareOut = Callable[[Iterable[Chunk]], Iterator[Hashed]]  # Maps `hash_chunk` over chunks in order, on all ranks.
+
+
 class _Format1Index(Document):
     files: dict[str, HashedFile]  # By path within one source.
 
@@ -76,10 +87,9 @@ class Hashes:
     """A workspace's stored hashes. A file's key covers its path, size, mtime and ctime, so a change makes a new key.
 
     Each source has a folder of array files. Hashing adds files to it as it goes, and `identify` merges them into one.
-    `share_out` is given a file of work, and returns once every rank has called `hash_share` on that file.
     """
 
-    def __init__(self, folder: Path, share_out: Callable[[Path], None] | None = None) -> None:
+    def __init__(self, folder: Path, share_out: ShareOut | None = None) -> None:
         self._folder = folder
         self._share_out = share_out
         self._rehash_markers = {Path(name).stem: folder / "doubts" / name for name in files.names_in(folder / "doubts")}
@@ -101,14 +111,8 @@ class Hashes:
         _convert_format_1(store, listing, keys)
         search = _Search(store, keys, self._rehash_markers)
         new = search.unknown()
-        if self._share_out and len(new) >= SHARED_FROM:
-            with files.draft(store) as work:
-                paths = os.fsencode("\0".join([str(listing.root), *(listing.entries[entry].path for entry in new)]))
-                arrays.write(work, _FORMAT, {"keys": keys[new], "paths": np.frombuffer(paths, np.uint8)})
-                self._share_out(work)
-            search.load()
-            new = search.unknown()
-        faults = _hash_into(store, listing.root, [listing.entries[entry].path for entry in new], keys[new])
+        paths = [listing.entries[entry].path for entry in new]
+        faults = _hash_into(store, listing.root, paths, keys[new], self._share_out)
         listing.skipped.add("files that could not be read", *faults)
         listing.warnings += [f"{listing.root / path} is left out: {fault}" for path, fault in faults.items()]
         search.load()
@@ -172,17 +176,15 @@ class _Search:
                 (self._store / name).unlink(missing_ok=True)
 
 
-def hash_share(work: Path, rank: int, ranks: int) -> None:
-    """Hash one rank's share of the work that `Hashes.identify` has shared out. That function takes up what is left."""
-    files.names_in(work.parent)  # Listing the folder makes NFS ask its server for the new file.
-    if not (shared := arrays.read_if_intact(work, _FORMAT)):
-        return
-    root, *paths = os.fsdecode(shared["paths"].tobytes()).split("\0")
-    share = slice(len(paths) * rank // ranks, len(paths) * (rank + 1) // ranks)  # Neighbours share folders and tars.
-    _hash_into(work.parent, Path(root), paths[share], shared["keys"][share])
+def hash_chunk(chunk: Chunk) -> list[Hashed]:
+    stop.check()
+    with ThreadPoolExecutor(min(_MOST_THREADS, 2 * machine.cores())) as threads:
+        return list(threads.map(partial(_hash_picture, chunk.hashes_folder), chunk.paths))
 
 
-def _hash_into(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) -> dict[str, str | None]:
+def _hash_into(
+    store: Path, root: Path, paths: Sequence[str], keys: np.ndarray, share_out: ShareOut | None
+) -> dict[str, str | None]:
     """Hash files and add them to a source's store. Returns why a file cannot be read, by path."""
     faults = {}
     unsaved: list[tuple[int, bytes, tuple[int, int]]] = []
@@ -194,27 +196,26 @@ def _hash_into(store: Path, root: Path, paths: Sequence[str], keys: np.ndarray) 
             _save(store, keys[list(numbers)], _rows(hashes), np.array(shapes, np.int32))
 
     progress.expect(_HASHED, len(paths))
+    starts = range(0, len(paths), _CHUNK)
+    chunks = (Chunk(store.parent, [root / path for path in paths[start : start + _CHUNK]]) for start in starts)
+    results = share_out(chunks) if share_out else chain.from_iterable(map(hash_chunk, chunks))
     saved_at = time.monotonic()
     try:
-        with ThreadPoolExecutor(min(_MOST_THREADS, 2 * machine.cores())) as threads:
-            for start in range(0, len(paths), _CHUNK):
-                stop.check()
-                chunk = [root / path for path in paths[start : start + _CHUNK]]
-                for number, found in enumerate(threads.map(partial(_hash_picture, store.parent), chunk), start):
-                    if isinstance(found, OSError):
-                        faults[paths[number]] = found.strerror
-                    else:
-                        unsaved.append((number, *found))
-                progress.advance(_HASHED, len(chunk))
-                if time.monotonic() - saved_at >= SAVE_SECONDS:
-                    save()
-                    saved_at = time.monotonic()
+        for number, found in enumerate(results):
+            if isinstance(found, OSError):
+                faults[paths[number]] = found.strerror
+            else:
+                unsaved.append((number, *found))
+            progress.advance(_HASHED)
+            if time.monotonic() - saved_at >= SAVE_SECONDS:
+                save()
+                saved_at = time.monotonic()
     finally:  # Save after a signal too, because hashing a library can take hours.
         save()
     return faults
 
 
-def _hash_picture(hashes_folder: Path, path: Path) -> tuple[bytes, tuple[int, int]] | OSError:
+def _hash_picture(hashes_folder: Path, path: Path) -> Hashed:
     try:
         location = locate(path, hashes_folder)
         if location.size > formats.MAX_FILE_BYTES:  # It is still told from other files, and then rejected by name.

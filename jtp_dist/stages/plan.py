@@ -13,7 +13,7 @@ import numpy as np
 
 from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.library.hashes import hash_file
+from jtp_dist.library.hashes import ShareOut, hash_file
 from jtp_dist.library.places import Places, raw_hashes
 from jtp_dist.library.split import Splitter, TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
@@ -32,7 +32,7 @@ from jtp_dist.storage import files
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
-from jtp_dist.workspace.library import Library, ShareOut, SourceReading, open_workspace
+from jtp_dist.workspace.library import Library, SourceReading, open_workspace
 from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import (

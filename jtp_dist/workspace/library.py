@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from pathlib import Path
 from jtp_dist.errors import InputError
 from jtp_dist.library.catalog import Catalog, HashedListing, build_catalog, index_unknown
 from jtp_dist.library.corrections import Answers, Corrections, PathIndex
-from jtp_dist.library.hashes import HashedFile, Hashes
+from jtp_dist.library.hashes import HashedFile, Hashes, ShareOut
 from jtp_dist.library.tag_labels import labels_used
 from jtp_dist.library.written import set_aside_written_tags
 from jtp_dist.manifest.settings import Manifest, Tag
@@ -26,7 +26,6 @@ from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import SourceCount
 from jtp_dist.workspace.releases import StoredRelease
 
-ShareOut = Callable[[Path], None]  # Has all ranks hash the files that a work file lists.
 _MOST_NAMED = 3
 
 

@@ -102,7 +102,7 @@ def test_a_slow_rank_outlasts_the_timeout(night):
 @pytest.mark.parametrize("flag", ["--workspace={}", "--set=cache.path={}"])
 def test_a_node_that_cannot_see_the_workspace_says_so_at_the_start(night, flag):
     elsewhere, plans = night.events / "unmounted", set(night.job.workspace.glob("plans/*"))
-    fault = Fault(constants={"jtp_dist.launchers.torchrun.VISIBILITY_SECONDS": 0.5})
+    fault = Fault(constants={"jtp_dist.launchers.sharing.VISIBILITY_SECONDS": 0.5})
     results = night.run_ranks(2, fault=fault, own_words={1: [flag.format(elsewhere)]})
     assert [result.status for result in results] == [2, 2]
     (message,) = errors(results[0].stderr)

@@ -7,7 +7,7 @@ from PIL import Image
 from jtp_dist.errors import InputError
 from jtp_dist.images import formats
 from jtp_dist.library import hashes
-from jtp_dist.library.hashes import Hashes, hash_bytes, hash_share
+from jtp_dist.library.hashes import Hashes, hash_bytes
 from jtp_dist.sources.listing import Entry, Listing
 from jtp_dist.sources.walk import walk
 from jtp_dist.storage.documents import Document, digest
@@ -37,11 +37,11 @@ class Library:
     def listing(self):
         return Listing(self.root, entries=[Entry(*file, None) for file in walk(self.root)[0][0].images])
 
-    def identify(self, share_out=None):
+    def identify(self):
         """Check every hash, and return the names of the files that were read for it."""
         self.read.clear()
         listing = self.listing()
-        hashed = Hashes(self.hashes, share_out).identify(listing, "tree")
+        hashed = Hashes(self.hashes).identify(listing, "tree")
         wanted = [hash_bytes((self.root / entry.path).read_bytes()) for entry in listing.entries]
         assert [row.tobytes().hex() for row in hashed.hashes] == wanted and hashed.found.all()
         assert len(list(self.store.iterdir())) == 1
@@ -85,22 +85,6 @@ def test_an_upgrade_reads_only_what_had_changed_and_then_notices_a_swap(library)
     assert Hashes(library.hashes).identify(library.listing(), "tree").shapes.tolist() == [[30, 20]] * 10
     library.swap("2.bmp")
     assert library.identify() == ["2.bmp"]
-
-
-@pytest.mark.parametrize("working", [(0, 1, 2), (0, 2)])
-def test_ranks_hash_a_share_each_and_rank_0_takes_up_what_is_left(library, monkeypatch, working):
-    monkeypatch.setattr(hashes, "SHARED_FROM", 5)
-    shares = []
-
-    def share_out(work):
-        for rank in working:
-            hash_share(work, rank, 3)
-            shares.append(len(library.read) - sum(shares))
-
-    assert library.identify(share_out) == [f"{number}.bmp" for number in range(10)]
-    assert shares == [(3, 3, 4)[rank] for rank in working]
-    library.swap("0.bmp")
-    assert library.identify(share_out) == ["0.bmp"] and len(shares) == len(working)
 
 
 def test_hashes_are_saved_as_hashing_goes(library, monkeypatch):

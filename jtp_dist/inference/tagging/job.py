@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -10,13 +9,12 @@ from typing import TypeVar
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.tagging.pictures import Picture, Scored, find_pictures
-from jtp_dist.inference.tagging.spool import Score, Spool
 from jtp_dist.inference.tagging.vocabulary import Tagged, Vocabulary
+from jtp_dist.launchers.sharing import OrderedMap, share
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.built_in import UNCALIBRATED, BuiltInTags
 from jtp_dist.runtime import progress, terminal
 from jtp_dist.runtime.world import LocalRank, World
-from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import BadImage
@@ -24,6 +22,7 @@ from jtp_dist.workspace.report import BadImage
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Results = Iterator[Tagged | BadImage]
+Score = Callable[[Sequence[Picture]], Iterator[Scored | BadImage]]
 
 SCORED = "images scored"
 # The trunk's pipeline drains between chunks, which asks for large ones. Even shares ask for many.
@@ -73,26 +72,11 @@ class Predictor:
     def run(self, consume: Callable[[Results], T], counted: bool = True) -> T:
         """Score on every rank, and pass all results in order to `consume` on rank 0. Every rank gets its answer."""
 
-        def lead(results: Results) -> T:
+        def lead(score_chunks: OrderedMap[Sequence[Picture], Scored | BadImage]) -> T:
+            results = self._judged(score_chunks(self._chunks()))
             return consume(_counted(results, len(self.pictures)) if counted else results)
 
-        world = self.world
-        if world.size == 1:
-            return world.first(lambda: lead(self.results()))
-        chunks = self._chunks()
-        with ExitStack() as held:
-            root = self.published.release.workspace.root
-            folder, count = world.first(lambda: (held.enter_context(files.draft(root)), len(chunks)))
-            spool = Spool(folder, world.size)
-            answers: list = world.each(
-                lambda: (
-                    spool.follow(world.rank, count, self.score)
-                    if world.rank
-                    else lead(self._judged(spool.lead(chunks, self.score)))
-                )
-            )
-        answer: T = answers[0]
-        return answer
+        return share(self.world, self.published.release.workspace.root, self.score, lead)
 
     def _chunks(self) -> list[list[Picture]]:
         """The number of ranks changes no chunk, and so no batch and no rounding."""
