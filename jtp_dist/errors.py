@@ -1,11 +1,15 @@
 """Errors that reach the user as one message, each with its exit status."""
 
 import errno
+import re
+import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 RESUMABLE = "Finished work is saved, and the same command goes on from there."
+# How torch and Triton begin an error of the driver or of NVIDIA's libraries.
+_FROM_A_GPU = r"(CUDA|CUDA driver|cuDNN|cusolver) error|Triton Error \[CUDA\]"
 
 
 class JtpDistError(Exception):
@@ -41,7 +45,19 @@ def explained(error: Exception) -> JtpDistError:
         return Stopped(f"the system reported an error{where}: {error.strerror or error}. {RESUMABLE}")
     if isinstance(error, MemoryError):
         return Stopped(f"out of memory. Lower train.memory, or run fewer ranks. {RESUMABLE}")
+    if isinstance(error, RuntimeError) and re.match(_FROM_A_GPU, str(error)):
+        return gpu_failure("a GPU", error)
     return Stopped(f"jtp_dist crashed. {RESUMABLE}\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def gpu_failure(gpu: str, error: Exception) -> Stopped:
+    """The error for a GPU that only a new process can use again, as after an ECC error or an illegal access."""
+    return Stopped(f"{gpu} on {socket.gethostname()} has failed: {first_line(error)}. {RESUMABLE}")
+
+
+def first_line(error: Exception) -> str:
+    """CUDA's errors go on with several lines of advice on debugging."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 @contextmanager

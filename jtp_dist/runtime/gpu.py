@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from jtp_dist.errors import RESUMABLE, InputError, Stopped
+from jtp_dist.errors import InputError, first_line, gpu_failure
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def prepare(device: torch.device) -> None:
     except RuntimeError as error:
         raise InputError(
             f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use {device} on "
-            f"{socket.gethostname()}: {_first_line(error)}. Check that the GPU is free, and that this build of torch "
+            f"{socket.gethostname()}: {first_line(error)}. Check that the GPU is free, and that this build of torch "
             "suits it and its driver (see docs/gpu.md), or give --device cpu."
         ) from error
     _pin_settings()
@@ -60,7 +60,7 @@ def require_working(device: torch.device) -> None:
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as error:
-        raise Stopped(f"{device} on {socket.gethostname()} has failed: {_first_line(error)}. {RESUMABLE}") from error
+        raise gpu_failure(str(device), error) from error
 
 
 def memory_share(device: torch.device, ranks: int) -> int:
@@ -68,8 +68,3 @@ def memory_share(device: torch.device, ranks: int) -> int:
     free, total = torch.cuda.mem_get_info(device)
     usable = free + torch.cuda.memory_reserved(device)
     return total // ranks if usable >= _NEARLY_FREE * total / ranks else usable
-
-
-def _first_line(error: Exception) -> str:
-    """CUDA's errors go on with several lines of advice on debugging."""
-    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import shutil
 
 import pytest
 import torch
 
 from jtp_dist.errors import Stopped
+from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import stop
 from jtp_dist.training import packs
 from jtp_dist.training.steps import optim
@@ -16,6 +18,7 @@ from tests.support import DEFAULT_TRAINING, FIXTURES, Job, statuses
 
 pytestmark = pytest.mark.slow
 
+ECC_ERROR = "CUDA error: uncorrectable ECC error encountered\nFor debugging consider..."
 HYDRA = str(FIXTURES / "reference" / "hydra35" / "base.safetensors")
 
 
@@ -124,7 +127,7 @@ def test_a_gpu_that_breaks_stops_the_run_and_fails_no_tag(job, monkeypatch):
 
         def check():
             if node.replays == 4:
-                node.error = "CUDA error: uncorrectable ECC error encountered\nFor debugging consider..."
+                node.error = ECC_ERROR
 
         patch.setattr(stop, "check", check)
         result = job.cli("run", *ON_GPU)
@@ -133,6 +136,24 @@ def test_a_gpu_that_breaks_stops_the_run_and_fails_no_tag(job, monkeypatch):
     with new_process_on_a_node() as node:
         assert_clean(node, job.cli("run", *ON_GPU))
     assert Heads.of(job).logits == job.wanted
+
+
+@pytest.mark.parametrize("command", ["run", "predict", "scan", "verify"])
+def test_a_gpu_that_breaks_in_the_trunk_stops_any_command_with_a_message(
+    extracted, node, monkeypatch, tmp_path, command
+):
+    def positions(trunk, grid):
+        node.error = ECC_ERROR
+        node.use()
+
+    job = Job(tmp_path, 0, **extracted[0].settings)
+    shutil.copytree(extracted[0].root.with_name("cpu"), tmp_path, symlinks=True, dirs_exist_ok=True)
+    new_image = job.add(100, ["stripes"])
+    monkeypatch.setattr("jtp_dist.training.rehearsal.rehearse", lambda *_: None)
+    monkeypatch.setattr(Trunk, "positions", positions)
+    result = job.cli(command, *([new_image] if command == "predict" else []), *ON_GPU)
+    assert result.status == 3 and "Traceback" not in result.stderr
+    assert "has failed: CUDA error: uncorrectable ECC error encountered. Finished work is saved" in result.stderr
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
