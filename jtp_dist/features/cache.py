@@ -65,7 +65,7 @@ class FeatureCache:
         return read()
 
     def _extract(self, images: Sequence[str]) -> None:
-        from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
+        from jtp_dist.features.extraction import Extractor, ImageFile, Oversized, Unavailable
         from jtp_dist.runtime.compute import free_memory
 
         hashes = Hashes(self.workspace.hashes)
@@ -76,8 +76,11 @@ class FeatureCache:
             log.debug("%s: %s", file.path, error)
             if isinstance(error, Rejected):
                 self.store.reject(file.hash, str(error))
+                return
+            self.unavailable[file.hash] = str(error)
+            if isinstance(error, Oversized):
+                self.store.reject(file.hash, str(error), oversized=True)
             else:
-                self.unavailable[file.hash] = str(error)
                 hashes.mark_for_rehash(file.hash)
 
         progress.expect(_EXTRACTED, len(images))

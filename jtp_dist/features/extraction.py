@@ -43,10 +43,11 @@ _QUEUED_BATCHES = {"cpu": 2, "cuda": 8}
 
 
 class Unavailable(Exception):
-    """The file is not what was planned: changed, gone or unreadable. Or it is too large for today's memory.
+    """The file is not what was planned: changed, gone or unreadable. The next run tries it again."""
 
-    The image itself may be sound, so it is tried again on the next run.
-    """
+
+class Oversized(Unavailable):
+    """The image is too large for today's memory. That may last, so its tags are not trained again for its sake."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class ImageFile:
 
     @phases.timed("decoding")
     def decode(self, preprocessing: Preprocessing) -> np.ndarray:
-        """Read and decode the picture, within the memory budget. Raises Rejected or Unavailable."""
+        """Read and decode the image, within the memory budget. Raises Rejected or Unavailable."""
         try:
             with _unreadable_as_unavailable():
                 location = locate(self.path, self.hashes_folder)
@@ -69,7 +70,7 @@ class ImageFile:
                     return decoder.decode(self._read(location), preprocessing)
         except DoesNotFit as error:
             log.warning("%s %s. It is left out of this run. Shrink it, or allow more memory", self.path, error)
-            raise Unavailable(str(error)) from None
+            raise Oversized(str(error)) from None
         except MemoryError as error:
             raise Stopped(
                 f"out of memory at {self.path}. Lower cache.workers, or run fewer ranks. {RESUMABLE}"

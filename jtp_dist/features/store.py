@@ -29,6 +29,7 @@ _REMEMBERED = 2**15  # Images whose slots are kept as objects: room for a librar
 class Rejection(Document):
     decoder: str
     reason: str
+    oversized: bool = False  # The image may be sound, but it did not fit in memory.
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -45,34 +46,44 @@ class FeatureStore:
         """`ignored` names the shards that --rebuild-cache replaces. `read_only` passes over what needs repair."""
         self.folder = folder
         self.bits = bits
-        self.rejected: dict[str, str] = {}
+        self.rejected: dict[str, str] = {}  # Why an image cannot be decoded, by hash.
+        self.oversized: set[str] = set()  # These did not fit in memory. They are missing, so each run tries them again.
         self._ignored = set(ignored)
         self._read_only = read_only
         self._tables: dict[str, SlotTable] = {}
         self.refresh()
 
     def __contains__(self, image: str) -> bool:
-        return self._places.find(image) is not None
+        return self._directory.find(image) is not None
 
     def slot(self, image: str) -> Slot:
-        return self._places[image][1]
+        return self._directory[image][1]
 
     def shard_of(self, image: str) -> str:
-        return self._places[image][0]
+        return self._directory[image][0]
 
     def has(self, images: Images) -> np.ndarray:
-        return self._places.search(images) >= 0
+        return self._directory.search(images) >= 0
 
     def patches(self, images: Images) -> np.ndarray:
         """Each image's number of patches, or 0 if the store lacks it."""
-        return self._places.column("patches", images).astype(np.int64)
+        return self._directory.column("patches", images).astype(np.int64)
 
     def blank(self, images: Images) -> np.ndarray:
-        return self._places.column("blank", images)
+        return self._directory.column("blank", images)
 
     def missing(self, images: Iterable[str]) -> list[str]:
         asked = list(images)
         return [image for image in compress(asked, (~self.has(asked)).tolist()) if image not in self.rejected]
+
+    def is_complete(self, images: Iterable[str]) -> bool:
+        """Whether a head that was trained on what the store has of `images` is final."""
+        return self.oversized.issuperset(self.missing(images))
+
+    @property
+    def left_out(self) -> set[str]:
+        """The images that a final head may lack."""
+        return self.oversized.union(self.rejected)
 
     def shards(self) -> list[str]:
         return [name for name in shard_names(self.folder) if name not in self._ignored]
@@ -80,17 +91,20 @@ class FeatureStore:
     def refresh(self) -> None:
         opened = {name: shard for name in self.shards() if (shard := self._open(name))}
         self._tables = {name: opened[name][1] for name in sorted(opened, key=lambda name: -opened[name][0])}
-        self._places = _Places({name: table for name, table in self._tables.items() if table.bits >= self.bits})
+        self._directory = _Directory({name: table for name, table in self._tables.items() if table.bits >= self.bits})
         rejected = self.folder / "rejected"
         names = [name for name in files.names_in(rejected) if re.fullmatch(r"[0-9a-f]{32}\.json", name)]
         found = {name[:32]: Rejection.read_if_intact(rejected / name) for name in names if name[:32] not in self}
-        self.rejected = {image: r.reason for image, r in found.items() if r and r.decoder == decoder_version()}
+        current = {image: record for image, record in found.items() if record and record.decoder == decoder_version()}
+        self.rejected = {image: record.reason for image, record in current.items() if not record.oversized}
+        self.oversized = current.keys() - self.rejected.keys()
 
-    def reject(self, image: str, reason: str) -> None:
-        Rejection(decoder=decoder_version(), reason=reason).write(self.folder / "rejected" / f"{image}.json")
+    def reject(self, image: str, reason: str, oversized: bool = False) -> None:
+        rejection = Rejection(decoder=decoder_version(), reason=reason, oversized=oversized)
+        rejection.write(self.folder / "rejected" / f"{image}.json")
 
     def read(self, image: str) -> Sample:
-        name, slot = self._places[image]
+        name, slot = self._directory[image]
         try:
             return read_sample(self.folder / name, image, slot, self.bits)
         except FileNotFoundError:
@@ -99,7 +113,7 @@ class FeatureStore:
     def read_ahead(self, images: Iterable[str]) -> None:
         """Ask the system to start reading these images' samples into its page cache."""
         slots = defaultdict[str, list[Slot]](list)
-        for name, slot in filter(None, map(self._places.find, images)):
+        for name, slot in filter(None, map(self._directory.find, images)):
             slots[name].append(slot)
         for name, own in slots.items() if sys.platform == "linux" else ():
             with suppress(OSError), (self.folder / name / TAR).open("rb") as tar:  # `read` will name any fault.
@@ -152,7 +166,7 @@ class FeatureStore:
         return tar.st_mtime_ns, intact
 
 
-class _Places:
+class _Directory:
     """Each image's shard and slot, as arrays in the order of the hashes. Of several copies, the first table's wins."""
 
     def __init__(self, tables: dict[str, SlotTable]) -> None:
@@ -165,13 +179,13 @@ class _Places:
         self._found: dict[str, tuple[str, Slot]] = {}
 
     def __getitem__(self, image: str) -> tuple[str, Slot]:
-        if place := self.find(image):
-            return place
+        if entry := self.find(image):
+            return entry
         raise KeyError(image)
 
     def find(self, image: str) -> tuple[str, Slot] | None:
-        if place := self._found.get(image):
-            return place
+        if entry := self._found.get(image):
+            return entry
         wanted = bytes.fromhex(image)
         at = self._hashes.searchsorted(wanted)
         if self._hashes[at : at + 1].tobytes() != wanted:
@@ -180,8 +194,9 @@ class _Places:
         name, table = self._tables[number]
         if len(self._found) >= _REMEMBERED:
             self._found = {}
-        place = self._found[image] = name, table.slot(self._order[at] - self._starts[number])
-        return place
+        entry = name, table.slot(self._order[at] - self._starts[number])
+        self._found[image] = entry
+        return entry
 
     def search(self, images: Images) -> np.ndarray:
         """Each image's row in the tables end to end, or -1."""

@@ -91,7 +91,7 @@ def plan(
         sources = checks.check_shrinking(library.sources, released, options.accept_labels)
         replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
         store = FeatureStore(workspace.features(features), replaced, cache.bits)
-        refresh = Refresh(release, base_id, LabelComparison(library.catalog, store.rejected), options)
+        refresh = Refresh(release, base_id, LabelComparison(library.catalog, store.left_out), options)
         decided = refresh.decide(drafted, splits, ruled.fallen)
         left = ruled.left | {name: why for name, why in ruled.fallen.items() if name in splits and name not in decided}
         listed = {

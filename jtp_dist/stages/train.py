@@ -107,7 +107,7 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
             library=planned.library,
             bits=opened.plan.bits,
             unfair=opened.unfair_of(name),
-            complete=not any(store.missing(split.images) for split in splits),
+            complete=all(store.is_complete(split.images) for split in splits),
         )
         tasks.append(task)
     return tasks

@@ -2,16 +2,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.features.extraction import Extractor, ImageFile
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.images import decoder
+from jtp_dist.images import decoder, memory
 from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.model.base import Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime.compute import choose_device, choose_dtype
+from tests.support import Job
 
 REFERENCE = Path(__file__).parents[1] / "fixtures" / "reference"
 BASE = Base.open(REFERENCE / "jtp3" / "base.safetensors")
@@ -93,3 +95,20 @@ def test_features_that_are_not_finite_are_never_stored(trunk, tmp_path, monkeypa
     with pytest.raises(InputError, match="not finite"):
         extract(trunk, GOOD, tmp_path)
     assert not FeatureStore(tmp_path).shards()
+
+
+@pytest.mark.slow
+def test_an_image_that_never_fits_retrains_nothing_and_is_extracted_once_there_is_room(tmp_path, monkeypatch):
+    job = Job(tmp_path, 48, tags=["red_circle"])
+    job.change(defaults=job.settings["defaults"] | {"validation_samples": 3, "retrain_after": 0.01})
+    Image.new("RGB", (3300, 3300), "red").save(job.pictures / "huge.webp")
+    (job.pictures / "huge.txt").write_text("drawing, red_circle")
+    with monkeypatch.context() as patched:
+        patched.setattr(memory, "spare", lambda: 120 << 20)
+        assert len(job.run()["images"]["lacking"]) == 1
+        assert job.plan()["tags"]["red_circle"]["action"] == "keep"
+        job.add(100, [])  # The labels are now compared with the head's, and the huge image must not count as new.
+        assert job.plan()["tags"]["red_circle"]["action"] == "keep"
+        assert "huge.webp does not fit in memory" in job.cli("run").stderr
+    assert job.run()["images"]["extracted"] == 1
+    assert job.plan()["tags"]["red_circle"]["action"] == "train"
