@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.features.index import SLOTS, Slot, SlotTable
+from jtp_dist.features.index import Slot, SlotTable
 from jtp_dist.features.samples import FULL, WIDTHS, narrow
 from jtp_dist.features.shards import TAR
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.features.upload import download_sample, upload_sample
-from jtp_dist.library.places import hex_hashes
+from jtp_dist.library.image_table import hex_hashes
 
 _PER_SHARD = 215  # Images of the published size, in 512 MiB.
 _PATCHES, _WIDTH, _HEADS = 1024, 1152, 32
@@ -43,12 +43,8 @@ def _opening(options: BenchOptions, count: int) -> Result:
         shard = folder / images[first]
         slots = {i: Slot(at, 1, i[:16], _PATCHES, False) for at, i in enumerate(images[first : first + _PER_SHARD])}
         SlotTable.of(slots, FULL).write(shard)
-        (shard / SLOTS).unlink()
         (shard / TAR).write_bytes(bytes(_PER_SHARD))
-    extra = {
-        "first_open_of_an_old_cache_seconds": _cpu_seconds(partial(FeatureStore, folder)),
-        "open_seconds": _cpu_seconds(partial(FeatureStore, folder)),
-    }
+    extra = {"open_seconds": _cpu_seconds(partial(FeatureStore, folder))}
     tracemalloc.start()
     opened = FeatureStore(folder)
     extra["open_peak_MiB"] = tracemalloc.get_traced_memory()[1] / 2**20

@@ -1,32 +1,25 @@
-"""A shard's index: where each sample lies in the tar.
-
-index.json is the record. slots.safetensors holds the same as one array, which opens without an object for each image.
-It counts only while its checksum, which covers index.json too, holds, so its loss or its age costs nothing but time.
-"""
+"""A shard's index: where each sample lies in the tar. It is one array, which opens without an object for each image."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
-from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from jtp_dist.features.samples import FULL
-from jtp_dist.library.places import raw_hashes
-from jtp_dist.storage import files, tensorfile
+from jtp_dist.library.image_table import hex_hashes, raw_hashes
+from jtp_dist.storage import arrays
 from jtp_dist.storage.documents import Document
 
 log = logging.getLogger(__name__)
 
-INDEX, SLOTS = "index.json", "slots.safetensors"
+INDEX = "index.safetensors"
 ROW = np.dtype(
     [("image", "S16"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8"), ("patches", "<u4"), ("blank", "?")]
 )
-_SLOTS_FORMAT = "1"
+_FORMAT = 2
 
 Images = Sequence[str] | np.ndarray  # Hashes in hex, or raw as S16 or as uint8 [images, 16].
 
@@ -41,14 +34,11 @@ class Slot(NamedTuple):
     blank: bool
 
 
-class Index(Document):
+class _JsonIndex(Document):
+    """Format 1, in index.json."""
+
     images: dict[str, Slot]
     bits: int = FULL
-
-    @model_serializer(mode="wrap")
-    def _without_full_width(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a version without widths can go on sharing a cache of 16 bits."""
-        return {name: value for name, value in serialize(self).items() if (name, value) != ("bits", FULL)}
 
 
 @dataclass(frozen=True)
@@ -63,8 +53,7 @@ class SlotTable:
 
     @property
     def images(self) -> list[str]:
-        digits = self.rows["image"].tobytes().hex()
-        return [digits[at : at + 32] for at in range(0, len(digits), 32)]
+        return hex_hashes(self.rows["image"])
 
     def slot(self, row: int) -> Slot:
         _, offset, size, checksum, patches, blank = self.rows[row].item()
@@ -79,35 +68,23 @@ class SlotTable:
         return self if kept.all() else self.where(kept)
 
     @classmethod
-    def read(cls, folder: Path, keep_array: bool = False) -> "SlotTable":
-        """Raises FileNotFoundError or Damaged for index.json. With `keep_array`, it is parsed only this once."""
-        index = files.read_bytes(folder / INDEX)
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            arrays, metadata = tensorfile.views(files.read_bytes(folder / SLOTS))
-            table = cls(arrays["slots"].view(ROW), int(metadata["bits"]))
-            if metadata == table._metadata(index):
-                return table
-        parsed = Index.loads(index, folder / INDEX)
-        table = cls.of(parsed.images, parsed.bits)
-        if keep_array:
-            table._write_array(folder, index)
+    def read(cls, folder: Path, upgrade: bool = False) -> "SlotTable":
+        """Raises FileNotFoundError or Damaged. With `upgrade`, an index of format 1 is parsed only this once."""
+        try:
+            stored, _ = arrays.read(folder / INDEX, _FORMAT)
+            return cls(stored["slots"].view(ROW), int(stored["bits"]))
+        except FileNotFoundError:
+            old = _JsonIndex.read(folder / "index.json")
+        table = cls.of(old.images, old.bits)
+        if upgrade:
+            try:
+                table.write(folder)
+            except OSError as error:  # Such as in another user's shard.
+                log.debug("%s is not written (%s), so index.json is parsed each time", folder / INDEX, error.strerror)
         return table
 
     def write(self, folder: Path) -> None:
-        index = Index(images={image: self.slot(row) for row, image in enumerate(self.images)}, bits=self.bits).dumps()
-        files.write_bytes(folder / INDEX, index)
-        self._write_array(folder, index)
-
-    def _write_array(self, folder: Path, index: bytes) -> None:
-        """In place and without fsync, since the checksum tells an unfinished file."""
-        try:
-            (folder / SLOTS).write_bytes(tensorfile.dumps({"slots": self.rows.view(np.uint8)}, self._metadata(index)))
-        except OSError as error:  # Such as in another user's shard.
-            log.debug("%s is not written (%s), so its index is parsed each time", folder / SLOTS, error.strerror)
-
-    def _metadata(self, index: bytes) -> dict[str, str]:
-        checksum = xxhash.xxh3_64_hexdigest(index + self.rows.tobytes(), seed=self.bits)
-        return {"format": _SLOTS_FORMAT, "bits": str(self.bits), "checksum": checksum}
+        arrays.write(folder / INDEX, _FORMAT, {"slots": self.rows.view(np.uint8), "bits": np.array(self.bits)})
 
 
 def hash_keys(images: Images) -> np.ndarray:

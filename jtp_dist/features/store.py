@@ -17,6 +17,7 @@ from jtp_dist.features.index import INDEX, ROW, Images, Slot, SlotTable, hash_ke
 from jtp_dist.features.samples import FULL, Sample
 from jtp_dist.features.shards import TAR, read_sample, rebuild_index
 from jtp_dist.images.decoder import decoder_version
+from jtp_dist.library.image_table import HashSearch
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document
@@ -149,7 +150,7 @@ class FeatureStore:
             tar = files.retried((folder / TAR).stat, folder / TAR)
             if self._read_only:
                 return tar.st_mtime_ns, SlotTable.read(folder).within(tar.st_size)
-            stored = self._tables.get(name) or files.if_intact(lambda at: SlotTable.read(at, keep_array=True), folder)
+            stored = self._tables.get(name) or files.if_intact(lambda at: SlotTable.read(at, upgrade=True), folder)
             if stored is None:
                 log.warning("%s is lost; rebuilding it from the shard", folder / INDEX)
             table = stored or rebuild_index(folder)
@@ -172,9 +173,7 @@ class _Directory:
     def __init__(self, tables: dict[str, SlotTable]) -> None:
         self._tables = list(tables.items())
         self._starts = np.cumsum([0, *(len(table.rows) for table in tables.values())])
-        hashes = self._joined("image")
-        self._order = np.argsort(hashes, kind="stable")
-        self._hashes = hashes[self._order]
+        self._search = HashSearch(self._joined("image"))
         self._columns = {name: self._joined(name) for name in ("patches", "blank")}
         self._found: dict[str, tuple[str, Slot]] = {}
 
@@ -190,7 +189,7 @@ class _Directory:
         at = self._hashes.searchsorted(wanted)
         if self._hashes[at : at + 1].tobytes() != wanted:
             return None
-        number = self._starts.searchsorted(self._order[at], "right") - 1
+        number = self._starts.searchsorted(row, "right") - 1
         name, table = self._tables[number]
         if len(self._found) >= _REMEMBERED:
             self._found = {}
@@ -200,11 +199,7 @@ class _Directory:
 
     def search(self, images: Images) -> np.ndarray:
         """Each image's row in the tables end to end, or -1."""
-        wanted = hash_keys(images)
-        if not len(self._hashes):
-            return np.full(len(wanted), -1)
-        at = self._hashes.searchsorted(wanted).clip(max=len(self._hashes) - 1)
-        return np.where(self._hashes[at] == wanted, self._order[at], -1)
+        return self._search.numbers(hash_keys(images))
 
     def column(self, name: str, images: Images) -> np.ndarray:
         rows = self.search(images)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jtp_dist.library.corrections import Answer
 from jtp_dist.library.hashes import HashedFiles
-from jtp_dist.library.places import Places, hex_hashes
+from jtp_dist.library.image_table import ImageTable, hex_hashes
 from jtp_dist.runtime import stop
 from jtp_dist.sources.listing import Entry, Listing
 from jtp_dist.sources.relations import Relations
@@ -82,7 +82,7 @@ class LabelIndex:
 class Catalog:
     """The distinct images, numbered in hash order so that neither paths nor the order of sources affect a split."""
 
-    images: Places  # Each in the first source that has it.
+    images: ImageTable  # Each in the first source that has it.
     shapes: np.ndarray  # int32 [images, 2]: height and width.
     groups: np.ndarray  # For each image, the number of the image that represents its group.
     labelled: list[np.ndarray]  # By source, a mask of the possible negatives.
@@ -109,7 +109,7 @@ class HashedListing:
     listing: Listing
     files: HashedFiles
 
-    def numbered(self, images: Places) -> Iterator[tuple[int, Entry]]:
+    def numbered(self, images: ImageTable) -> Iterator[tuple[int, Entry]]:
         """The entries whose files could be read, each with its image's number."""
         entries = itertools.compress(self.listing.entries, self.files.found.tolist())
         return zip(images.search.numbers(self.files.hashes[self.files.found]).tolist(), entries, strict=True)
@@ -153,13 +153,13 @@ def build_catalog(sources: Sequence[HashedListing], relations: Relations) -> Cat
     )
 
 
-def index_unknown(sources: Sequence[HashedListing], images: Places, relations: Relations) -> LabelIndex:
+def index_unknown(sources: Sequence[HashedListing], images: ImageTable, relations: Relations) -> LabelIndex:
     """An unknown label leaves unknown all that it implies."""
     entries = itertools.chain.from_iterable(source.numbered(images) for source in sources)
     return LabelIndex((image, relations.expand(entry.unknown)) for image, entry in entries if entry.unknown)
 
 
-def _distinct_images(sources: Sequence[HashedListing]) -> tuple[Places, np.ndarray]:
+def _distinct_images(sources: Sequence[HashedListing]) -> tuple[ImageTable, np.ndarray]:
     """The images with their shapes. Of several copies, the one in the first source with the least path is kept."""
     hashes = np.concatenate([source.files.hashes[source.files.found] for source in sources])
     shapes = np.concatenate([source.files.shapes[source.files.found] for source in sources])
@@ -170,7 +170,7 @@ def _distinct_images(sources: Sequence[HashedListing]) -> tuple[Places, np.ndarr
         kept = first[numbers[copy]]
         if owners[copy] == owners[kept] and paths[copy] < paths[kept]:
             first[numbers[copy]] = copy
-    return Places.of(hashes[first], owners[first], (paths[file] for file in first.tolist())), shapes[first]
+    return ImageTable.of(hashes[first], owners[first], (paths[file] for file in first.tolist())), shapes[first]
 
 
 def _families(count: int, posts: list[tuple[int, str | None, str | None]]) -> np.ndarray:

@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 
 from jtp_dist.images import formats, memory
+from jtp_dist.library.image_table import HashSearch
 from jtp_dist.runtime import machine, progress, stop
 from jtp_dist.sources.listing import Listing
 from jtp_dist.sources.reading import Location, locate
@@ -143,7 +144,7 @@ class _Search:
         self.load()
         if doubted:
             images = _rows(bytes.fromhex(image) for image in doubted if re.fullmatch("[0-9a-f]{32}", image))
-            self.hashed.found[np.isin(_strings(self.hashed.hashes), _strings(images))] = False
+            self.hashed.found[HashSearch(images).numbers(self.hashed.hashes) >= 0] = False
 
     def unknown(self) -> np.ndarray:
         return np.flatnonzero(~self.hashed.found)
@@ -160,9 +161,8 @@ class _Search:
         if not parts:
             return
         keys, hashes, shapes = (np.concatenate([part[name] for part in parts]) for name in ("keys", "hashes", "shapes"))
-        distinct, rows = np.unique(_strings(keys), return_index=True)
-        rows = rows[distinct.searchsorted(_strings(self._keys)).clip(max=len(rows) - 1)]
-        matches = (keys[rows] == self._keys).all(1)
+        rows = HashSearch(keys).numbers(self._keys)
+        matches = rows >= 0
         self.hashed.hashes[matches] = hashes[rows[matches]]
         self.hashed.shapes[matches] = shapes[rows[matches]]
         self.hashed.found[matches] = True
@@ -263,8 +263,3 @@ def _key(path: str, size: int, times: bytes) -> bytes:
 def _rows(values: Iterable[bytes]) -> np.ndarray:
     """Stack hashes or keys as uint8 [values, 16]."""
     return np.fromiter(values, f"S{_BYTES}").view(np.uint8).reshape(-1, _BYTES)
-
-
-def _strings(rows: np.ndarray) -> np.ndarray:
-    """View each row as one value, which NumPy can sort and search."""
-    return rows.view(f"S{_BYTES}")[:, 0]

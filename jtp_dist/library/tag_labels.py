@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from jtp_dist.library.catalog import NO_IMAGES, Catalog, among, union, without
-from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.sources.labels import folder_label, normalise
 from jtp_dist.sources.relations import Relations

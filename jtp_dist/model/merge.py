@@ -1,6 +1,5 @@
 """A base with further heads in it, for the apps that load one model file and no extension."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,10 +21,7 @@ def write_merged(
     `tags` are all tags of the new file: the base's in their order, and then the added ones. The title stays, since the
     clients match extensions by the title, and every extension of the base also works on this file.
     """
-    content = np.memmap(base.path, mode="r")
-    with base.path.open("rb") as stored:
-        extents, metadata = tensorfile.read_header(stored, len(content))
-    arrays, _ = tensorfile.views(content.data)
+    arrays, metadata = tensorfile.views(np.memmap(base.path, mode="r").data)
     stored_names = {unwrapped(name): name for name in arrays}
     numbers = {tag: number for number, tag in enumerate(tags)}
 
@@ -47,19 +43,8 @@ def write_merged(
         merge(VALIDATION, np.stack([np.asarray(tags[tag].table)[:, 1:] for tag in heads]), 0)
         lines = [" ".join([tag, facts.category, *facts.implies]) for tag, facts in tags.items()]
     kept = {key: value for key, value in metadata.items() if key not in _OUTDATED}
-
-    header: dict[str, object] = {"__metadata__": {**kept, **extra, "classifier.labels": "\n".join(lines)}}
-    order = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # Widest first, so all stay aligned.
-    offset = 0
-    for name in order:
-        span = [offset, offset + arrays[name].nbytes]
-        header[name] = {"dtype": extents[name].dtype, "shape": arrays[name].shape, "data_offsets": span}
-        offset = span[1]
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
     with path.open("wb") as file:  # One tensor at a time, since a base takes a gigabyte.
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in order:
+        for piece in tensorfile.pieces(arrays, {**kept, **extra, "classifier.labels": "\n".join(lines)}):
             stop.check()
-            file.write(arrays[name].tobytes())
+            file.write(piece)
     base.check_unchanged()

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from jtp_dist import metrics
-from jtp_dist.library.places import HashSearch, raw_hashes
+from jtp_dist.library.image_table import HashSearch, raw_hashes
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.extension import THRESHOLDS, Extension, provenance
 from jtp_dist.release import head_metrics

@@ -10,7 +10,7 @@ import numpy as np
 
 from jtp_dist.errors import InputError
 from jtp_dist.library.corrections import Answer
-from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.library.split import Splitter
 from jtp_dist.library.tag_labels import Labeller
 from jtp_dist.manifest.settings import Manifest, Tag

@@ -11,7 +11,7 @@ from torch import Tensor
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.scorer import Scorer, where_intact
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.library.places import hex_hashes
+from jtp_dist.library.image_table import hex_hashes
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.locate import choose_base, identify
 from jtp_dist.review.vectors import Vectors, write_vectors

@@ -14,7 +14,7 @@ from jtp_dist.errors import Damaged, InputError
 from jtp_dist.library.catalog import among
 from jtp_dist.library.corrections import Answer
 from jtp_dist.library.hashes import hash_file
-from jtp_dist.library.places import hex_hashes, raw_hashes
+from jtp_dist.library.image_table import hex_hashes, raw_hashes
 from jtp_dist.library.tag_labels import TagLabels
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review import advice, examples

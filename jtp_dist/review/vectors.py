@@ -1,22 +1,18 @@
 """Each cached picture's pooled vector under the even query, kept on disk so that a start reads no features."""
 
 import itertools
-import logging
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from jtp_dist.library.places import Places, raw_hashes
+from jtp_dist.library.image_table import ImageTable, raw_hashes
 from jtp_dist.runtime import stop
-from jtp_dist.storage import files, tensorfile
-from jtp_dist.storage.documents import refuse_newer
-
-log = logging.getLogger(__name__)
+from jtp_dist.storage import arrays, files
 
 FORMAT = 1
 # The ranking works on this many principal components. Its time grows with their square, and its quality hardly at all.
@@ -25,10 +21,9 @@ _BASIS_SAMPLE = 4096
 
 
 def write_vectors(folder: Path, images: Sequence[str], pooled: Tensor) -> None:
-    """Store `pooled` [images, pooled] as one new file, whose name is its checksum."""
-    arrays = {"images": raw_hashes(images), "pooled": pooled.float().cpu().numpy()}
-    content = tensorfile.dumps(arrays, {"format": str(FORMAT)})
-    files.write_bytes(folder / f"{xxhash.xxh3_64_hexdigest(content)}.safetensors", content)
+    """Store `pooled` [images, pooled] as one new file."""
+    stored = {"images": raw_hashes(images), "pooled": pooled.float().cpu().numpy()}
+    arrays.write(folder / f"{uuid.uuid4().hex[:16]}.safetensors", FORMAT, stored)
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class Vectors:
         x = torch.cat([x for _, x in reduced])
         return Vectors(frozenset(read), images, x, basis if len(x) >= _BASIS_SAMPLE else None)
 
-    def rows_of(self, library: Places) -> np.ndarray:
+    def rows_of(self, library: ImageTable) -> np.ndarray:
         """The row of each of the library's images, or -1."""
         numbers = library.search.numbers(self.images)
         rows = np.full(len(library), -1)
@@ -85,17 +80,10 @@ class Vectors:
 
 def _read(path: Path) -> tuple[np.ndarray, Tensor] | None:
     stop.check()
-    try:
-        content = files.read_bytes(path)
-    except FileNotFoundError:
+    if (stored := arrays.read_if_intact(path, FORMAT)) is None:
+        path.unlink(missing_ok=True)  # Its vectors are made again.
         return None
-    if xxhash.xxh3_64_hexdigest(content) != path.stem:
-        log.warning("%s is damaged; making its vectors again", path)
-        path.unlink(missing_ok=True)
-        return None
-    arrays, metadata = tensorfile.loads(content)
-    refuse_newer(int(metadata["format"]), FORMAT, path)
-    return arrays["images"], torch.from_numpy(arrays["pooled"])
+    return stored["images"], torch.tensor(stored["pooled"])
 
 
 def _principal_components(pooled: Tensor) -> Tensor:

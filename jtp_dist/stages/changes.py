@@ -11,7 +11,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.library.catalog import Catalog
-from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.library.split import SPLITS, TagSplits
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.workspace.checkpoints import Checkpoint

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jtp_dist.features.cache import FeatureCache
-from jtp_dist.library.places import hex_hashes, raw_hashes
+from jtp_dist.library.image_table import hex_hashes, raw_hashes
 from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs, stop

@@ -17,7 +17,7 @@ import numpy as np
 from jtp_dist.errors import Damaged, InputError, explained
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.library.places import hex_hashes
+from jtp_dist.library.image_table import hex_hashes
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import identify, open_base
 from jtp_dist.runtime import logs, phases

@@ -14,7 +14,7 @@ import numpy as np
 from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.library.hashes import ShareOut, hash_file
-from jtp_dist.library.places import Places, raw_hashes
+from jtp_dist.library.image_table import ImageTable, raw_hashes
 from jtp_dist.library.split import Splitter, TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import recipes_of
@@ -29,6 +29,7 @@ from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.refresh import PlanOptions, Refresh
 from jtp_dist.stages.rules import RuledTags, apply_rules
 from jtp_dist.storage import files
+from jtp_dist.storage.arrays import content_id
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
@@ -42,7 +43,6 @@ from jtp_dist.workspace.plans import (
     PlanFolder,
     PlannedTag,
     PlanningRecord,
-    content_id,
     encode_numbers,
 )
 from jtp_dist.workspace.releases import StoredRelease
@@ -256,7 +256,7 @@ def _assign(tags: dict[str, PlannedTag], parts: int) -> dict[str, PlannedTag]:
     return tags | {name: tags[name].model_copy(update={"part": k}) for name, k in zip(trained, assigned, strict=True)}
 
 
-def _mask(images: Places, hashes: Collection[str]) -> np.ndarray:
+def _mask(images: ImageTable, hashes: Collection[str]) -> np.ndarray:
     numbers = images.search.numbers(raw_hashes(hashes))
     mask = np.zeros(len(images), bool)
     mask[numbers[numbers >= 0]] = True
@@ -264,7 +264,7 @@ def _mask(images: Places, hashes: Collection[str]) -> np.ndarray:
 
 
 def _select(
-    images: Places, tags: Sequence[Tag], splits: Mapping[str, TagSplits], release: StoredRelease | None
+    images: ImageTable, tags: Sequence[Tag], splits: Mapping[str, TagSplits], release: StoredRelease | None
 ) -> tuple[Selection, np.ndarray]:
     """The images that these tags use, and their mask over the catalog."""
     lists = [own for tag in tags for pair in (*splits[tag.name].splits, [splits[tag.name].unfair]) for own in pair]

@@ -1,13 +1,13 @@
-"""Read and write safetensors files without torch.
+"""The safetensors files that the library cannot serve.
 
-The safetensors library orders metadata differently in each process, and releases share files only if they are equal
-byte for byte. plan and gather also must not import torch. So all small tensor files go through this module.
+The library orders metadata differently in each process, and extensions, bases and selections must be equal byte for
+byte. It also copies what it reads from memory, and gives no metadata there.
 """
 
 import io
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -44,18 +44,22 @@ def from_bf16(bits: np.ndarray) -> np.ndarray:
 def dumps(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str], bf16: Collection[str] = ()) -> bytes:
     """Serialize `arrays`, rounding those named in `bf16`. An array of uint16 is taken to hold bf16 bits already."""
     stored = {name: to_bf16(array) if name in bf16 else array for name, array in arrays.items()}
+    return b"".join(pieces(stored, metadata))
+
+
+def pieces(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> Iterator[bytes]:
+    """Yield a file's header, and then one tensor at a time."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
-    chunks = []
+    order = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # Widest first, so all stay aligned.
     offset = 0
-    # The widest dtypes come first, which keeps every tensor aligned.
-    for name, array in sorted(stored.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        span = [offset, offset + array.nbytes]
-        header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
-        chunks.append(array.tobytes())
-        offset += array.nbytes
+    for name in order:
+        span = [offset, offset + arrays[name].nbytes]
+        header[name] = {"dtype": _NAMES[arrays[name].dtype], "shape": arrays[name].shape, "data_offsets": span}
+        offset = span[1]
     text = json.dumps(header, sort_keys=True, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return b"".join([len(text).to_bytes(8, "little"), text, *chunks])
+    yield len(text).to_bytes(8, "little") + text
+    yield from (arrays[name].tobytes() for name in order)
 
 
 def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Extent], dict[str, str]]:

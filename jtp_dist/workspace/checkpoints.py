@@ -6,12 +6,11 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from pydantic import BaseModel, ConfigDict, Field
 
-from jtp_dist.errors import Damaged
-from jtp_dist.storage import files, tensorfile
-from jtp_dist.storage.documents import Document, FrozenModel, refuse_newer
+from jtp_dist.storage import arrays as array_files
+from jtp_dist.storage import files
+from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.saved_settings import SavedSettings
 
 FORMAT = 2
@@ -156,31 +155,17 @@ class Checkpoint:
         return "calibration" if "calibration.labels" in self.arrays else "validation"  # Format 1 has only the latter.
 
     def dumps(self) -> bytes:
-        record = self.record.dumps().decode()
-        metadata = {"format": str(FORMAT), METADATA_KEY: record, "checksum": _checksum(self.arrays)}
-        return tensorfile.dumps(self.arrays, metadata)
+        return array_files.dumps(FORMAT, self.arrays, {METADATA_KEY: self.record.dumps().decode()})
 
     def write(self, path: Path) -> None:
         files.write_bytes(path, self.dumps())
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        try:
-            arrays, metadata = tensorfile.loads(files.read_bytes(path))
-            refuse_newer(int(metadata["format"]), FORMAT, path)
-            if metadata["checksum"] != _checksum(arrays):
-                raise ValueError
-            return cls(CheckpointRecord.loads(metadata[METADATA_KEY].encode(), path), arrays)
-        except (ValueError, KeyError, TypeError):
-            raise Damaged(f"{path} is damaged") from None
+        stored, metadata = array_files.read(path, FORMAT)
+        record = CheckpointRecord.loads(metadata.get(METADATA_KEY, "").encode(), path)
+        return cls(record, {name: array.copy() for name, array in stored.items()})  # torch wants writable arrays.
 
     @classmethod
     def read_if_intact(cls, path: Path) -> "Checkpoint | None":
         return files.if_intact(cls.read, path)
-
-
-def _checksum(arrays: dict[str, np.ndarray]) -> str:
-    digest = xxhash.xxh3_64()
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()

@@ -1,7 +1,6 @@
 """A frozen plan on disk, and the records that its parts leave beside it."""
 
 import base64
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -31,10 +30,6 @@ def encode_numbers(numbers: np.ndarray) -> str:
 
 def decode_numbers(text: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), "<u4")
-
-
-def content_id(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 class ExportSettings(FrozenModel):

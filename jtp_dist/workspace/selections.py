@@ -4,20 +4,18 @@ The file is mapped, and a tag's images are decoded when they are asked for, so a
 """
 
 import dataclasses
-import hashlib
 import json
-import mmap
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.errors import Damaged
-from jtp_dist.library.places import Places, hex_hashes, raw_hashes
+from jtp_dist.library.image_table import ImageTable, hex_hashes, raw_hashes
 from jtp_dist.library.split import SPLITS, draw_order
-from jtp_dist.storage import files, tensorfile
-from jtp_dist.storage.documents import Document, refuse_newer
+from jtp_dist.storage import arrays as array_files
+from jtp_dist.storage import tensorfile
+from jtp_dist.storage.documents import Document
 from jtp_dist.workspace.plans import decode_numbers
 
 FORMAT = 3
@@ -41,12 +39,12 @@ class Selection:
     def __init__(self, arrays: Mapping[str, np.ndarray], tags: Sequence[str]) -> None:
         self._arrays = arrays
         self._tags = {name: number for number, name in enumerate(tags)}
-        self.used = _places(arrays, "used")  # The images that some tag uses. Splits hold their numbers.
-        self.published = _places(arrays, "published")  # Other images that the current release names.
+        self.used = _image_table(arrays, "used")  # The images that some tag uses. Splits hold their numbers.
+        self.published = _image_table(arrays, "published")  # Other images that the current release names.
 
     @classmethod
     def of(
-        cls, used: Places, published: Places, tags: Sequence[str], lists: Iterable[np.ndarray], seed: int
+        cls, used: ImageTable, published: ImageTable, tags: Sequence[str], lists: Iterable[np.ndarray], seed: int
     ) -> "Selection":
         """`lists` has each tag's _LISTS arrays of image numbers in turn. `seed` is that of most tags."""
         order = draw_order(used.hashes, seed)
@@ -60,8 +58,8 @@ class Selection:
             "lists": np.frombuffer(packed, np.uint8),
             "bounds": np.array(bounds, np.int64),
         }
-        for name, places in (("used", used), ("published", published)):
-            arrays |= {f"{name}.{field.name}": getattr(places, field.name) for field in dataclasses.fields(Places)}
+        for name, table in (("used", used), ("published", published)):
+            arrays |= {f"{name}.{field.name}": getattr(table, field.name) for field in dataclasses.fields(ImageTable)}
         return cls(arrays, tags)
 
     @cached_property
@@ -81,38 +79,33 @@ class Selection:
         return np.sort(self._arrays["order"].take(_unpack(self._arrays["lists"][start:end])))
 
     def dumps(self) -> bytes:
+        """Equal selections give equal bytes, since the file is named by `content_id`."""
         return tensorfile.dumps(self._arrays, {"format": str(FORMAT), "tags": json.dumps(list(self._tags))})
 
     @classmethod
     def read(cls, path: Path) -> "Selection":
         if path.suffix == ".json":
             return cls._convert(_JsonSelection.read(path))
-
-        def mapped() -> mmap.mmap:
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest()[:16] != path.stem:  # Its name is its checksum.
-                    raise Damaged(f"{path} is damaged")
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-        arrays, metadata = tensorfile.views(memoryview(files.retried(mapped, path)))
-        refuse_newer(int(metadata["format"]), FORMAT, path)
+        arrays, metadata = array_files.read(path, FORMAT, mapped=True)
         return cls(arrays, json.loads(metadata["tags"]))
 
     @classmethod
     def _convert(cls, old: _JsonSelection) -> "Selection":
         others = dict(sorted(old.published.items()))
-        published = Places.of(raw_hashes(others), (at for at, _ in others.values()), (p for _, p in others.values()))
+        published = ImageTable.of(
+            raw_hashes(others), (at for at, _ in others.values()), (p for _, p in others.values())
+        )
         lists = (
             decode_numbers(encoded)
             for tag, splits in old.splits.items()
             for encoded in (*(side for pair in splits for side in pair), old.unfair.get(tag, ""))
         )
-        used = Places.of(raw_hashes(old.images), old.sources, old.paths)
+        used = ImageTable.of(raw_hashes(old.images), old.sources, old.paths)
         return cls.of(used, published, list(old.splits), lists, seed=0)
 
 
-def _places(arrays: Mapping[str, np.ndarray], name: str) -> Places:
-    return Places(*(arrays[f"{name}.{field.name}"] for field in dataclasses.fields(Places)))
+def _image_table(arrays: Mapping[str, np.ndarray], name: str) -> ImageTable:
+    return ImageTable(*(arrays[f"{name}.{field.name}"] for field in dataclasses.fields(ImageTable)))
 
 
 def _pack(ranks: np.ndarray) -> bytes:

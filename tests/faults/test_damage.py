@@ -1,10 +1,10 @@
-import json
 import os
 import shutil
 import signal
 
 import pytest
 
+from jtp_dist.features.index import INDEX, SlotTable
 from jtp_dist.workspace.checkpoints import LAST, RESULT
 from tests.faults.driver import Fault
 from tests.faults.harness import flip_byte
@@ -12,7 +12,7 @@ from tests.support import TAGS, statuses
 
 
 def flip_a_sample(shard):
-    for offset, size, *_ in list(json.loads((shard / "index.json").read_text())["images"].values())[:5]:
+    for offset, size, *_ in map(SlotTable.read(shard).slot, range(5)):
         flip_byte(shard / "shard.tar", offset + size // 2)
 
 
@@ -22,7 +22,7 @@ def truncate(shard):
 
 def truncate_and_lose_the_index(shard):
     truncate(shard)
-    (shard / "index.json").unlink()
+    (shard / INDEX).unlink()
 
 
 def flip_a_note_and_lose_the_index(shard):
@@ -31,7 +31,7 @@ def flip_a_note_and_lose_the_index(shard):
     (shard / "shard.tar").write_bytes(
         content.replace(b'"patches":6', b'"patches":4').replace(b'"patches":5', b'"patches":1')
     )
-    (shard / "index.json").unlink()
+    (shard / INDEX).unlink()
 
 
 DAMAGE = {
@@ -40,8 +40,8 @@ DAMAGE = {
     "truncated, without index": (truncate_and_lose_the_index, True),
     "flipped note, without index": (flip_a_note_and_lose_the_index, True),
     "lost tar": (lambda shard: (shard / "shard.tar").unlink(), True),
-    "lost index": (lambda shard: (shard / "index.json").unlink(), False),
-    "flipped index": (lambda shard: flip_byte(shard / "index.json", 100), False),
+    "lost index": (lambda shard: (shard / INDEX).unlink(), False),
+    "flipped index": (lambda shard: flip_byte(shard / INDEX, 100), False),
 }
 
 

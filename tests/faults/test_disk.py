@@ -90,7 +90,7 @@ def test_every_read_that_fails_once_is_tried_again(night):
     )
     result = night.run(fault=fault)
     assert result.status == 0, errors(result.stderr)
-    for name in ("0100.png", "0100.txt", "shard.tar", "index.json", "state.json"):
+    for name in ("0100.png", "0100.txt", "shard.tar", "index.safetensors", "state.json"):
         assert f"{name} failed (Input/output error); trying again" in result.stderr
     night.assert_undisturbed()
 

@@ -1,4 +1,3 @@
-import json
 import os
 import tempfile
 import threading
@@ -46,7 +45,7 @@ def test_samples_come_back_as_written_with_or_without_the_index(lengths, lose_in
     with tempfile.TemporaryDirectory() as name:
         samples = write(Path(name), lengths, bits)
         if lose_index:
-            next(Path(name).glob("*/index.json")).unlink()
+            next(Path(name).glob(f"*/{index.INDEX}")).unlink()
         store = FeatureStore(Path(name), bits=bits)
         assert all(same(store.read(image), sample) for image, sample in samples.items())
 
@@ -60,7 +59,7 @@ def test_damage_never_gives_a_wrong_sample(place, cut, lose_index, bits):
         content[at := int(place * len(content))] ^= 4
         tar.write_bytes(content[:at] if cut else content)
         if lose_index:
-            tar.with_name("index.json").unlink()
+            tar.with_name(index.INDEX).unlink()
         store = FeatureStore(Path(name), bits=bits)
         for image in (image for image in samples if image in store):
             try:
@@ -85,28 +84,22 @@ def test_the_store_has_what_is_wide_enough_and_reads_the_newest_copy(tmp_path):
         assert store.read(images[1]).bits == bits
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\1")])
-def test_an_index_is_parsed_once_if_its_array_is_missing_or_damaged(tmp_path, monkeypatch, caplog, harm):
+def test_an_index_of_format_1_is_parsed_once(tmp_path, monkeypatch, caplog):
     write(tmp_path, [3, 4])
-    harm(next(tmp_path.glob("*/slots.safetensors")))
-    assert not FeatureStore(tmp_path).blank([name_of(1)])[0]
-    monkeypatch.delattr(index, "Index")
-    assert FeatureStore(tmp_path).patches([name_of(0), name_of(1)]).tolist() == [3, 4]
-    assert not caplog.records
-
-
-def test_a_version_without_widths_or_arrays_can_share_shards_of_16_bits(tmp_path):
-    write(tmp_path, [3, 4])
-    path = next(tmp_path.glob("*/index.json"))
-    assert list(json.loads(path.read_text())) == ["format", "images", "checksum"]
-    index.Index(images={name_of(1): index.Index.read(path).images[name_of(1)]}).write(path)  # As its repair would.
+    (shard,) = tmp_path.iterdir()
+    table = index.SlotTable.read(shard)
+    index._JsonIndex(images={name_of(1): table.slot(1)}).write(shard / "index.json")
+    (shard / index.INDEX).unlink()
     assert FeatureStore(tmp_path).missing([name_of(0), name_of(1)]) == [name_of(0)]
+    monkeypatch.delattr(index, "_JsonIndex")
+    assert FeatureStore(tmp_path).patches([name_of(0), name_of(1)]).tolist() == [0, 4]
+    assert not caplog.records
 
 
 def test_a_read_only_store_passes_over_damage_and_changes_nothing(tmp_path, caplog):
     for _ in range(3):
         write(tmp_path, [3, 4])
-    for shard, name in zip(tmp_path.iterdir(), ("shard.tar", "index.json", "slots.safetensors"), strict=True):
+    for shard, name in zip(tmp_path.iterdir(), ("shard.tar", index.INDEX), strict=False):
         (shard / name).unlink()
     before = sorted(tmp_path.rglob("*"))
     assert len(FeatureStore(tmp_path, read_only=True).read(name_of(1)).features) == 4

@@ -1,11 +1,11 @@
 """cache.bits, as a user changes it."""
 
-import json
 import shutil
 import sys
 
 import pytest
 
+from jtp_dist.features.index import INDEX, SlotTable
 from jtp_dist.storage import files
 from tests.support import DEFAULTS, Job, process, statuses
 
@@ -26,7 +26,7 @@ def set_bits(job, bits):
 
 
 def widths(root):
-    return sorted(json.loads(path.read_text()).get("bits", 16) for path in root.rglob("index.json"))
+    return sorted(SlotTable.read(path.parent).bits for path in root.rglob(INDEX))
 
 
 def cache_bytes(root):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jtp_dist.library.catalog import HashedListing, build_catalog, index_unknown
 from jtp_dist.library.hashes import HashedFiles
-from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.library.split import Splitter
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.sources.listing import Entry, Listing

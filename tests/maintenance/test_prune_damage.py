@@ -33,7 +33,7 @@ CASES = {
     f"{OURS}/plans/UNFINISHED/planning.json": RUN,
     f"{OURS}/selections/*": RUN,
     f"{OURS}/scans/images.json": "Scan again",
-    "cache/*/*/index.json": RUN,
+    "cache/*/*/index.safetensors": RUN,
     "cache/*/*/shard.tar": None,
     "cache/workspaces/OTHER": None,
     "cache/workspaces/*.json": None,

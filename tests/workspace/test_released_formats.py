@@ -121,7 +121,7 @@ def test_a_newer_trainer_extracts_nothing_and_the_old_heads_can_be_had_back(stor
     [
         "workspace.json",
         "hashes/base-*.json",
-        "cache/*/*/index.json",
+        "cache/*/*/index.safetensors",
         "runs/stripes/*/last.safetensors",
         "releases/*/state.json",
         "releases/*/checkpoints/red_circle.safetensors",

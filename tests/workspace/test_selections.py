@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jtp_dist.errors import Damaged
-from jtp_dist.library.places import Places, raw_hashes
+from jtp_dist.library.image_table import ImageTable, raw_hashes
 from jtp_dist.library.split import draw_order
-from jtp_dist.workspace.plans import content_id
+from jtp_dist.storage.arrays import content_id
 from jtp_dist.workspace.selections import Selection
 
 HASHES = sorted(hashlib.md5(b"%d" % number).hexdigest() for number in range(2000))
-PLACES = Places.of(raw_hashes(HASHES), [0] * 2000, (f"狐/{number}\udcff.png" for number in range(2000)))
+PLACES = ImageTable.of(raw_hashes(HASHES), [0] * 2000, (f"狐/{number}\udcff.png" for number in range(2000)))
 NOTHING = PLACES.where(np.zeros(2000, bool))
 DRAW = draw_order(PLACES.hashes, 7).images
 
@@ -40,6 +40,6 @@ def test_the_library_sample_costs_a_tag_a_bit_for_each_image_and_damage_is_notic
 
 def test_hashes_that_differ_only_at_their_ends_are_told_apart():
     hashes = ["ab" * 8 + end * 16 for end in "012"]
-    places = Places.of(raw_hashes(hashes[:2]), [0, 0], "xy")
+    places = ImageTable.of(raw_hashes(hashes[:2]), [0, 0], "xy")
     assert places.search.numbers(raw_hashes(hashes)).tolist() == [0, 1, -1]
     assert [places.number(image) for image in hashes] == [0, 1, None]

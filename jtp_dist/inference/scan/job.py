@@ -17,7 +17,7 @@ from jtp_dist.inference.scan.findings import Findings, RankResult
 from jtp_dist.inference.scan.work import ScanWork, write_work
 from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.library.catalog import Catalog
-from jtp_dist.library.places import raw_hashes
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime import progress, stop
 from jtp_dist.runtime.world import World

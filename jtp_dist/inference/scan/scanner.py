@@ -13,7 +13,7 @@ from jtp_dist.features.cache import FeatureCache
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import Findings, RankResult
 from jtp_dist.inference.scan.work import CHUNK, LabelState, ScanWork
-from jtp_dist.library.places import hex_hashes
+from jtp_dist.library.image_table import hex_hashes
 from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.release.calibration import NEVER, choose_threshold
 from jtp_dist.runtime import progress, stop

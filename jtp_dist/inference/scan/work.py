@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jtp_dist.errors import Damaged
-from jtp_dist.library.places import Places, hex_hashes, raw_hashes
+from jtp_dist.library.image_table import ImageTable, hex_hashes, raw_hashes
 from jtp_dist.library.tag_labels import Labeller, TagImages
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.runtime import stop
@@ -56,7 +56,7 @@ def write_work(
                 training_file.write(training.tobytes())
                 bounds.append(training_file.tell())
             states_file.write(tiles.data)
-    places = {field.name: getattr(images, field.name) for field in dataclasses.fields(Places)}
+    places = {field.name: getattr(images, field.name) for field in dataclasses.fields(ImageTable)}
     arrays.write(folder / _IMAGES, FORMAT, places | {"extractors": extractors, "bounds": np.array(bounds, np.int64)})
 
 
@@ -82,7 +82,7 @@ class ScanWork(Mapping[str, str]):
         stored = read_arrays(folder / _IMAGES)
         self.folder = folder
         self.tags = tags
-        self.images = Places(*(stored[field.name] for field in dataclasses.fields(Places)))
+        self.images = ImageTable(*(stored[field.name] for field in dataclasses.fields(ImageTable)))
         self._roots = roots
         self._extractors = stored["extractors"]
         self._bounds = stored["bounds"]

@@ -1,0 +1,114 @@
+"""Images by hash with the paths of their files, as arrays, since a million of them as objects take half a gigabyte."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+_HASH_BYTES = 16
+
+
+def raw_hashes(images: Iterable[str]) -> np.ndarray:
+    """Hex hashes as uint8 [images, 16]."""
+    return np.frombuffer(bytes.fromhex("".join(images)), np.uint8).reshape(-1, _HASH_BYTES)
+
+
+def hex_hashes(raw: np.ndarray) -> list[str]:
+    return raw.tobytes().hex(" ", _HASH_BYTES).split()
+
+
+class HashSearch:
+    """Finds the rows of hashes among `hashes`, which are uint8 [rows, 16] or S16. Of equal rows, the first is found."""
+
+    def __init__(self, hashes: np.ndarray, is_sorted: bool = False) -> None:
+        strings = _strings(hashes)
+        self._order = None if is_sorted else np.argsort(strings, kind="stable")
+        self._sorted = strings if is_sorted else strings[self._order]
+
+    def number(self, image: str) -> int | None:
+        """The row of one hash in hex."""
+        wanted = bytes.fromhex(image)
+        at = int(self._sorted.searchsorted(wanted))
+        if self._sorted[at : at + 1].tobytes() != wanted:
+            return None
+        return at if self._order is None else int(self._order[at])
+
+    def numbers(self, hashes: np.ndarray) -> np.ndarray:
+        """The row of each of `hashes`, or -1."""
+        wanted = _strings(hashes)
+        if not len(self._sorted):
+            return np.full(len(wanted), -1)
+        shift, starts = self._starts
+        at = starts.take((_first_halves(wanted) >> shift).view(np.int64)).astype(np.int64)
+        missed = np.flatnonzero(~self._equal(at, wanted))
+        at[missed] = self._sorted.searchsorted(wanted[missed])
+        missed = missed[~self._equal(at[missed], wanted[missed])]
+        rows = at if self._order is None else self._order.take(at, mode="clip")
+        rows[missed] = -1
+        return rows
+
+    @cached_property
+    def _starts(self) -> tuple[np.uint64, np.ndarray]:
+        """A shift that leaves a hash's first bits, and where the hashes with those bits begin.
+
+        Hashes are spread evenly, so this finds most of them in one step. A binary search misses the cache far more.
+        """
+        bits = len(self._sorted).bit_length() + 1
+        shift = np.uint64(64 - bits)
+        least = np.arange(2**bits, dtype=np.uint64) << shift
+        return shift, _first_halves(self._sorted).searchsorted(least).astype(np.int32)
+
+    def _equal(self, at: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        same = self._sorted.take(at, mode="clip").view(np.uint64) == wanted.view(np.uint64)
+        return same[::2] & same[1::2]
+
+
+def _strings(hashes: np.ndarray) -> np.ndarray:
+    """View each hash as one value, which NumPy can sort and search."""
+    return np.ascontiguousarray(hashes).view(f"S{_HASH_BYTES}").ravel()
+
+
+def _first_halves(strings: np.ndarray) -> np.ndarray:
+    return strings.view(">u8")[::2].astype(np.uint64)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageTable:
+    """Distinct images in the order of their hashes. An image's number is its place in that order."""
+
+    hashes: np.ndarray  # uint8 [images, 16]
+    sources: np.ndarray  # int32 [images]: the number of the source that has the file.
+    path_bytes: np.ndarray  # uint8: the paths within their sources, end to end.
+    path_bounds: np.ndarray  # int64 [images + 1]
+
+    @classmethod
+    def of(cls, hashes: np.ndarray, sources: Iterable[int] | np.ndarray, paths: Iterable[str]) -> "ImageTable":
+        text = bytearray()
+        bounds = [0]
+        for path in paths:
+            text += path.encode(errors="surrogatepass")
+            bounds.append(len(text))
+        return cls(hashes, np.fromiter(sources, np.int32), np.frombuffer(text, np.uint8), np.array(bounds, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    def __contains__(self, image: object) -> bool:
+        return self.number(str(image)) is not None
+
+    @cached_property
+    def search(self) -> HashSearch:
+        return HashSearch(self.hashes, is_sorted=True)
+
+    def number(self, image: str) -> int | None:
+        return self.search.number(image)
+
+    def path(self, number: int) -> str:
+        start, end = self.path_bounds[number : number + 2].tolist()
+        return self.path_bytes[start:end].tobytes().decode(errors="surrogatepass")
+
+    def where(self, mask: np.ndarray) -> "ImageTable":
+        lengths = np.diff(self.path_bounds)
+        bounds = np.concatenate([[0], lengths[mask].cumsum()])
+        return ImageTable(self.hashes[mask], self.sources[mask], self.path_bytes[mask.repeat(lengths)], bounds)
