@@ -185,15 +185,13 @@ class _Directory:
     def find(self, image: str) -> tuple[str, Slot] | None:
         if entry := self._found.get(image):
             return entry
-        wanted = bytes.fromhex(image)
-        at = self._hashes.searchsorted(wanted)
-        if self._hashes[at : at + 1].tobytes() != wanted:
+        if (row := self._search.number(image)) is None:
             return None
         number = self._starts.searchsorted(row, "right") - 1
         name, table = self._tables[number]
         if len(self._found) >= _REMEMBERED:
             self._found = {}
-        entry = name, table.slot(self._order[at] - self._starts[number])
+        entry = name, table.slot(row - self._starts[number])
         self._found[image] = entry
         return entry
 

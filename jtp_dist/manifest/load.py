@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from jtp_dist.manifest import values
-from jtp_dist.manifest.base import Settings
 from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
 from jtp_dist.manifest.overrides import override
 from jtp_dist.manifest.settings import STARTS, Manifest, Tag, TagRule, TagSettings
 from jtp_dist.sources import KINDS
 from jtp_dist.storage import decoding
+from jtp_dist.storage.documents import Settings
 
 log = logging.getLogger(__name__)
 

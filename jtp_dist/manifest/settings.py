@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
 from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
 
-from jtp_dist.manifest.base import Settings
 from jtp_dist.sources import KINDS
 from jtp_dist.sources.base import Source
 from jtp_dist.sources.labels import NAMESPACES, normalise
+from jtp_dist.storage.documents import Settings
 
 Category = Literal["general", "artist", "copyright", "character", "species", "meta", "lore"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from jtp_dist.manifest.base import Settings
 from jtp_dist.manifest.nodes import QUOTE_IT, Node
 from jtp_dist.manifest.settings import Recipe, Tag, TagRule, TagSettings
+from jtp_dist.storage.documents import Settings
 
 S = TypeVar("S", bound=Settings)
 

@@ -21,7 +21,7 @@ from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.library.tag_labels import TagLabels, label
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.reading import read_picture
+from jtp_dist.sources.reading import read_image
 from jtp_dist.sources.tree import TreeSource
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.library import SourceReading
@@ -140,7 +140,7 @@ class ReviewedLibrary:
     def picture(self, image: str, side: int) -> bytes | None:
         """A WebP of the picture with this hash. None if its file is gone, unreadable or no longer that picture."""
         try:
-            content = read_picture(self.library.path(self.number(image)), self._workspace.hashes)
+            content = read_image(self.library.path(self.number(image)), self._workspace.hashes)
             return decoder.thumbnail(content, side) if hash_bytes(content) == image else None
         except (InputError, OSError, decoder.Rejected):
             return None

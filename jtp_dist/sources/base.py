@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator
 
-from jtp_dist.manifest.base import Settings
 from jtp_dist.sources.listing import Entry, Listing, Skipped
 from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.text.lists import Style
 from jtp_dist.sources.walk import Folder, images_under
+from jtp_dist.storage.documents import Settings
 
 
 def _codec_name(name: str) -> str:
@@ -105,7 +105,7 @@ class TextSource(PathSource):
     encoding: Encoding | None = None  # The encoding of the files that are not UTF-8. None detects it.
 
 
-def pictures_under(root: Path, tag_names: Sequence[str]) -> tuple[list[Folder], Skipped]:
+def folders_with_images(root: Path, tag_names: Sequence[str]) -> tuple[list[Folder], Skipped]:
     """Like `walk.images_under`, without the masks that trainers keep beside the pictures."""
     folders, skipped = images_under(root, tag_names)
     return without_masks(folders, tag_names, skipped), skipped

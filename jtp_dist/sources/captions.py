@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from jtp_dist.errors import InputError
-from jtp_dist.sources.base import Recognised, Survey, TextSource, pictures_under, unlabelled
+from jtp_dist.sources.base import Recognised, Survey, TextSource, folders_with_images, unlabelled
 from jtp_dist.sources.listing import Listing
 from jtp_dist.sources.sidecars import label_from_sidecars, sidecars_of
 from jtp_dist.sources.walk import Folder
@@ -17,7 +17,7 @@ class CaptionsSource(TextSource):
     kind: Literal["captions"] = "captions"
 
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        folders, skipped = pictures_under(root, tag_names)
+        folders, skipped = folders_with_images(root, tag_names)
         listing = unlabelled(root, folders, skipped)
         label_from_sidecars(listing, _others(folders), self, tag_names)
         return listing

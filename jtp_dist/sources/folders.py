@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from jtp_dist.errors import InputError
-from jtp_dist.sources.base import PathSource, Recognised, Survey, pictures_under
+from jtp_dist.sources.base import PathSource, Recognised, Survey, folders_with_images
 from jtp_dist.sources.labels import folder_label, normalise
 from jtp_dist.sources.listing import Entry, Listing
 from jtp_dist.sources.walk import CLASS_FOLDERS, Folder
@@ -25,7 +25,7 @@ class FoldersSource(PathSource):
     kind: Literal["folders"] = "folders"
 
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        folders, skipped = pictures_under(root, [*tag_names, *map(folder_name, tag_names)])
+        folders, skipped = folders_with_images(root, [*tag_names, *map(folder_name, tag_names)])
         places = [_tag_and_class(folder) for folder in folders]
         if not any(places):
             raise InputError(

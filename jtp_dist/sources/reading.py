@@ -37,7 +37,7 @@ class Location(NamedTuple):
         return files.retried(read, self.file)
 
 
-def read_picture(path: Path, hashes_folder: Path | None = None) -> bytes:
+def read_image(path: Path, hashes_folder: Path | None = None) -> bytes:
     """Return a picture's bytes. Raise OSError as for any file, or Rejected if it is empty or past the size limit."""
     return locate(path, hashes_folder).read()
 
@@ -58,7 +58,7 @@ def tar_of(path: Path) -> Path | None:
     return next((parent for parent in path.parents if tars.is_tar(parent.name) and parent.is_file()), None)
 
 
-def list_pictures(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path | None = None) -> list[Path]:
+def list_images(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path | None = None) -> list[Path]:
     """List the pictures that a folder, a tar or one picture's path stands for. A named file may have any suffix.
 
     Folders are searched as sources are. A folder without loose pictures stands for the pictures in its tars.

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from jtp_dist.errors import InputError
-from jtp_dist.manifest.base import Settings
-from jtp_dist.sources.base import Recognised, Survey, TextSource, pictures_under, unlabelled
+from jtp_dist.sources.base import Recognised, Survey, TextSource, folders_with_images, unlabelled
 from jtp_dist.sources.captions import CaptionsSource, captioned_share
 from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
@@ -18,7 +17,7 @@ from jtp_dist.sources.tables import posts
 from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.sources.tables.rows import MissingColumns
 from jtp_dist.sources.text import nested
-from jtp_dist.storage.documents import digest
+from jtp_dist.storage.documents import Settings, digest
 
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson)(\.gz)?$|\.parquet$", re.IGNORECASE)
 _DATE = re.compile(r"20\d\d-?[01]\d-?[0-3]\d")
@@ -62,7 +61,7 @@ class TableSource(TextSource):
 
     def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
         next(iter(self.table().open(self.parts()[0])), None)  # A wrong table is refused before the walk.
-        listing = unlabelled(root, *pictures_under(root, tag_names))
+        listing = unlabelled(root, *folders_with_images(root, tag_names))
         label_from_table(listing, self, tag_names, hashes_folder=hashes_folder)
         return listing
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from jtp_dist.sources.base import PathSource, Recognised, Survey, pictures_under
+from jtp_dist.sources.base import PathSource, Recognised, Survey, folders_with_images
 from jtp_dist.sources.labels import distinct, normalise
 from jtp_dist.sources.listing import Entry, Listing
 
@@ -19,7 +19,7 @@ class TreeSource(PathSource):
     kind: Literal["tree"] = "tree"
 
     def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        folders, skipped = pictures_under(root, tag_names)
+        folders, skipped = folders_with_images(root, tag_names)
         listing = Listing(root, skipped=skipped)
         paths = [tuple(folder.names) for folder in folders]
         label_of = _folder_labels(paths, set(map(normalise, tag_names)))

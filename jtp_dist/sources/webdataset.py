@@ -12,7 +12,7 @@ from jtp_dist.sources import tars
 from jtp_dist.sources.base import Recognised, Survey, TextSource, unlabelled
 from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
-from jtp_dist.sources.reading import folders_in_tars, read_picture, tars_in
+from jtp_dist.sources.reading import folders_in_tars, read_image, tars_in
 from jtp_dist.sources.sidecars import label_from_sidecars, sidecars_of
 from jtp_dist.sources.table import Columns, TableSource, label_from_table, label_tables
 from jtp_dist.sources.walk import OTHER_FILES, Folder, walk
@@ -52,7 +52,7 @@ class WebDatasetSource(TextSource):
             settings = self.model_dump(include={"style", "separator", "encoding", "columns"})
             table = TableSource(path=self.table, **settings)
             label_from_table(
-                listing, table, tag_names, lambda path: read_picture(root / path, hashes_folder), hashes_folder
+                listing, table, tag_names, lambda path: read_image(root / path, hashes_folder), hashes_folder
             )
         else:
             self._label_from_members(listing, folders, set(paths), tag_names, hashes_folder)

@@ -1,4 +1,7 @@
-"""The JSON documents that a workspace stores. Each carries a format number and a checksum."""
+"""The JSON documents that a workspace stores. Each carries a format number and a checksum.
+
+Some hold sections of the manifest, so the base class of those is here too.
+"""
 
 import hashlib
 import json
@@ -15,6 +18,12 @@ from jtp_dist.storage import files
 
 class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+
+
+class Settings(BaseModel):
+    """An immutable section of a manifest, in which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def canonical(value: Any) -> bytes:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from jtp_dist.errors import InputError
 from jtp_dist.sources import tars
-from jtp_dist.sources.reading import list_pictures, read_picture, tar_of
+from jtp_dist.sources.reading import list_images, read_image, tar_of
 
 MEMBERS = {"a.png": b"first", "a.txt": b"fox", "in/b.JPG": b"second" * 200, "c.webp": b"third"}
 
@@ -29,7 +29,7 @@ def tar_bytes(members, **options):
 
 
 def pictures(path, hashes=None):
-    return {str(found).rpartition(".tar/")[2]: read_picture(found, hashes) for found in list_pictures(path, (), hashes)}
+    return {str(found).rpartition(".tar/")[2]: read_image(found, hashes) for found in list_images(path, (), hashes)}
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
@@ -98,25 +98,25 @@ def test_a_cut_or_damaged_tar_gives_its_whole_members_and_a_warning(tmp_path, ca
 def test_what_cannot_be_read_in_place_is_refused_with_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        list_pictures(tmp_path)
+        list_images(tmp_path)
 
 
 def test_a_compressed_tar_may_stay_beside_its_plain_copy(tmp_path):
     (tmp_path / "0.tar").write_bytes(tar_bytes(MEMBERS))
     (tmp_path / "0.tar.gz").write_bytes(gzip.compress(tar_bytes(MEMBERS)))
-    assert len(list_pictures(tmp_path)) == 3
+    assert len(list_images(tmp_path)) == 3
 
 
 def test_a_folder_with_loose_pictures_stands_for_those_alone(tmp_path, caplog):
     tar = tmp_path / "backup.tar"
     tar.write_bytes(tar_bytes(MEMBERS))
     (tmp_path / "loose.png").write_bytes(b"loose")
-    assert list_pictures(tmp_path) == [tmp_path / "loose.png"]
+    assert list_images(tmp_path) == [tmp_path / "loose.png"]
     assert "not read unless named: backup.tar" in caplog.text
-    assert list_pictures(tar / "in/b.JPG") == [tar / "in/b.JPG"]
+    assert list_images(tar / "in/b.JPG") == [tar / "in/b.JPG"]
     assert (tar_of(tar / "in/b.JPG"), tar_of(tmp_path / "loose.png")) == (tar, None)
     with pytest.raises(InputError, match=r"backup\.tar/gone\.png does not exist"):
-        list_pictures(tar / "gone.png")
+        list_images(tar / "gone.png")
 
 
 def test_a_stored_index_serves_until_the_tar_changes_and_is_made_again_when_damaged(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.library.hashes import Hashes
-from jtp_dist.sources.reading import list_pictures
+from jtp_dist.sources.reading import list_images
 
 
 class Picture(NamedTuple):
@@ -26,7 +26,7 @@ class Scored(NamedTuple):
 def find_pictures(published: ServedHeads, paths: Sequence[Path]) -> list[Picture]:
     """List the pictures in order, each once. Folders are searched as sources are."""
     workspace = published.release.workspace
-    found = {str(picture): "" for path in paths for picture in list_pictures(path, published.tags, workspace.hashes)}
+    found = {str(picture): "" for path in paths for picture in list_images(path, published.tags, workspace.hashes)}
     hashes = Hashes(workspace.hashes)
     here = os.getcwd()
     for source in published.manifest.sources:
