@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jtp_dist.errors import InputError, explaining
+from jtp_dist.errors import explaining
 from jtp_dist.inference.predict import Prediction, predict, write_captions
+from jtp_dist.inference.published import open_release
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest import load
 from jtp_dist.manifest.settings import Manifest
@@ -13,7 +14,6 @@ from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import Report
 
 __all__ = [
@@ -81,8 +81,5 @@ def run(
 @explaining()
 def read_release(manifest: Manifest, number: int | None = None) -> Release:
     """Return the current release, or the release with this number."""
-    workspace = Workspace.of(manifest)
-    release = StoredRelease.require(workspace) if number is None else StoredRelease.open(workspace, number)
-    if release is None:
-        raise InputError(f"{workspace.root} has no release {number}")
+    release = open_release(Workspace.of(manifest), number)
     return Release(release.number, release.path, release.report())

@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import json
 import os
+import re
 from pathlib import Path
 
 from safetensors import safe_open
@@ -15,6 +16,15 @@ from safetensors import safe_open
 import jtp_dist
 from jtp_dist.cli.main import COMMANDS, parser_of
 from tests.support import FIXTURES, TAGS, Job
+
+# What has gone since, as patterns. CHANGELOG.md has an upgrade step for each.
+REMOVED = (
+    r"flag (?!run |plan |submit |single )\S+ --(allow-shrink|force|no-train|rebuild-cache)",
+    r"flag plan --no-train",
+    r"flag (plan|status|prune|rollback) --device",
+    r"flag (extract|train|gather|status|prune) --tags",
+    r"field evaluate\.(release|max_seqlen|seqlens|tags)\b.*",
+)
 
 
 def command_line():
@@ -92,4 +102,4 @@ def test_every_released_name_is_still_there(tmp_path):
         Path(new).write_text("".join(f"{line}\n" for line in sorted(found)))
     released = {line for path in FIXTURES.glob("interface-*.txt") for line in path.read_text().splitlines()}
     assert {line.split()[0] for line in released} == {line.split()[0] for line in found}
-    assert sorted(released - found) == []
+    assert sorted(released - found) == sorted(line for line in released if re.fullmatch("|".join(REMOVED), line))

@@ -15,7 +15,7 @@ from jtp_dist.bench.quality import Trial, clipart_job
 from jtp_dist.bench.result import BenchOptions, Rate, Result
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import Manifest, Tag
-from jtp_dist.review.library import Change
+from jtp_dist.review.library import AnswerChange
 from jtp_dist.review.pooler import Pooler
 from jtp_dist.review.session import PAGE, Review
 from jtp_dist.review.vectors import write_vectors
@@ -74,12 +74,12 @@ def _grow(session: Review, tag: Tag, method: str) -> float:
         _answer(session, tag, generator.choice(others, ANSWERS, replace=False).tolist(), positives)
     else:
         for _ in range(ANSWERS // PAGE):
-            _answer(session, tag, [picture.image for picture in session.page(tag.name, "missing").pictures], positives)
+            _answer(session, tag, [shown.hash for shown in session.page(tag.name, "missing").images], positives)
     return list(session.reviewed.answers_for(tag).values()).count("1") / len(positives)
 
 
 def _answer(session: Review, tag: Tag, images: Collection[str], positives: Collection[str]) -> None:
-    changes = [Change(image=image, label="1" if image in positives else "0", was=None) for image in images]
+    changes = [AnswerChange(image=image, label="1" if image in positives else "0", was=None) for image in images]
     session.reviewed.save(tag, changes)
 
 
@@ -116,7 +116,7 @@ def ranking(options: BenchOptions) -> Iterator[Result]:
     for _ in range(ANSWERS // PAGE):
         began = time.perf_counter()
         cpu_began = time.process_time()
-        _answer(session, tag, [picture.image for picture in page.pictures], positives)
+        _answer(session, tag, [shown.hash for shown in page.images], positives)
         page = session.page(tag.name, "missing")
         seconds.append(time.perf_counter() - began)
         cpu_seconds.append(time.process_time() - cpu_began)

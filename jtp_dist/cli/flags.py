@@ -1,7 +1,6 @@
 """The flags that several commands share, and the values that they stand for."""
 
 import argparse
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +11,7 @@ from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.stages.refresh import PlanOptions
 
-log = logging.getLogger(__name__)
-
-_OPTIONAL: dict[str, dict[str, Any]] = {
+_SHARED: dict[str, dict[str, Any]] = {
     "tags": {"action": "append", "default": [], "metavar": "A,B", "help": "work on these tags only (repeatable)"},
     "device": {"default": "auto", "help": "auto (the default), cpu, cuda or cuda:N"},
     "force": {"action": "store_true", "help": "train despite the sanity limits, such as too few images"},
@@ -28,15 +25,11 @@ PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink", "retrain", "accept
 
 
 def add_manifest(parser: argparse.ArgumentParser, *used: str, optional: bool = False) -> None:
-    """Add the manifest and the shared flags.
-
-    Flags that are not in `used` are hidden but accepted, so that a script can pass the same flags to every stage.
-    """
+    """Add the manifest, the flags that change it, and the shared flags that the command has `used`."""
     text = "the YAML file that describes the job"
     parser.add_argument("manifest", metavar="MANIFEST", nargs="?" if optional else None, help=text)
-    for name, settings in _OPTIONAL.items():
-        flag = parser.add_argument(f"--{name}", **settings)
-        flag.help = flag.help if name in used else argparse.SUPPRESS
+    for name in used:
+        parser.add_argument(f"--{name}", **_SHARED[name])
     parser.add_argument(
         "--set",
         action="append",
@@ -46,7 +39,6 @@ def add_manifest(parser: argparse.ArgumentParser, *used: str, optional: bool = F
     )
     parser.add_argument("--workspace", metavar="DIR", help="use this workspace, not the manifest's")
     add_json(parser)
-    parser.set_defaults(unused=[name for name in _OPTIONAL if name not in (*used, "device")])
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -83,10 +75,6 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def manifest(args: argparse.Namespace) -> Manifest:
-    """Load the manifest with its overrides, and warn of any flag that this command ignores."""
-    for name in args.unused:
-        if getattr(args, name.replace("-", "_")):
-            log.warning("--%s has no effect on this command", name)
     return load_manifest(args.manifest, args.set, args.workspace)
 
 

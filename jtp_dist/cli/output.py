@@ -76,6 +76,10 @@ def document(value: Any) -> None:
     print(json.dumps(value, default=os.fspath), flush=True)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

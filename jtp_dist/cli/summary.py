@@ -67,21 +67,20 @@ def show_plan(opened: OpenedPlan, as_json: bool) -> None:
     print(
         f"\nImages: {images['total']} in all, {images['cached']} cached, {images['rejected']} rejected, "
         f"{images['to_extract']} to extract, which need {output.size(opened.plan.disk_bytes)}."
-        + _skipped(images["skipped"])
-        + " plan --skipped names them." * bool(images["skipped"])
+        + (f"{_skipped(images['skipped'])} plan --skipped names them." if images["skipped"] else "")
     )
     if corrections := opened.planning.corrections:
         print(f"Corrections: {corrections:,} in force.")
     if written := opened.planning.written:
         print(f"Tags that predict wrote into captions: {written:,}, which count as unknown until they are corrected.")
-    print(f"Plan {opened.folder.id}, in {opened.plan.parts} part{'s' * (opened.plan.parts != 1)}.")
+    print(f"Plan {opened.folder.id}, in {output.counted(opened.plan.parts, 'part')}.")
 
 
 def _example(example: Example) -> list[str]:
     text = example.text.strip()
     labels = [f'"{label}"' for label in example.labels[:_MOST_LABELS]]
-    more = f" and {len(example.labels) - _MOST_LABELS} more" * (len(example.labels) > _MOST_LABELS)
-    clipped = text[:_LONGEST_EXAMPLE] + "…" * (len(text) > _LONGEST_EXAMPLE)
+    more = f" and {len(example.labels) - _MOST_LABELS} more" if len(example.labels) > _MOST_LABELS else ""
+    clipped = f"{text[:_LONGEST_EXAMPLE]}…" if len(text) > _LONGEST_EXAMPLE else text
     return [f"{example.where}: {clipped}", f"  gives {', '.join(labels) or 'no label'}{more}"]
 
 
@@ -128,7 +127,7 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     print(terminal.table(header, [_metrics_row(name, tag) for name, tag in report.tags.items()], _NAME_WIDTH))
     tags = report.tags.items()
     if means := report.means:
-        unsure = " A ? marks too few images to tell." * any(tag.conclusive is False for _, tag in tags)
+        unsure = " A ? marks too few images to tell." if any(tag.conclusive is False for _, tag in tags) else ""
         print(f"\nIn the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}.{unsure}")
     section("Why", _by_reason({name: tag.why for name, tag in tags}))
     earlier = [(name, tag) for name, tag in tags if tag.head_release and tag.standing != "newest"]
@@ -201,5 +200,5 @@ def _skipped(skipped: dict[str, int]) -> str:
 def section(title: str, lines: list[str]) -> None:
     """Print a titled list, shortened if it is long. An empty list prints nothing."""
     if lines:
-        more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] * (len(lines) > _MOST_LISTED)
+        more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] if len(lines) > _MOST_LISTED else []
         print(f"\n{title}:", *(f"  {terminal.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")

@@ -8,20 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoint
-from jtp_dist.library.detect import manifest_for
+from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoint, open_release, tags_with_heads
 from jtp_dist.library.tag_labels import label
-from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.manifest.values import absolute
 from jtp_dist.model.extension import THRESHOLDS
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import NEVER, Sample, calibrate, choose_threshold
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources import layout
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
 from jtp_dist.workspace.library import read_library
@@ -51,10 +50,8 @@ class ReleaseMetrics(FrozenModel):
     tags: dict[str, dict[int, SeqlenMetrics]]
 
 
-class Evaluation(ReleaseMetrics):
-    """The inherited fields repeat those of the newest of `releases`."""
-
-    releases: list[ReleaseMetrics]
+class Evaluation(FrozenModel):
+    releases: list[ReleaseMetrics]  # Oldest first.
     on: Path | None  # The labelled folder, or None for the held-out images of release `current`.
     current: int
     trained_on: int  # The images that some tag leaves out, since one of its heads was trained on them.
@@ -95,7 +92,7 @@ def evaluate(
     current = StoredRelease.require(Workspace.of(manifest))
     compared = _open_releases(current.workspace, releases) if releases else [current]
     newest = ServedHeads.open(manifest, release=compared[-1])
-    names = _choose_tags(manifest, compared, tags)
+    names = tags_with_heads(manifest, compared, tags)
     ours = {name: tag for release in (*compared, current) for name, tag in listed_tags(manifest, release).items()}
     images, paths = _in_folder(manifest, ours, on, names) if on else _held_out(current, names)
     not_measured = _lacking(names, images, current, on, strict=bool(tags)) + [
@@ -117,13 +114,13 @@ def evaluate(
     trained_on = len(set[str]().union(*left_out.values()))
     if not any(own.labelled.images for own in images.values()):
         cause = f"the heads were trained on all {trained_on} images" if trained_on else "no image was held out"
-        raise InputError(f"nothing is left to measure: {cause}. Give a folder of other pictures with --on.")
+        raise InputError(f"nothing is left to measure: {cause}. Give a folder of other images with --on.")
 
     logits, gone = _score(newest, heads, images, paths, device)
     images = {name: _without(own, set(gone)) for name, own in images.items()}
     if not any(own.labelled.images for own in images.values()):
         first = next(iter(gone.values()))
-        unreadable = InputError(f"none of the pictures in {on} can be read, as {first.path}: {first.reason}.")
+        unreadable = InputError(f"none of the images in {on} can be read, as {first.path}: {first.reason}.")
         raise unreadable if on else all_gone(current, list(gone.values()))
     for name, own in images.items():
         not_measured += [f"{name}: no {kind} image is left" for kind, count in own.labelled.counts if not count]
@@ -138,7 +135,6 @@ def evaluate(
         for r in compared
     ]
     return Evaluation(
-        **dict(results[-1]),
         releases=results,
         on=on,
         current=current.number,
@@ -151,14 +147,7 @@ def evaluate(
 
 def _open_releases(workspace: Workspace, numbers: Sequence[int]) -> list[StoredRelease]:
     """Oldest first. They must share a base, since one pass of its trunk serves them all."""
-    kept = workspace.releases()
-    releases = []
-    for number in sorted(set(numbers)):
-        release = StoredRelease.open(workspace, number)
-        if release is None:
-            cause = "is damaged" if number in kept else "was pruned" if number < kept[-1] else "does not exist"
-            raise InputError(f"--release: release {number} {cause}. `jtp-dist history` lists the releases.")
-        releases.append(release)
+    releases = [open_release(workspace, number) for number in sorted(set(numbers))]
     newest = releases[-1]
     if other := next((release for release in releases if release.state.base.key != newest.state.base.key), None):
         raise InputError(
@@ -166,19 +155,6 @@ def _open_releases(workspace: Workspace, numbers: Sequence[int]) -> list[StoredR
             f'{newest.number}, "{newest.state.base.title}". Evaluate it by itself, with --set model=ITS_BASE.'
         )
     return releases
-
-
-def _choose_tags(manifest: Manifest, compared: Sequence[StoredRelease], asked: Sequence[str]) -> list[str]:
-    """The tags `asked`, or all, that have a head in some release."""
-    listed = [name for release in reversed(compared) for name in release.state.listed]
-    names = choose_names(asked, list(dict.fromkeys([*listed, *(tag.name for tag in manifest.tags)])))
-    served = {name for release in compared for name in release.state.heads}
-    if asked and (headless := [name for name in names if name not in served]):
-        numbers = " or ".join(str(release.number) for release in compared)
-        raise InputError(
-            f'--tags: "{headless[0]}" has no head in release {numbers}. `jtp-dist history` lists its heads.'
-        )
-    return [name for name in names if name in served]
 
 
 def _held_out(current: StoredRelease, names: Sequence[str]) -> tuple[dict[str, _Images], Mapping[str, str]]:
@@ -197,16 +173,21 @@ def _in_folder(
     manifest: Manifest, ours: Mapping[str, Tag], folder: Path, names: Sequence[str]
 ) -> tuple[dict[str, _Images], Mapping[str, str]]:
     """The same for the tags that a folder has. Its sources are those of `init`, and the tags mean what ours do."""
-    recognised = yaml.safe_load(manifest_for(folder))
+    found = layout.recognise(absolute(folder, Path.cwd()))
     tags = [ours.get(name, Tag(name=name)).model_copy(update={"hard_negatives": ()}) for name in names]
-    settings = {key: recognised.get(key, getattr(manifest, key)) for key in ("sources", "aliases", "implications")}
     with tempfile.TemporaryDirectory() as scratch:  # For the folder's hashes, which are no part of the workspace.
         # A head must not be measured against the tags that `predict` wrote there.
         Workspace(Path(scratch), Path(scratch)).written.symlink_to(Workspace.of(manifest).written)
-        library = read_library(
-            Manifest(model=manifest.model, workspace=Path(scratch), tags=tuple(tags), **settings), tags
+        of_folder = Manifest(
+            model=manifest.model,
+            workspace=Path(scratch),
+            sources=tuple(source for source, _ in found.sources),
+            aliases=found.relation_tables.get("aliases", manifest.aliases),
+            implications=found.relation_tables.get("implications", manifest.implications),
+            tags=tuple(tags),
         )
-    for warning in library.warnings:
+        library = read_library(of_folder, tags)
+    for warning in (*found.notes, *library.warnings):
         log.warning("%s", warning)
     hashes = library.catalog.hashes
     images = {}
@@ -224,7 +205,7 @@ def _lacking(
     names: Sequence[str], images: Mapping[str, _Images], current: StoredRelease, on: Path | None, strict: bool
 ) -> list[str]:
     """A line for each tag without images. It is an error if the tag was asked for, or if no tag has any."""
-    lack = f"no picture in {on} has" if on else f"the current release, {current.number}, has no held-out images for"
+    lack = f"no image in {on} has" if on else f"the current release, {current.number}, has no held-out images for"
     lacking = [name for name in names if name not in images]
     if lacking and (strict or not images):
         cure = "Check the spelling of its labels" if on else "Give a labelled folder with --on"

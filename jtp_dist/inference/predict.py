@@ -113,7 +113,7 @@ def _predictions(
             yield from predictor.results()
 
     names = predictor.vocabulary.names
-    total = len(predictor.pictures)
+    total = len(predictor.images)
     display = progress.Display()
     unread = []
     done = 0

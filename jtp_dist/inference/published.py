@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from jtp_dist.errors import InputError
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.chosen_tags import choose_names
@@ -11,6 +13,7 @@ from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.release.calibration import Calibration, calibrate
+from jtp_dist.runtime import stop
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.keys import feature_key
@@ -35,7 +38,7 @@ class ServedHeads:
         """Open the heads of the tags `asked`, or all. Pass `release` to keep several ranks on the same release."""
         workspace = Workspace.of(manifest)
         release = release or StoredRelease.require(workspace)
-        tags = _choose_tags(manifest, release, asked)
+        tags = tags_with_heads(manifest, [release], asked)
         base = open_base(manifest.model, workspace.root, release.state.base)
         base_id = identify(base, workspace.hashes)
         if base_id.key != release.state.base.key:
@@ -68,8 +71,26 @@ class ServedHeads:
     def calibration(self, checkpoint: Checkpoint) -> Calibration:
         return calibrate(checkpoint, self.release.state.listed[checkpoint.record.tag])
 
-    def all_gone(self, gone: Sequence[BadImage]) -> InputError:
-        return all_gone(self.release, gone)
+    def heads(self, tags: Sequence[str]) -> tuple[list[np.ndarray], list[float]]:
+        """These tags' heads, and their thresholds."""
+        heads = []
+        thresholds = []
+        for checkpoint in map(self.checkpoint, tags):
+            stop.check()
+            heads.append(checkpoint.head.copy())  # The rest of the checkpoint can then be freed.
+            thresholds.append(self.calibration(checkpoint).threshold)
+        return heads, thresholds
+
+
+def open_release(workspace: Workspace, number: int | None) -> StoredRelease:
+    """The release with this number, or else the current one."""
+    if number is None:
+        return StoredRelease.require(workspace)
+    if release := StoredRelease.open(workspace, number):
+        return release
+    kept = workspace.releases()
+    cause = "is damaged" if number in kept else "was pruned" if number < max(kept, default=0) else "does not exist"
+    raise InputError(f"release {number} {cause}. `jtp-dist history` lists those of {workspace.root}.")
 
 
 def intact_checkpoint(release: StoredRelease, tag: str) -> Checkpoint:
@@ -89,14 +110,15 @@ def all_gone(release: StoredRelease, gone: Sequence[BadImage]) -> InputError:
     )
 
 
-def _choose_tags(manifest: Manifest, release: StoredRelease, asked: Sequence[str]) -> list[str]:
-    served = release.state.heads
-    known = list(dict.fromkeys([*release.state.listed, *(tag.name for tag in manifest.tags)]))
-    names = choose_names(asked, known)
+def tags_with_heads(manifest: Manifest, releases: Sequence[StoredRelease], asked: Sequence[str]) -> list[str]:
+    """The tags `asked`, or all, that have a head in one of the releases. The newest release is last."""
+    listed = [name for release in reversed(releases) for name in release.state.listed]
+    names = choose_names(asked, list(dict.fromkeys([*listed, *(tag.name for tag in manifest.tags)])))
+    served = {name for release in releases for name in release.state.heads}
+    numbers = " or ".join(str(release.number) for release in releases)
+    why = f"Its report says why: {releases[-1].path / 'report.html'}"
     if asked and (headless := [name for name in names if name not in served]):
-        raise InputError(
-            f'--tags: "{headless[0]}" has no head in release {release.number}. Run the manifest, which says why.'
-        )
+        raise InputError(f'--tags: "{headless[0]}" has no head in release {numbers}. {why}')
     if not served:
-        raise InputError(f"release {release.number} has no heads. Its report says why: {release.path / 'report.html'}")
+        raise InputError(f"release {numbers} has no heads. {why}")
     return [name for name in names if name in served]

@@ -12,7 +12,7 @@ import numpy as np
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.features.samples import FULL
-from jtp_dist.inference.published import ServedHeads
+from jtp_dist.inference.published import ServedHeads, all_gone
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.extension import Extension
 from jtp_dist.runtime import progress
@@ -93,7 +93,7 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
     loaded = [file for file in served if file.head is not None]
     computed, gone, other_type = _compute(published, loaded, scores, device)
     if not computed and not any(file.faults for file in served):
-        raise published.all_gone(gone)
+        raise all_gone(published.release, gone)
     checks = {}
     beyond = []
     flipped = []

@@ -71,16 +71,15 @@ def manifest_of(
         raise InputError(
             f"{'.'.join(map(str, problem['loc']))} cannot be {problem['input']!r}: {problem['msg']}"
         ) from None
-    sources = (FoldersSource(path=folder),)
-    manifest = Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag,))
-    release = StoredRelease.current(Workspace.of(manifest))
+    release = StoredRelease.current(Workspace(root, root / "cache"))
     listed = release.state.listed if release else {}
     others = [
         Tag(name=other, **export.model_dump(exclude={"built_in"}))
         for other, export in listed.items()
         if other != tag.name
     ]
-    return manifest.model_copy(update={"tags": (tag, *others)})
+    sources = (FoldersSource(path=folder),)
+    return Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag, *others))
 
 
 def run(

@@ -180,7 +180,8 @@ def _bytes_freed(path: Path, links: Counter[int]) -> int:
     for entry in path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]:
         status = entry.lstat()
         links[status.st_ino] += 1
-        freed += status.st_size * (not entry.is_dir() and links[status.st_ino] == status.st_nlink)
+        if not entry.is_dir() and links[status.st_ino] == status.st_nlink:
+            freed += status.st_size
     return freed
 
 

@@ -21,7 +21,7 @@ from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.report import TagReport
 
-# docs/review.md has the quality that 200 answers give. A rare tag runs out of pictures sooner.
+# docs/review.md has the quality that 200 answers give. A rare tag runs out of images sooner.
 ENOUGH_ANSWERS = 200
 _LATEST = 40
 _FEW_FINDS = 2  # Among the latest answers.
@@ -100,11 +100,11 @@ def advise(
     finds: Sequence[bool],
     built_in: bool,
 ) -> Advice:
-    """Judge the tag by the checks that a run applies. `finds` marks the yeses among answers on untagged pictures."""
+    """Judge the tag by the checks that a run applies. `finds` marks the yeses among answers on untagged images."""
     split = Splitter(reviewed.catalog({tag.name: answers}), reviewed.library.relations).split(tag)
     train, validation, _ = (Counts(positive=len(yes), negative=len(no)) for yes, no in split.splits)
     if not len(split.positives):
-        return Advice(enough=False, text="Answer yes on about ten pictures that show the tag, to start the ranking.")
+        return Advice(enough=False, text="Answer yes on about ten images that show the tag, to start the ranking.")
     if reason := checks.impossible(tag, train, validation):
         return Advice(enough=False, text=f"It cannot be trained yet: {reason}.")
 
@@ -123,7 +123,8 @@ def advise(
     taken = tag.name in reviewed.listed or any(len(split.positives) >= rule.min_images for rule in rules)
     additions = {"sources": _source_entries(manifest, reviewed, answers)}
     if force or not taken:
-        additions["tags"] = [f"{{name: {_quoted(tag.name)}{', force: true' * force}}}"]
+        name = _quoted(tag.name)
+        additions["tags"] = [f"{{name: {name}, force: true}}" if force else f"{{name: {name}}}"]
     additions = {key: entries for key, entries in additions.items() if entries}
     if force and any(tag.name == named.name for named in manifest.tags):
         text += ' Give its entry in the manifest "force: true", since it has fewer images than a run asks for.'

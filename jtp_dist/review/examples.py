@@ -16,29 +16,29 @@ class ExampleFolders(Document):
     folders: list[Path] = []
 
 
-def pictures_in(folder: Path) -> list[Path]:
+def images_in(folder: Path) -> list[Path]:
     paths = [folder / name for name in files.names_in(folder)]
     return [path for path in paths if path.suffix[1:].lower() in IMAGE_SUFFIXES and path.is_file()]
 
 
-def checked_pictures_in(folder: Path) -> list[Path]:
-    """The pictures of a folder that a user named, each of which is about to become a positive."""
+def checked_images_in(folder: Path) -> list[Path]:
+    """The images of a folder that a user named, each of which is about to become a positive."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder on the machine that runs review.")
     if inner := [name for name in files.names_in(folder) if (folder / name).is_dir()]:
         raise InputError(f'{folder} holds the folder "{inner[0]}". Name a folder that holds only examples of the tag.')
-    pictures = pictures_in(folder)
-    if not 0 < len(pictures) <= MOST_EXAMPLES:
-        raise InputError(f"{folder} holds {len(pictures):,} pictures. Name a folder with 1 to {MOST_EXAMPLES:,}.")
-    return pictures
+    images = images_in(folder)
+    if not 0 < len(images) <= MOST_EXAMPLES:
+        raise InputError(f"{folder} holds {len(images):,} images. Name a folder with 1 to {MOST_EXAMPLES:,}.")
+    return images
 
 
 def unlisted_folders(manifest: Manifest) -> list[Path]:
-    """The remembered folders that still have pictures, and that no source covers."""
+    """The remembered folders that still have images, and that no source covers."""
     demo = Workspace.of(manifest).demo
     roots = [source.root(demo).resolve() for source in manifest.sources if source.kind != "folders"]
     folders = _remembered(manifest)
-    return [f for f in folders if pictures_in(f) and not any(f.resolve().is_relative_to(root) for root in roots)]
+    return [f for f in folders if images_in(f) and not any(f.resolve().is_relative_to(root) for root in roots)]
 
 
 def remember(manifest: Manifest, folder: Path) -> None:

@@ -32,7 +32,7 @@ from jtp_dist.workspace.releases import StoredRelease
 Given = Literal["1", "0", "skip"] | None  # None is no answer.
 
 
-class Change(FrozenModel):
+class AnswerChange(FrozenModel):
     image: str
     label: Given
     was: Given  # The answer that the page showed. If the table has another by now, the change is not made.
@@ -97,7 +97,7 @@ class ReviewedLibrary:
     def answers_for(self, tag: Tag) -> dict[str, Answer]:
         return self.answers().by_tag.get(tag.name, {})
 
-    def save(self, tag: Tag, changes: Sequence[Change]) -> dict[str, Answer | None]:
+    def save(self, tag: Tag, changes: Sequence[AnswerChange]) -> dict[str, Answer | None]:
         """Put the changes on the disk, and return the answer that each of their images has now."""
         with self._lock:
             before = self.answers_for(tag)
@@ -123,7 +123,7 @@ class ReviewedLibrary:
     def number(self, image: str) -> int:
         number = self.images.number(image) if re.fullmatch("[0-9a-f]{32}", image) else None
         if number is None:
-            raise InputError("the library has no such picture. Reload the page.")
+            raise InputError("the library has no such image. Reload the page.")
         return number
 
     def matching(self, words: str) -> np.ndarray:
@@ -137,8 +137,8 @@ class ReviewedLibrary:
         found[numbers[spans[:, 1] <= bounds[numbers + 1]]] = True  # The paths lie end to end, so a match may span two.
         return np.flatnonzero(found)
 
-    def picture(self, image: str, side: int) -> bytes | None:
-        """A WebP of the picture with this hash. None if its file is gone, unreadable or no longer that picture."""
+    def thumbnail(self, image: str, side: int) -> bytes | None:
+        """A WebP of the image with this hash. None if its file is gone, unreadable or no longer that image."""
         try:
             content = read_image(self.library.path(self.number(image)), self._workspace.hashes)
             return decoder.thumbnail(content, side) if hash_bytes(content) == image else None

@@ -24,7 +24,7 @@ from jtp_dist.workspace.paths import Workspace
 
 _AT_ONCE = 64
 _MOST_IN_A_FILE = 4096
-_FILE_SECONDS = 10  # A file is closed at either limit, so that the page soon has pictures to rank.
+_FILE_SECONDS = 10  # A file is closed at either limit, so that the page soon has images to rank.
 _EXTRACTED_AT_ONCE = 512
 
 
@@ -52,7 +52,7 @@ class Pooler:
         self._store = FeatureStore(workspace.features(key), bits=cache.bits, read_only=True)
         self.folder = workspace.review / "vectors" / digest(key, base_id.pool)
         self.vectors = Vectors.empty().updated(self.folder)
-        self._passed_over: set[str] = set()  # A picture that has failed is not tried again until the next start.
+        self._passed_over: set[str] = set()  # An image that has failed is not tried again until the next start.
 
     def backlog(self, library: Library) -> Backlog:
         images = library.catalog.images

@@ -15,7 +15,7 @@ _PENALTY = 0.1
 _MOST_OF_A_KIND = 1500  # Of the sources' positives, and of their named negatives. Every answer is used besides.
 _MOST_PRESUMED = 4000
 _MOST_CALIBRATED = 30_000
-_FEWEST_LABELLED = 200  # With fewer possible negatives, unlabelled pictures stand in for them.
+_FEWEST_LABELLED = 200  # With fewer possible negatives, unlabelled images stand in for them.
 _FEWEST_TO_LEAVE_OUT = 3
 
 
@@ -54,12 +54,12 @@ def rank(x: Tensor, rows: np.ndarray, labels: TagLabels, answered: np.ndarray) -
         scores[positive] = solve.scores(x[rows[positive]]).numpy()
 
     # Of a large library, a sample of the negatives stands for them all.
-    judged = np.concatenate([np.flatnonzero(positive), np.flatnonzero(known & ~positive)[:_MOST_CALIBRATED]])
-    targets = positive[judged].astype(np.uint8)
+    sample = np.concatenate([np.flatnonzero(positive), np.flatnonzero(known & ~positive)[:_MOST_CALIBRATED]])
+    targets = positive[sample].astype(np.uint8)
     negative_weight = np.count_nonzero(known & ~positive) / np.count_nonzero(targets == 0)
-    slope, bias = platt_scaling(scores[judged], targets)
+    slope, bias = platt_scaling(scores[sample], targets)
     logits = max(slope, 1e-3) * scores + bias - np.log(negative_weight)  # A slope of 0 would lose the order.
-    return Ranking(logits, _best_threshold(logits[judged], targets, negative_weight))
+    return Ranking(logits, _best_threshold(logits[sample], targets, negative_weight))
 
 
 def _best_threshold(logits: np.ndarray, labels: np.ndarray, negative_weight: float) -> float:

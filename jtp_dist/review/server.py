@@ -15,7 +15,7 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from jtp_dist.errors import InputError, explained
-from jtp_dist.review.library import Change
+from jtp_dist.review.library import AnswerChange
 from jtp_dist.review.session import Review, View
 from jtp_dist.runtime import stop
 from jtp_dist.storage.decoding import name_as_text
@@ -45,7 +45,7 @@ class _PageRequest(FrozenModel):
 
 class _AnswersRequest(FrozenModel):
     tag: str
-    changes: list[Change]
+    changes: list[AnswerChange]
 
 
 class _StartRequest(FrozenModel):
@@ -96,9 +96,9 @@ def create_app(review: Review, token: str, manifest: Path) -> flask.Flask:
             (files("jtp_dist.release.html") / "templates/report.css").read_bytes(), mimetype="text/css"
         )
 
-    @routes.get("/pictures/<any(small, large):size>/<image>")
-    def picture(size: Literal["small", "large"], image: str) -> flask.Response:
-        content = review.reviewed.picture(image, _SIDES[size]) or flask.abort(404, "There is no such picture.")
+    @routes.get("/images/<any(small, large):size>/<image>")
+    def thumbnail(size: Literal["small", "large"], image: str) -> flask.Response:
+        content = review.reviewed.thumbnail(image, _SIDES[size]) or flask.abort(404, "There is no such image.")
         return flask.Response(content, mimetype="image/webp", headers={"Cache-Control": "private, max-age=3600"})
 
     @routes.get("/api/status")
@@ -136,7 +136,7 @@ def create_app(review: Review, token: str, manifest: Path) -> flask.Flask:
 def serve(review: Review, manifest: Path, port: int, announce: Callable[[str], None]) -> None:
     """Serve until a stop is requested. `announce` gets the address, and this thread then does the review's work."""
     token = secrets.token_urlsafe(24)
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A page of pictures always fills the queue.
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A page of images always fills the queue.
     try:
         server: Any = create_server(create_app(review, token, manifest), host=HOST, port=port, threads=8)
     except OSError as error:
@@ -154,7 +154,7 @@ def serve(review: Review, manifest: Path, port: int, announce: Callable[[str], N
         except Exception as error:  # Answers can still be saved, so the page stays up.
             if not stop.requested():
                 review.problem = str(explained(error))
-                log.warning("no more pictures can be ranked for now: %s", review.problem)
+                log.warning("no more images can be ranked for now: %s", review.problem)
                 resume = time.monotonic() + _RETRY_SECONDS
         time.sleep(_IDLE_SECONDS)
     server.task_dispatcher.shutdown()  # This lets a save finish.

@@ -1,11 +1,11 @@
-"""What the page asks for: the tags, a page of pictures for one of them, and its answers saved."""
+"""What the page asks for: the tags, a page of images for one of them, and its answers saved."""
 
 import logging
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,15 @@ from jtp_dist.library.tag_labels import TagLabels
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review import advice, examples
 from jtp_dist.review.advice import Advice, TagSummary
-from jtp_dist.review.library import Change, ReviewedLibrary
+from jtp_dist.review.library import AnswerChange, ReviewedLibrary
 from jtp_dist.review.pooler import Pooler
-from jtp_dist.review.ranking import Ranking, rank
+from jtp_dist.review.ranking import rank
+from jtp_dist.review.views import Offer, ranked_views, scanned_views
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.decoding import name_as_text
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.library import open_workspace
+from jtp_dist.workspace.records import TagFindings
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import TagReport
 
@@ -37,8 +39,8 @@ _EXAMPLES_EXTRACTED = 32  # A tag with fewer ranked positives gets its uncached 
 _REFRESH_SECONDS = 30
 
 
-class Picture(FrozenModel):
-    image: str
+class ShownImage(FrozenModel):
+    hash: str
     path: str
     source_says: Literal["tagged", "negative", "untagged", "unconfirmed", "unlabelled"]
     probability: float | None
@@ -56,14 +58,21 @@ class Coverage(FrozenModel):
 class Page(FrozenModel):
     tag: TagSummary
     view: View
-    pictures: list[Picture]
+    images: list[ShownImage]
     more: bool
     ranked: bool  # False while the tag has no ranked positive or negative.
+    scanned: bool  # Whether the missing and suspect labels are those that `scan` found.
     preparing: int  # The tag's examples that are about to be ranked.
     counts: dict[str, int]  # Of the views that have an end worth knowing.
-    finds: list[int]  # How many were yes in each page's worth of answers on pictures that lacked the tag.
+    finds: list[int]  # How many were yes in each page's worth of answers on images that lacked the tag.
     advice: Advice | None
     coverage: Coverage
+
+
+class _Release(NamedTuple):
+    path: Path
+    heads: dict[str, str]  # The tag key of each served head.
+    reports: dict[str, TagReport]
 
 
 class Review:
@@ -80,7 +89,7 @@ class Review:
         self._refreshed = time.monotonic()
         self._backlog = self._pooler.backlog(self.reviewed.library)
         self._solving = threading.Lock()
-        self._reports: tuple[Path, dict[str, TagReport]] | None = None
+        self._release: _Release | None = None
 
     def work(self) -> bool:
         """Do a few seconds of extracting or pooling. Returns False if there is nothing to do now."""
@@ -107,31 +116,31 @@ class Review:
         return Coverage(
             total=len(library.catalog.images),
             ranked=ranked,
-            waiting=len(cached) + len(uncached) * self._extract_all,
-            uncached=len(uncached) * (not self._extract_all),
+            waiting=len(cached) + len(uncached) if self._extract_all else len(cached),
+            uncached=0 if self._extract_all else len(uncached),
             problem=self.problem,
         )
 
     def tags(self) -> list[TagSummary]:
-        return advice.summaries(self.reviewed, self._tag_reports())
+        return advice.summaries(self.reviewed, self._current().reports)
 
     def start(self, name: str, folder: Path | None) -> Tag:
-        """Check a new tag's name, and answer yes on each picture of its folder of examples."""
+        """Check a new tag's name, and answer yes on each image of its folder of examples."""
         tag = self.reviewed.tag(name)
         if folder is None:
             return tag
-        images = list(dict.fromkeys(map(hash_file, examples.checked_pictures_in(folder))))
+        images = list(dict.fromkeys(map(hash_file, examples.checked_images_in(folder))))
         if not all(image in self.reviewed.images for image in images):
             examples.remember(self._manifest, folder)
             self.reviewed = ReviewedLibrary(self._manifest, examples.unlisted_folders(self._manifest))
         if not all(image in self.reviewed.images for image in images):
-            raise InputError(f"{folder} lies in a source that leaves its pictures out. Copy them to another folder.")
+            raise InputError(f"{folder} lies in a source that leaves its images out. Copy them to another folder.")
         before = self.reviewed.answers_for(tag)
-        self.reviewed.save(tag, [Change(image=image, label="1", was=before.get(image)) for image in images])
+        self.reviewed.save(tag, [AnswerChange(image=image, label="1", was=before.get(image)) for image in images])
         return tag
 
     def page(self, name: str, view: View | None, without: Sequence[str] = (), search: str = "") -> Page:
-        """The first pictures of a view, apart from those in `without`. No `view` stands for the most useful one."""
+        """The first images of a view, apart from those in `without`. No `view` stands for the most useful one."""
         reviewed = self.reviewed
         vectors = self._pooler.vectors
         images = reviewed.images
@@ -148,19 +157,15 @@ class Review:
         preparing = self._ask_for_examples(reviewed, labels.positive, rows >= 0)
 
         view = view or ("missing" if labels.positive.any() else "library")
-        views = _ranked_views(ranking, sources, is_answered) if ranking else {}
-        views["answered"] = answered[::-1]
-        views["library"] = reviewed.matching(search) if search else np.arange(len(images))
-        offered = views.get(view, answered[:0])
-        offered = offered[~np.isin(offered, [reviewed.number(image) for image in without])]
-        counts = {"answered": len(answered)}
-        # While a tag is grown, its unanswered pictures count as negatives, and its probabilities are far too low.
-        calibrated = ranking if sources.positive.any() else None
-        if calibrated:
-            counts["missing"] = int((calibrated.logits[views["missing"]] >= calibrated.threshold).sum())
-            counts["suspect"] = len(views["suspect"])
+        views = ranked_views(ranking, sources, is_answered) if ranking else {}
+        if findings := self._findings(tag.name):
+            views |= scanned_views(findings, images, sources, is_answered, views.get("missing"))
+        views["answered"] = Offer.of(answered[::-1], ranking, sources, len(answered))
+        views["library"] = Offer.of(reviewed.matching(search) if search else np.arange(len(images)), ranking, sources)
+        offer = views.get(view) or Offer.of(answered[:0], None, sources)
+        unseen = np.flatnonzero(~np.isin(offer.images, [reviewed.number(image) for image in without]))
 
-        report = self._tag_reports().get(tag.name)
+        report = self._current().reports.get(tag.name)
         summary = advice.summary(tag, reviewed, int(labels.positive.sum()), len(answers), report)
         finds = labels.positive[answered[~sources.positive[answered]]].tolist()
         built_in = tag.name in self._pooler.base.labels
@@ -168,11 +173,12 @@ class Review:
         return Page(
             tag=summary,
             view=view,
-            pictures=[_picture(reviewed, number, sources, calibrated, answers) for number in offered[:PAGE].tolist()],
-            more=len(offered) > PAGE,
+            images=[_shown(reviewed, offer.images[at], offer.logits[at], sources, answers) for at in unseen[:PAGE]],
+            more=len(unseen) > PAGE,
             ranked=ranking is not None,
             preparing=preparing,
-            counts=counts,
+            scanned=findings is not None,
+            counts={name: offer.count for name, offer in views.items() if offer.count is not None},
             finds=[sum(finds[max(end - PAGE, 0) : end]) for end in range(len(finds), 0, -PAGE)][::-1],
             advice=None if has_head else advice.advise(self._manifest, reviewed, tag, answers, finds, built_in),
             coverage=self.coverage(),
@@ -182,42 +188,33 @@ class Review:
         room = max(_EXAMPLES_EXTRACTED - np.count_nonzero(positive & ranked), 0)
         lacking = np.flatnonzero(positive & ~ranked)
         backlog = self._backlog
-        if backlog.library is reviewed.library:  # It then tells which pictures have failed.
+        if backlog.library is reviewed.library:  # It then tells which images have failed.
             lacking = lacking[among(lacking, backlog.cached) | among(lacking, backlog.uncached)]
         self._wanted.update(hex_hashes(reviewed.images.hashes[lacking[:room]]))
         return len(lacking[:room])
 
-    def _tag_reports(self) -> dict[str, TagReport]:
-        """Those of the current release, which a nightly run may replace at any time."""
-        current = self._workspace.current.resolve()
-        if self._reports is None or self._reports[0] != current:
+    def _findings(self, tag: str) -> TagFindings | None:
+        """What `scan` found with the head that the tag has now."""
+        findings = TagFindings.read_if_intact(TagFindings.path(self._workspace, tag))
+        return findings if findings and findings.head == self._current().heads.get(tag) else None
+
+    def _current(self) -> _Release:
+        """A nightly run may replace the current release at any time."""
+        path = self._workspace.current.resolve()
+        if self._release is None or self._release.path != path:
             release = StoredRelease.current(self._workspace)
             try:
-                self._reports = current, release.report().tags if release else {}
+                reports = release.report().tags if release else {}
             except (Damaged, FileNotFoundError) as error:
                 log.warning("the heads' figures are not shown: %s", error)
-                self._reports = current, {}
-        return self._reports[1]
+                reports = {}
+            self._release = _Release(path, release.state.heads if release else {}, reports)
+        return self._release
 
 
-def _ranked_views(ranking: Ranking, sources: TagLabels, answered: np.ndarray) -> dict[str, np.ndarray]:
-    """The unanswered images of each view by number, the most deserving first."""
-    margins = ranking.logits - ranking.threshold
-    # A label that `predict` wrote is unknown until somebody confirms it, so it is offered too.
-    offered = ~np.isnan(margins) & ~answered & (~sources.ignored | sources.unknown)
-    doubts = np.where(sources.positive, -margins, margins)
-    named = sources.positive | sources.given
-    orders = {
-        "missing": (offered & ~named, -margins),
-        "suspect": (offered & named & (doubts > 0), -doubts),
-        "uncertain": (offered, np.abs(margins)),
-    }
-    return {view: np.flatnonzero(mask)[np.argsort(keys[mask])] for view, (mask, keys) in orders.items()}
-
-
-def _picture(
-    reviewed: ReviewedLibrary, number: int, sources: TagLabels, ranking: Ranking | None, answers: dict[str, Answer]
-) -> Picture:
+def _shown(
+    reviewed: ReviewedLibrary, number: int, logit: float, sources: TagLabels, answers: dict[str, Answer]
+) -> ShownImage:
     image = reviewed.images.hashes[number].tobytes().hex()
     states = {
         "tagged": sources.positive[number],
@@ -225,11 +222,10 @@ def _picture(
         "unconfirmed": sources.unknown[number],
         "untagged": any(labelled[number] for labelled in reviewed.library.catalog.labelled),
     }
-    scored = ranking is not None and not np.isnan(ranking.logits[number])
-    return Picture(
-        image=image,
+    return ShownImage(
+        hash=image,
         path=name_as_text(reviewed.images.path(number)),
         source_says=next((state for state, holds in states.items() if holds), "unlabelled"),
-        probability=metrics.probabilities(ranking.logits[[number]])[0] if ranking and scored else None,
+        probability=None if np.isnan(logit) else metrics.probabilities(np.array([logit]))[0],
         answer=answers.get(image),
     )

@@ -1,4 +1,4 @@
-"""Each cached picture's pooled vector under the even query, kept on disk so that a start reads no features."""
+"""Each cached image's pooled vector under the even query, kept on disk so that a start reads no features."""
 
 import itertools
 import uuid
@@ -28,7 +28,7 @@ def write_vectors(folder: Path, images: Sequence[str], pooled: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Vectors:
-    """The stored vectors, in their principal components. A picture may have several rows."""
+    """The stored vectors, in their principal components. An image may have several rows."""
 
     names: frozenset[str]  # Of the files that were read.
     images: np.ndarray  # uint8 [rows, 16]

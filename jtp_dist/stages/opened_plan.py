@@ -1,4 +1,4 @@
-"""A frozen plan as this machine sees it today: the workspace, the base and the pictures may all have moved."""
+"""A frozen plan as this machine sees it today: the workspace, the base and the images may all have moved."""
 
 import logging
 import os
@@ -269,9 +269,9 @@ class _ImagePaths(Mapping[str, str]):
         return sum(map(len, self._tables))
 
 
-def _exists(picture: Path, workspace: Workspace) -> bool:
+def _exists(image: Path, workspace: Workspace) -> bool:
     try:
-        locate(picture, workspace.hashes)
+        locate(image, workspace.hashes)
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True

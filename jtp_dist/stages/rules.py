@@ -80,7 +80,7 @@ def apply_rules(
     listed = ruled.min_images.keys() | {tag.name for tag in manifest.tags}
     ruled.left = {name: ruled.left.get(name, "no rule takes it now") for name in before if name not in listed}
     if too_common:
-        log.info("rules pass over labels that too few pictures lack: %s", ", ".join(too_common))
+        log.info("rules pass over labels that too few images lack: %s", ", ".join(too_common))
     if unnameable:
         examples = ", ".join(map(ascii, unnameable[:_MOST_NAMED]))
         log.warning(
@@ -126,5 +126,5 @@ def _why_none(rule: TagRule, counts: Mapping[str, int], built_in: Mapping[str, s
         return 'the base has every label that matches it. Set "built_in: true" to train those'
     commonest = max(allowed, key=allowed.__getitem__)
     if allowed[commonest] >= rule.min_images:
-        return "its labels all belong to named tags or earlier rules, or too few pictures lack them"
+        return "its labels all belong to named tags or earlier rules, or too few images lack them"
     return f'its commonest label, "{commonest}", has {allowed[commonest]:,} images. Lower min_images'

@@ -245,7 +245,7 @@ def test_evaluate_does_not_measure_a_head_against_its_own_tags(job):
     def measured():
         result = job.cli("evaluate", "--on", job.root / "new/pictures", "--tags", "stripes", "--json")
         assert result.status == 0, result.stderr
-        return result.json["tags"]
+        return result.json["releases"][0]["tags"]
 
     new = Job(job.root / "new", 0)
     for number in range(100, 112):

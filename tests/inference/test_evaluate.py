@@ -20,12 +20,17 @@ def trained(tmp_path_factory):
     return job
 
 
+def newest(found):
+    return found["releases"][-1]
+
+
 def test_the_releases_resolution_gives_its_figures_and_another_gives_others(trained):
     cached = sorted((trained.workspace / "cache").rglob("*"))
     found = trained.cli("evaluate", "--seqlen", 196, 64, "--json").json
-    assert (found["seqlens"], found["max_seqlen"], list(found["tags"])) == ([64, 196], 64, list(TAGS))
+    (release,) = found["releases"]
+    assert (release["seqlens"], release["max_seqlen"], list(release["tags"])) == ([64, 196], 64, list(TAGS))
     for name, published in trained.report()["tags"].items():
-        own, other = found["tags"][name]["64"], found["tags"][name]["196"]
+        own, other = newest(found)["tags"][name]["64"], newest(found)["tags"][name]["196"]
         assert own["loss"] == pytest.approx(published["loss"], abs=1e-3)
         assert own["validation"] == other["validation"] == published["validation"]
         assert own["threshold"] == other["threshold"] == published["threshold"]
@@ -49,8 +54,8 @@ def test_gone_images_are_listed_and_a_tag_without_a_class_has_no_figures(trained
             shutil.move(path, tmp_path)
         found = trained.cli("evaluate", "--seqlen", 64, "--json").json
         assert [image["path"] for image in found["gone"]] == positives
-        assert found["tags"]["stripes"]["64"]["cti"] is None
-        assert found["tags"]["red_circle"]["64"]["cti"] is not None
+        assert newest(found)["tags"]["stripes"]["64"]["cti"] is None
+        assert newest(found)["tags"]["red_circle"]["64"]["cti"] is not None
         shutil.rmtree(trained.pictures)
         assert trained.cli("evaluate", "--seqlen", 64).status == 2
     finally:
@@ -91,8 +96,11 @@ def checkpoint(job, release, tag):
 
 def test_without_flags_the_current_release_is_measured_at_its_own_resolution(twice):
     found = twice.cli("evaluate", "--json").json
-    assert (found["release"], found["seqlens"], found["trained_on"], found["not_measured"]) == (2, [100], 0, [])
-    assert found["tags"]["stripes"]["100"]["loss"] == pytest.approx(twice.report()["tags"]["stripes"]["loss"], abs=1e-3)
+    assert (newest(found)["release"], newest(found)["seqlens"]) == (2, [100])
+    assert (found["trained_on"], found["not_measured"]) == (0, [])
+    assert newest(found)["tags"]["stripes"]["100"]["loss"] == pytest.approx(
+        twice.report()["tags"]["stripes"]["loss"], abs=1e-3
+    )
 
 
 def test_releases_meet_the_same_images_and_none_that_a_head_was_trained_on(twice):
@@ -132,14 +140,14 @@ def test_a_folder_is_measured_at_its_own_prevalence_as_predict_tags_it_and_nothi
             (folder / f"{image.stem}.txt").write_text("drawing, stripes")
     before = sorted([*twice.root.rglob("*"), *folder.parent.rglob("*")])
     found = twice.cli("evaluate", "--on", folder, "--json").json
-    stripes = found["tags"]["stripes"]["100"]
+    stripes = newest(found)["tags"]["stripes"]["100"]
     assert (stripes["measured"], stripes["prevalence"]) == ({"positive": 6, "negative": 24}, 0.2)
     assert (stripes["precision"], stripes["recall"]) == pytest.approx(
         (sum(tagged) / len(tagged), sum(tagged) / 6), 1e-4
     )
     assert found["trained_on"] == found["left_out"]["stripes"] == 3
-    assert list(found["tags"]) == ["stripes", "lines"]  # The folder's `stripes` are what `lines` means.
-    assert found["not_measured"] == [f"red_circle: no picture in {folder} has this tag"]
+    assert list(newest(found)["tags"]) == ["stripes", "lines"]  # The folder's `stripes` are what `lines` means.
+    assert found["not_measured"] == [f"red_circle: no image in {folder} has this tag"]
     assert sorted([*twice.root.rglob("*"), *folder.parent.rglob("*")]) == before
 
 
@@ -150,7 +158,7 @@ def test_a_folder_of_positives_and_negatives_is_recognised_and_a_broken_file_is_
         shutil.copy(image, side)
     broken = shutil.copy(FIXTURES / "reference/images/bad/truncated.png", side)
     found = twice.cli("evaluate", "--on", tmp_path / "sorted", "--tags", "stripes", "--release", 1, "--json").json
-    assert found["tags"]["stripes"]["64"]["measured"] == {"positive": 6, "negative": 24}
+    assert newest(found)["tags"]["stripes"]["64"]["measured"] == {"positive": 6, "negative": 24}
     assert [image["path"] for image in found["gone"]] == [broken]
 
 
@@ -195,4 +203,4 @@ def test_a_release_of_format_1_is_measured(tmp_path):
         archive.extractall(tmp_path, filter="data")
     found = cli("evaluate", tmp_path / "tags.yaml", "--on", tmp_path / "pictures", "--json").json
     assert found["left_out"]["red_circle"] == 18
-    assert found["tags"]["red_circle"]["64"]["measured"] == {"positive": 3, "negative": 3}
+    assert newest(found)["tags"]["red_circle"]["64"]["measured"] == {"positive": 3, "negative": 3}

@@ -164,7 +164,7 @@ def test_an_export_that_was_cut_short_is_finished_by_the_next(jtp3, tmp_path, mo
         ("pictures/out", [], "inside the source"),
         ("tags.workspace/current", [], "inside the workspace"),
         ("tags.yaml", [], "is a file"),
-        ("out", ["--release", "9"], "no intact release 9"),
+        ("out", ["--release", "9"], "release 9 does not exist"),
         ("out", ["--name", "../x"], "cannot name a file"),
         ("out", ["--base-data", "nowhere"], "has no base-tags.csv"),
     ],

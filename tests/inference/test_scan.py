@@ -1,5 +1,4 @@
 import csv
-import pickle
 import random
 import shutil
 import tarfile
@@ -10,11 +9,10 @@ import numpy as np
 import pytest
 
 from jtp_dist.inference.predict import predict
-from jtp_dist.inference.scan import work
-from jtp_dist.inference.scan.findings import Findings
-from jtp_dist.inference.scan.work import LabelState
+from jtp_dist.inference.scan.findings import TopFindings, disagreements
+from jtp_dist.inference.scan.labels import LabelState, LabelTable
+from jtp_dist.inference.scan.scanner import Scanner
 from jtp_dist.runtime import stop
-from jtp_dist.runtime.world import World
 from jtp_dist.storage import files
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, command, process
 
@@ -22,7 +20,7 @@ from tests.support import DEFAULTS, FIXTURES, TAGS, Job, command, process
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """It has more pictures than one chunk holds, and its tags have used only some of them."""
-    job = Job(tmp_path_factory.mktemp("scan"), pictures=140, defaults=DEFAULTS | {"max_positives": 30})
+    job = Job(tmp_path_factory.mktemp("scan"), pictures=140, defaults=DEFAULTS | {"max_positives": 30, "solve": True})
     job.run()
     return job
 
@@ -122,6 +120,7 @@ def test_ignored_images_are_left_out_and_a_negative_folder_is_a_label(job):
 
 
 def test_many_heads_take_the_unfolded_pool_to_the_same_result(job, monkeypatch):
+    untag_stripes(job)
     folded = probabilities(scan(job, "--no-refit"))
     monkeypatch.setattr("jtp_dist.features.loader._MOST_FOLDED", 0)
     unfolded = probabilities(scan(job, "--no-refit"))
@@ -139,13 +138,11 @@ def test_two_ranks_share_the_extraction_and_write_what_one_process_writes(job):
     assert (rows(alone), alone["tags"], alone["scored"]) == (together, result.json["tags"], result.json["scored"])
 
 
-def test_labels_and_findings_pass_through_files_in_bands_of_any_size(job, monkeypatch):
-    untag_stripes(job)
-    whole, sent, each = rows(scan(job)), [], World.each
-    monkeypatch.setattr(work, "BAND", 2)
-    monkeypatch.setattr(World, "each", lambda *args: sent.append(each(*args)) or sent[-1])
-    assert rows(scan(job)) == whole != []
-    assert not any(b"numpy" in pickle.dumps(message) for message in sent)
+def test_the_table_gives_back_every_label_of_any_chunk(tmp_path):
+    states = np.random.default_rng(0).integers(0, 4, (5, 301), np.uint8)
+    table = LabelTable(tmp_path / "labels", 301, states)
+    for images in (range(128), range(128, 256), range(256, 301)):
+        assert np.array_equal(table.states(images), states[:, images].T)
 
 
 @pytest.mark.parametrize("words", [(), ("--no-refit",)])
@@ -171,12 +168,13 @@ def test_scan_verify_and_evaluate_take_pictures_in_tars_and_tags_by_rule_at_8_bi
     assert (list(found["tags"]), found["scored"]) == (["stripes"], 70)
     assert {Path(row["path"]).parent for row in rows(found)} == {tmp_path / "shards/0.tar"}
     verified, held_out = (job.cli(name, "--json").json for name in ("verify", "evaluate"))
-    assert (verified["ok"], verified["gone"], held_out["gone"], list(held_out["tags"])) == (True, [], [], ["stripes"])
+    assert (verified["ok"], verified["gone"], held_out["gone"]) == (True, [], [])
+    assert list(held_out["releases"][0]["tags"]) == ["stripes"]
     for number in range(900, 910):
         job.add(number, ["stripes"] * (number % 2) + ["red_circle"] * (number == 901))
     job.change(tags=[{"match": "str*", "min_images": 10, "ignore": "red_circle"}])
-    measured = job.cli("evaluate", "--json", "--on", job.pictures).json["tags"]["stripes"]["64"]["measured"]
-    assert measured == {"positive": 4, "negative": 5}
+    (release,) = job.cli("evaluate", "--json", "--on", job.pictures).json["releases"]
+    assert release["tags"]["stripes"]["64"]["measured"] == {"positive": 4, "negative": 5}
 
 
 def test_damage_is_mended_and_a_bad_file_is_listed(job):
@@ -196,7 +194,8 @@ def test_a_stopped_or_locked_out_scan_writes_no_list(job, monkeypatch):
     with files.locked(job.workspace / "locks/run.lock", "the workspace"):
         assert job.cli("scan").status == 3
     monkeypatch.setattr(stop, "_reason", None)
-    monkeypatch.setattr(Findings, "judge", lambda *_, **__: stop.request("SIGTERM"))
+    findings = Scanner._findings
+    monkeypatch.setattr(Scanner, "_findings", lambda *args: stop.request("SIGTERM") or findings(*args))
     result = job.cli("scan")
     assert (result.status, "stopped by SIGTERM" in result.stderr) == (3, True)
     assert [path.name for path in (job.workspace / "scans").rglob("*")] == ["images.json"]  # For prune.
@@ -209,15 +208,13 @@ def test_a_scan_without_a_release_creates_nothing(tmp_path):
 
 
 def test_findings_keep_the_true_leaders_in_bounded_memory():
-    tags, images, findings = np.arange(100), np.arange(20_000), Findings.empty(100, top=5)
+    tags, images, findings = np.arange(100), np.arange(20_000), TopFindings(100, top=5)
     logits = np.random.default_rng(0).uniform(1, 9, (len(images), len(tags))).astype(np.float32)
     tracemalloc.start()
     for chunk in np.split(images, 200):
-        findings.judge(
-            tags, chunk[:, None], np.full((100, 100), LabelState.UNTAGGED), logits[chunk], 0.5, refitted=False
-        )
-    ranked, (_, peak) = findings.missing.ranked(), tracemalloc.get_traced_memory()
+        findings.add(disagreements(tags, chunk[:, None], np.full((100, 100), LabelState.UNTAGGED), logits[chunk], 0.5))
+    ranked, (_, peak) = findings.ranked(), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < logits.size * ranked.itemsize / 2
-    assert findings.missing.counts.tolist() == [len(images)] * len(tags)
+    assert findings.counts.tolist() == [len(images)] * len(tags)
     assert ranked["logit"].tolist() == sorted(np.sort(logits, 0)[-5:].flatten().tolist(), reverse=True)

@@ -16,7 +16,7 @@ from jtp_dist.storage import files
 from tests.support import ENVIRONMENT, command
 
 pytestmark = pytest.mark.slow
-CARDS = "#grid .picture"
+CARDS = "#grid .image"
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ def test_by_keyboard_alone(visit, table):
     assert page.inner_text("#tag h1 bdi") == ">_<"
     first = shown(page)
     press(page, "y", "n", "s", "ArrowDown", " ")
-    assert page.get_attribute("#large[open] img", "src") == f"pictures/large/{first[8]}"
+    assert page.get_attribute("#large[open] img", "src") == f"images/large/{first[8]}"
     press(page, "y", "Escape", "u")
     saved(page)
     labels = [(first[0], "1"), (first[1], "0"), (first[2], "skip"), (first[8], "1"), (first[8], "undo")]

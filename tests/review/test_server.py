@@ -35,7 +35,7 @@ def client(job, open_review):
 )
 def test_every_route_wants_the_token_the_host_and_the_origin(client, job, token, headers, status):
     image = hash_file(job.pictures / "0900.png")
-    for path in ("", "report.css", "static/grid.js", "api/status", "api/tags", f"pictures/small/{image}"):
+    for path in ("", "report.css", "static/grid.js", "api/status", "api/tags", f"images/small/{image}"):
         assert client.get(f"/{token}/{path}", headers=OWN | headers).status_code == status, path
     for path, body in (("page", {}), ("start", {}), ("answers", {"changes": []})):
         response = client.post(f"/{token}/api/{path}", headers=OWN | headers, json={"tag": "x"} | body)
@@ -48,12 +48,12 @@ def test_a_refusal_does_not_give_the_token_away(client):
         assert response.status_code == 403 and "token" not in response.text + str(response.headers)
 
 
-def test_a_picture_is_served_by_its_hash_alone_and_only_while_the_file_has_it(client, job):
+def test_an_image_is_served_by_its_hash_alone_and_only_while_the_file_has_it(client, job):
     path = job.pictures / "0901.png"
-    address = f"/token/pictures/large/{hash_file(path)}"
+    address = f"/token/images/large/{hash_file(path)}"
     assert Image.open(io.BytesIO(client.get(address, headers=OWN).data)).size == Image.open(path).size
     for other in ("0901.png", "..%2Ftags.yaml", "0" * 32, hash_file(job.manifest)):
-        assert client.get(f"/token/pictures/small/{other}", headers=OWN).status_code == 404
+        assert client.get(f"/token/images/small/{other}", headers=OWN).status_code == 404
     path.write_bytes((job.pictures / "0900.png").read_bytes())
     assert client.get(address, headers=OWN).status_code == 404
 

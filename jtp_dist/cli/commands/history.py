@@ -46,13 +46,15 @@ def _release_rows(releases: Sequence[ReleaseSummary]) -> Iterator[tuple[object, 
         first, last = numbers[0], numbers[-1]
         time = kept[last].time if last in kept else None
         cells = (str(first) if first == last else f"{first}-{last}", time and time[:16].replace("T", " "))
-        count = f" ({len(numbers)} releases)" * (first != last)
+        count = f" ({len(numbers)} releases)" if first != last else ""
         yield from _wrapped(cells, happened[first] + count, _HAPPENED_WIDTH)
 
 
 def _happened(release: ReleaseSummary) -> str:
     counts = [f"{len(tags)} {event}" for event, tags in release.events.items() if tags]
-    return ", ".join(counts + ["new metadata or thresholds"] * release.new_metadata + release.damaged) or _QUIET
+    if release.new_metadata:
+        counts.append("new metadata or thresholds")
+    return ", ".join(counts + release.damaged) or _QUIET
 
 
 def _head_rows(found: History) -> Iterator[tuple[object, ...]]:
@@ -62,7 +64,9 @@ def _head_rows(found: History) -> Iterator[tuple[object, ...]]:
             yield name, None, None, None, None, None, "it has had no head"
         for head in heads:
             cells = (name if head is heads[0] else "", head.release, head.precision, head.recall)
-            why = "* " * (not head.in_library) + (head.why or "unknown: its release is pruned or damaged")
+            why = head.why or "unknown: its release is pruned or damaged"
+            if not head.in_library:
+                why = f"* {why}"
             yield from _wrapped((*cells, head.average_precision, head.cti), why, width)
 
 

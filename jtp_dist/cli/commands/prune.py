@@ -2,7 +2,7 @@ import argparse
 from collections import Counter
 
 from jtp_dist.cli import flags, output
-from jtp_dist.maintenance.prune import KEEP, prune
+from jtp_dist.maintenance.prune import KEEP, Garbage, prune
 from jtp_dist.runtime import logs, terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.workspace.paths import Workspace
@@ -30,20 +30,11 @@ def main(args: argparse.Namespace, world: World) -> int:
         items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in garbage]
         output.document({"deleted": args.yes, "bytes": total, "items": items, "warnings": warnings})
         return 0
-    rows = [
-        (
-            item.kind,
-            output.size(item.bytes),
-            f"{item.path}{f' ({len(item.live)} images move to a new shard of {item.bits} bits)' * bool(item.live)}",
-        )
-        for item in garbage
-        if item.kind != "thumbnail"
-    ]
+    rows = [(item.kind, output.size(item.bytes), _path(item)) for item in garbage if item.kind != "thumbnail"]
     if rows:
         print(terminal.table(("kind", "frees", "path"), rows))
-    counts = ", ".join(
-        f"{count} {kind}{'s' * (count > 1)}" for kind, count in Counter(item.kind for item in garbage).items()
-    )
+    kinds = Counter(item.kind for item in garbage)
+    counts = ", ".join(output.counted(count, kind) for kind, count in kinds.items())
     if not garbage:
         print("Nothing can be pruned now: see the warnings." if warnings else "Nothing to prune.")
     elif args.yes:
@@ -51,3 +42,9 @@ def main(args: argparse.Namespace, world: World) -> int:
     else:
         print(f"--yes would free {output.size(total)}: {counts}.")
     return 0
+
+
+def _path(item: Garbage) -> str:
+    if item.live:
+        return f"{item.path} ({len(item.live)} images move to a new shard of {item.bits} bits)"
+    return str(item.path)

@@ -20,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extract",
         action="store_true",
-        help="meanwhile extract the pictures that the cache lacks, so that they are ranked too",
+        help="meanwhile extract the images that the cache lacks, so that they are ranked too",
     )
 
 
@@ -40,7 +40,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         if args.json:
             output.document({"address": address, "corrections": manifest.corrections} | coverage.model_dump())
             return
-        print(f"{coverage.total - coverage.uncached:,} of {coverage.total:,} pictures can be ranked.")
+        print(f"{coverage.total - coverage.uncached:,} of {coverage.total:,} images can be ranked.")
         if coverage.uncached:
             print("To cache the rest, start again with --extract, or run `jtp-dist scan` where there is a GPU.")
         print(f"Answers are saved in {manifest.corrections}.")

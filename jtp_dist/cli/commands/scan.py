@@ -18,7 +18,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-refit",
         action="store_true",
-        help="score training images with the head itself: faster, but the head has learnt their wrong labels",
+        help="judge training images by the head, which has learnt their wrong labels, and not by left-out scores",
     )
     flags.add_wait(parser)
 
@@ -41,3 +41,4 @@ def _show(result: Scan) -> None:
     if any(max(counts) > result.top for _, *counts in rows):
         print(f"The files list each tag's {result.top} most confident findings. Raise --top for more.")
     print(f"Likely missing tags: {result.missing}\nSuspect labels: {result.suspect}")
+    print("`jtp-dist review` shows these images, and saves your answers.")

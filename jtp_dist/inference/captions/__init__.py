@@ -1,1 +1,1 @@
-"""`predict --write captions`: predicted tags added to the caption files beside the pictures."""
+"""`predict --write captions`: predicted tags added to the caption files beside the images."""

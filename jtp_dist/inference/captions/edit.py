@@ -72,7 +72,7 @@ class Habits:
 
 
 def is_annotation(content: bytes) -> bool:
-    """Whether a text file holds rows of numbers, as YOLO keeps a picture's boxes under the name of its caption."""
+    """Whether a text file holds rows of numbers, as YOLO keeps an image's boxes under the name of its caption."""
     rows = list(filter(bytes.strip, content.removeprefix(codecs.BOM_UTF8).splitlines()))
     return bool(rows) and all(map(_ROW_OF_NUMBERS.fullmatch, rows))
 
@@ -126,7 +126,7 @@ class _Caption:
         spaced = bool(separator.strip(" ")) and _own_or(_is_spaced(self._text, self._parser), habits.spaced)
         escaped = _own_or(_is_escaped(self._text), habits.escaped)
         if not stored.strip():
-            places = [(0, "", "\n" * (habits.ends_with_line_end and not stored))]
+            places = [(0, "", "\n" if habits.ends_with_line_end and not stored else "")]
         else:
             at_the_end = len(stored.rstrip()), "\n", ""
             places = [(self._parser.end_of_list(stored), separator, ""), at_the_end] if self._labels else [at_the_end]

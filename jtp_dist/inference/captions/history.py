@@ -1,4 +1,4 @@
-"""What people have said of a picture's tags, which a write must respect."""
+"""What people have said of an image's tags, which a write must respect."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ class _EarlierWrite(NamedTuple):
     labels: tuple[str, ...]
 
 
-class History:
+class CaptionHistory:
     """All labels here are normalised."""
 
     def __init__(self, manifest: Manifest, tags: Collection[str]) -> None:
@@ -36,18 +36,18 @@ class History:
         if manifest.corrections:
             table = Corrections.read(manifest.corrections)
             for number, row in enumerate(table.rows):
-                picture = row.image or os.path.realpath(table.file_of(row))
-                self._answers[picture][normalise(row.tag)] = number, row.label
+                key = row.image or os.path.realpath(table.file_of(row))
+                self._answers[key][normalise(row.tag)] = number, row.label
         self._own = _own_labels(manifest, set(map(normalise, tags)))
 
-    def denied(self, picture: Path, image: str) -> set[str]:
-        """The labels that the corrections say the picture lacks."""
-        keys = (image, os.path.realpath(picture)) if self._answers else ()
+    def denied(self, path: Path, image: str) -> set[str]:
+        """The labels that the corrections say the image lacks."""
+        keys = (image, os.path.realpath(path)) if self._answers else ()
         rows = sorted((row, label) for key in keys for label, row in self._answers.get(key, {}).items())
         return {label for label, answer in {label: answer for (_, answer), label in rows}.items() if answer == "0"}
 
     def written_before(self, image: str, captions: Collection[Path]) -> set[str]:
-        """The labels that we put in these existing captions of the picture, also where it lay before a move."""
+        """The labels that we put in these existing captions of the image, also where it lay before a move."""
         return {
             label
             for write in (self._written.get(image, ()) if captions else ())
@@ -56,12 +56,12 @@ class History:
         }
 
     def own_labels(self, image: str) -> tuple[str, ...]:
-        """The labels that the user gave any copy of the picture, in the captions of a source."""
+        """The labels that the user gave any copy of the image, in the captions of a source."""
         return self._own.get(image, ())
 
 
 def _own_labels(manifest: Manifest, wanted: set[str]) -> dict[str, tuple[str, ...]]:
-    """The record finds pictures by their hash. Without this, tagging a library would unlabel its copies in a source."""
+    """The record finds images by their hash. Without this, tagging a library would unlabel its copies in a source."""
     workspace = Workspace.of(manifest)
     names = [tag.name for tag in manifest.tags]
     own: dict[str, tuple[str, ...]] = {}

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jtp_dist.inference.captions import edit
-from jtp_dist.inference.captions.history import History
-from jtp_dist.inference.captions.places import Places, Refused, labels_elsewhere, read_caption
+from jtp_dist.inference.captions.history import CaptionHistory
+from jtp_dist.inference.captions.locator import CaptionLocator, Refused, labels_elsewhere, read_caption
 from jtp_dist.inference.tagging.job import PredictOptions, Predictor, Results, readable
 from jtp_dist.inference.tagging.vocabulary import Tagged
 from jtp_dist.library.written import Addition, WrittenBatch
@@ -57,8 +57,8 @@ class CaptionsWritten(FrozenModel):
 
 
 @dataclass(frozen=True)
-class _Change:
-    picture: Path
+class _CaptionEdit:
+    image: Path
     target: Path
     before: bytes | None  # None if the target does not exist.
     content: bytes
@@ -89,11 +89,11 @@ class _Writer:
         self._changed = changed
         self._names = predictor.vocabulary.names
         self._release = predictor.published.release
-        self._places = Places(job.manifest, job.paths, job.options.out, self._names)
-        self._history = History(job.manifest, self._names)
-        self._counts = Counter[str](images=len(predictor.pictures))
+        self._locator = CaptionLocator(job.manifest, job.paths, job.options.out, self._names)
+        self._history = CaptionHistory(job.manifest, self._names)
+        self._counts = Counter[str](images=len(predictor.images))
         self._refused: list[BadImage] = []
-        self._batch: dict[Path, _Change] = {}
+        self._batch: dict[Path, _CaptionEdit] = {}
         self._batch_began = time.monotonic()
 
     def write(self, results: Results) -> CaptionsWritten:
@@ -111,8 +111,8 @@ class _Writer:
         return CaptionsWritten.model_validate({**self._counts, **lists, **facts})
 
     def _consider(self, tagged: Tagged) -> None:
-        place = self._places.of(tagged.path)
-        own, target, habits, others = place
+        caption = self._locator.of(tagged.path)
+        own, target, habits, others = caption
         if target in self._batch:  # Two paths lead to one folder.
             self._flush()
         before = read_caption(target)
@@ -122,9 +122,9 @@ class _Writer:
                 raise Refused(f"{target} is for annotations, such as boxes, and not for tags. Give --out a new folder")
             old = before
         tags = [self._names[number] for number in tagged.ranked()]
-        withheld = {"denied": self._history.denied(tagged.path, tagged.image)}
+        withheld = {"denied": self._history.denied(tagged.path, tagged.hash)}
         if not self._options.restore and old is not None:
-            withheld["removed_before"] = self._history.written_before(tagged.image, (own, target))
+            withheld["removed_before"] = self._history.written_before(tagged.hash, (own, target))
         new = edit.add_tags(old or b"", str(target), tags, habits, set().union(*withheld.values()))
         for tag in new.withheld:
             self._counts[next(why for why, labels in withheld.items() if normalise(tag) in labels)] += 1
@@ -135,13 +135,13 @@ class _Writer:
             return
         if before is not None and not os.access(target, os.W_OK):
             raise Refused(f"{target} is read-only")
-        theirs = labels_elsewhere(place, tagged.path.name, tags, with_caption=True) if others else set()
-        if others and old is None and labels_elsewhere(place, tagged.path.name, tags, with_caption=False) - theirs:
+        theirs = labels_elsewhere(caption, tagged.path.name, tags, with_caption=True) if others else set()
+        if others and old is None and labels_elsewhere(caption, tagged.path.name, tags, with_caption=False) - theirs:
             raise Refused(f"its caption is in {others[-1]}, which a new caption file would hide")
         ours = [label for label in new.labels if label not in theirs]
-        in_copies = [label for label in ours if label in self._history.own_labels(tagged.image)]
-        addition = Addition(tagged.image, str(target), " ".join(ours), " ".join(in_copies))
-        self._batch[target] = _Change(tagged.path, target, before, new.content, new.added, addition)
+        in_copies = [label for label in ours if label in self._history.own_labels(tagged.hash)]
+        addition = Addition(tagged.hash, str(target), " ".join(ours), " ".join(in_copies))
+        self._batch[target] = _CaptionEdit(tagged.path, target, before, new.content, new.added, addition)
 
     def _flush(self) -> None:
         changes = list(self._batch.values())
@@ -153,11 +153,11 @@ class _Writer:
                 self._changed(change.target, change.tags)
         self._batch_began = time.monotonic()
 
-    def _store(self, changes: list[_Change]) -> list[_Change]:
+    def _store(self, changes: list[_CaptionEdit]) -> list[_CaptionEdit]:
         """Record the changes, make them, and record which were made. Returns those."""
         path = self._release.workspace.written / f"{uuid.uuid4().hex}.json"
 
-        def record(changes: list[_Change], finished: bool) -> None:
+        def record(changes: list[_CaptionEdit], finished: bool) -> None:
             additions = [change.addition for change in changes if change.tags]
             mirrored = self._options.out is not None
             batch = WrittenBatch(
@@ -174,18 +174,18 @@ class _Writer:
         made = []
         for change, refusal in zip(changes, refusals, strict=True):
             if refusal:
-                self._refuse(change.picture, refusal)
+                self._refuse(change.image, refusal)
             else:
                 made.append(change)
         record(made, finished=True)
         return made
 
-    def _refuse(self, picture: Path, reason: object) -> None:
-        self._refused.append(BadImage(path=str(picture), reason=str(reason)))
-        log.info("%s", terminal.printable(f"not tagged: {picture}: {reason}"))
+    def _refuse(self, image: Path, reason: object) -> None:
+        self._refused.append(BadImage(path=str(image), reason=str(reason)))
+        log.info("%s", terminal.printable(f"not tagged: {image}: {reason}"))
 
 
-def _replace(change: _Change) -> str | None:
+def _replace(change: _CaptionEdit) -> str | None:
     """Replace a caption by one rename. Returns the reason, if it was left alone."""
     target = change.target
     # The draft's name is always the same, so that the next run takes over one that a kill has left.

@@ -12,7 +12,7 @@ import numpy as np
 from jtp_dist.errors import InputError
 from jtp_dist.inference.export import card
 from jtp_dist.inference.export.folder import check_folder, updating
-from jtp_dist.inference.published import ServedHeads
+from jtp_dist.inference.published import ServedHeads, open_release
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.built_in import (
     CATEGORIES,
@@ -30,7 +30,7 @@ from jtp_dist.runtime import stop
 from jtp_dist.storage import spreadsheet
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import StoredRelease, extension_name
+from jtp_dist.workspace.releases import extension_name
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Export(FrozenModel):
 
 def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
     check_folder(out, manifest)
-    published = ServedHeads.open(manifest, options.tags, _release(manifest, options.release))
+    published = ServedHeads.open(manifest, options.tags, open_release(Workspace.of(manifest), options.release))
     base = published.base
     state = published.release.state
     built_in = BuiltInTags.read(base, options.base_data)
@@ -126,14 +126,6 @@ def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
         card=out / card_name,
         files=sorted(update.names),
     )
-
-
-def _release(manifest: Manifest, number: int | None) -> StoredRelease:
-    workspace = Workspace.of(manifest)
-    release = StoredRelease.require(workspace) if number is None else StoredRelease.open(workspace, number)
-    if release is None:
-        raise InputError(f"--release: {workspace.root} has no intact release {number}. `history` lists them.")
-    return release
 
 
 def _warn_of_lacking(built_in: BuiltInTags, options: ExportOptions) -> None:

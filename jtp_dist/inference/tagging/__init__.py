@@ -1,1 +1,1 @@
-"""`predict`: from pictures to their tags, as a stream on rank 0."""
+"""`predict`: from images to their tags, as a stream on rank 0."""

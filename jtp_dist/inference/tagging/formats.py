@@ -1,4 +1,4 @@
-"""The text that `predict` prints for one picture, in each format. No object is built for a picture's single tags."""
+"""The text that `predict` prints for one image, in each format. No object is built for an image's single tags."""
 
 import json
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Formatter:
         return json.dumps({"path": str(tagged.path), "tags": tags, "probabilities": probabilities}) + "\n"
 
     def entries(self, tagged: Tagged) -> list[str]:
-        """The picture's entries in the list `predictions` of --json."""
+        """The image's entries in the list `predictions` of --json."""
         path = json.dumps(str(tagged.path))
         names = self._strings
         truth = ("false", "true")

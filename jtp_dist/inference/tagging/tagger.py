@@ -1,4 +1,4 @@
-"""One rank's scoring for `predict`: from the cache where it has a picture, and otherwise through the trunk."""
+"""One rank's scoring for `predict`: from the cache where it has an image, and otherwise through the trunk."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from jtp_dist.features.scorer import where_intact
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.images.decoder import Rejected
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.inference.tagging.pictures import Picture, Scored
+from jtp_dist.inference.tagging.inputs import InputImage, Scored
 from jtp_dist.library.hashes import hash_bytes
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.world import LocalRank
@@ -41,53 +41,53 @@ class Tagger:
         if built_in:  # These thousands of heads cost as much as the trunk, so they run in its type, as in the clients.
             self._heads["auto"] = self._scorer.pool("fp32").weights.built_in_heads[built_in]
 
-    def score(self, pictures: Sequence[Picture]) -> Iterator[Scored | BadImage]:
-        """Yield one result for each picture, in order."""
-        pictures = list(prefetch(self._hashed, pictures, _HASHERS, 4 * _HASHERS)) if self._with_hashes else pictures
-        cached = [bool(image and self._store is not None and image in self._store) for _, image in pictures]
-        from_cache = self._from_cache([picture for picture, has in zip(pictures, cached, strict=True) if has])
-        from_files = self._from_files([picture for picture, has in zip(pictures, cached, strict=True) if not has])
+    def score(self, images: Sequence[InputImage]) -> Iterator[Scored | BadImage]:
+        """Yield one result for each image, in order."""
+        images = list(prefetch(self._hashed, images, _HASHERS, 4 * _HASHERS)) if self._with_hashes else images
+        cached = [bool(known and self._store is not None and known in self._store) for _, known in images]
+        from_cache = self._from_cache([image for image, has in zip(images, cached, strict=True) if has])
+        from_files = self._from_files([image for image, has in zip(images, cached, strict=True) if not has])
         for is_cached in cached:
             stop.check()
             yield next(from_cache if is_cached else from_files)
 
-    def _from_cache(self, pictures: Sequence[Picture]) -> Iterator[Scored | BadImage]:
-        def score(images: Sequence[str]) -> np.ndarray:
+    def _from_cache(self, images: Sequence[InputImage]) -> Iterator[Scored | BadImage]:
+        def score(hashes: Sequence[str]) -> np.ndarray:
             assert self._store is not None
             groups = self._heads.items()
             return np.hstack(
-                [self._scorer.logits(heads, self._store, images, precision) for precision, heads in groups]
+                [self._scorer.logits(heads, self._store, hashes, precision) for precision, heads in groups]
             )
 
-        for start in range(0, len(pictures), _CACHED_AT_ONCE):
-            some = pictures[start : start + _CACHED_AT_ONCE]
-            logits = where_intact(score, [picture.image for picture in some])
-            damaged = self._from_files([picture for picture in some if picture.image not in logits])
-            for picture in some:
-                yield Scored(*picture, logits[picture.image]) if picture.image in logits else next(damaged)
+        for start in range(0, len(images), _CACHED_AT_ONCE):
+            some = images[start : start + _CACHED_AT_ONCE]
+            logits = where_intact(score, [image.hash for image in some])
+            damaged = self._from_files([image for image in some if image.hash not in logits])
+            for image in some:
+                yield Scored(*image, logits[image.hash]) if image.hash in logits else next(damaged)
 
-    def _from_files(self, pictures: Sequence[Picture]) -> Iterator[Scored | BadImage]:
-        """The results are in order, although a failure is reported while earlier pictures wait for their batch."""
+    def _from_files(self, images: Sequence[InputImage]) -> Iterator[Scored | BadImage]:
+        """The results are in order, although a failure is reported while earlier images wait for their batch."""
         failed: dict[ImageFile, Exception] = {}
-        files = [self._file(picture) for picture in pictures]
+        files = [self._file(image) for image in images]
         extracted = self._scorer.extract(files, failed.__setitem__, self._published.manifest.cache)
         ahead = None
-        for picture, file in zip(pictures, files, strict=True):
+        for image, file in zip(images, files, strict=True):
             ahead = ahead or next(extracted, None)
             if ahead and ahead[0] == file:
                 groups = self._heads.items()
                 logits = [self._scorer.logits_of_features(heads, ahead[1], precision) for precision, heads in groups]
-                yield Scored(*picture, np.hstack(logits))
+                yield Scored(*image, np.hstack(logits))
                 ahead = None
             else:
-                yield BadImage(path=picture.path, reason=str(failed[file]))
+                yield BadImage(path=image.path, reason=str(failed[file]))
 
-    def _file(self, picture: Picture) -> ImageFile:
-        return ImageFile(Path(picture.path), None, self._published.release.workspace.hashes)
+    def _file(self, image: InputImage) -> ImageFile:
+        return ImageFile(Path(image.path), None, self._published.release.workspace.hashes)
 
-    def _hashed(self, picture: Picture) -> Picture:
+    def _hashed(self, image: InputImage) -> InputImage:
         stop.check()
         try:
-            return picture if picture.image else Picture(picture.path, hash_bytes(self._file(picture).read()))
+            return image if image.hash else InputImage(image.path, hash_bytes(self._file(image).read()))
         except (Rejected, Unavailable):  # Extraction gives the reason.
-            return picture
+            return image

@@ -1,4 +1,4 @@
-"""The tags that `predict` can give, and the way from a picture's logits to those that apply."""
+"""The tags that `predict` can give, and the way from an image's logits to those that apply."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from jtp_dist.workspace.plans import ExportSettings
 
 @dataclass(frozen=True)
 class Tagged:
-    """One picture's result. The arrays have an entry for each tag of the vocabulary."""
+    """One image's result. The arrays have an entry for each tag of the vocabulary."""
 
     path: Path
-    image: str  # Its hash, or "" if nothing needed one.
+    hash: str  # Empty if nothing needed it.
     probabilities: np.ndarray
     positive: np.ndarray
 
@@ -59,7 +59,7 @@ class Vocabulary:
         own = np.array([*thresholds.values()])
         return cls([*numbers], own if threshold is None else np.full_like(own, threshold), implies, [*rows.values()])
 
-    def judge(self, path: Path, image: str, logits: np.ndarray) -> Tagged:
+    def tag(self, path: Path, image: str, logits: np.ndarray) -> Tagged:
         """A tag applies if it reaches its threshold, or if a tag that applies implies it."""
         probabilities = metrics.probabilities(logits)
         positive = probabilities >= self.thresholds

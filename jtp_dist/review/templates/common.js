@@ -41,7 +41,7 @@ export function showBadge(badge, state) {
 
 export function showCoverage({ total, ranked, waiting, uncached, problem }) {
   for (const note of document.querySelectorAll(".coverage")) {
-    note.replaceChildren(`${count(ranked)} of ${count(total)} pictures are ranked. `);
+    note.replaceChildren(`${count(ranked)} of ${count(total)} images are ranked. `);
     if (problem) note.append(element("span", { className: "down" }, `No more can be added for now: ${problem} `));
     else if (waiting) note.append(`${count(waiting)} more are being added. `);
     if (uncached) {

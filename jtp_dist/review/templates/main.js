@@ -23,7 +23,7 @@ async function route() {
   }
 }
 
-/** Follow the pictures that become rankable while the page is open. */
+/** Follow the images that become rankable while the page is open. */
 async function poll(ranked) {
   // Whatever the user does next will report a server that has stopped.
   const status = document.hidden ? null : await ask("status").catch(() => null);

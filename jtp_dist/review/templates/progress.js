@@ -1,4 +1,4 @@
-// The panel beside the pictures: how the tag is coming along, and what to do next.
+// The panel beside the images: how the tag is coming along, and what to do next.
 
 import { count, element, find, share, showCoverage } from "./common.js";
 
@@ -12,9 +12,9 @@ export function showProgress({ finds, advice, coverage }) {
 }
 
 /** The counts are the server's, with what has been saved on this page since. */
-export function showFigures({ tag, counts, pictures }) {
-  const gained = (holds) => pictures.reduce((sum, own) => sum + holds(own, own.saved) - holds(own, own.loaded), 0);
-  const positives = gained((picture, answer) => (answer ? answer === "1" : picture.source_says === "tagged"));
+export function showFigures({ tag, counts, images }) {
+  const gained = (holds) => images.reduce((sum, own) => sum + holds(own, own.saved) - holds(own, own.loaded), 0);
+  const positives = gained((image, answer) => (answer ? answer === "1" : image.source_says === "tagged"));
   const answers = count(tag.answers + gained((_, answer) => answer !== null));
   find("[data-view=answered] b").textContent = answers;
   const figures = [

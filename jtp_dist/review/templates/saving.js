@@ -2,16 +2,16 @@
 
 import { ask, showProblem } from "./common.js";
 
-// Each entry holds a tag, and changes of the form {picture, label}. A picture's `saved` is what the disk has.
+// Each entry holds a tag, and changes of the form {image, label}. An image's `saved` is what the disk has.
 const queue = [];
 let sending = null;
 export let failed = false;
 export const unsaved = () => queue.reduce((sum, entry) => sum + entry.changes.length, 0);
-export const isUnsaved = (picture) => queue.some((entry) => entry.changes.some((change) => change.picture === picture));
+export const isUnsaved = (image) => queue.some((entry) => entry.changes.some((change) => change.image === image));
 
 export function save(tag, changes) {
   queue.push({ tag, changes });
-  for (const { picture, label } of changes) picture.answer = label;
+  for (const { image, label } of changes) image.answer = label;
   flush();
 }
 
@@ -26,14 +26,14 @@ async function send() {
   let overtaken = 0;
   while (queue.length) {
     const { tag, changes } = queue[0];
-    const asked = changes.map(({ picture, label }) => ({ image: picture.image, label, was: picture.saved }));
+    const asked = changes.map(({ image, label }) => ({ image: image.hash, label, was: image.saved }));
     try {
       const now = await ask("answers", { tag, changes: asked });
       queue.shift();
-      for (const { picture, label } of changes) {
-        picture.saved = now[picture.image];
-        overtaken += picture.saved !== label;
-        if (!isUnsaved(picture)) picture.answer = picture.saved;
+      for (const { image, label } of changes) {
+        image.saved = now[image.hash];
+        overtaken += image.saved !== label;
+        if (!isUnsaved(image)) image.answer = image.saved;
       }
       if (failed) showProblem("");
       failed = false;
@@ -46,7 +46,7 @@ async function send() {
     }
   }
   if (overtaken) {
-    const which = overtaken === 1 ? "One picture was" : `${overtaken} pictures were`;
+    const which = overtaken === 1 ? "One image was" : `${overtaken} images were`;
     showProblem(`${which} answered elsewhere meanwhile, and that answer is shown. Answer again to replace it.`);
   }
   return !overtaken;

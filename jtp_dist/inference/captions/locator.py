@@ -1,4 +1,4 @@
-"""Which caption file belongs to a picture, where its new version goes, and how the captions around it are written."""
+"""Which caption file belongs to an image, where its new version goes, and how the captions around it are written."""
 
 import functools
 import os
@@ -24,24 +24,24 @@ _FOLDERS_KEPT = 16
 
 
 class Refused(Exception):
-    """The picture's caption must be left alone, for this reason."""
+    """The image's caption must be left alone, for this reason."""
 
 
-class Place(NamedTuple):
-    own: Path  # The caption beside the picture, which need not exist.
+class CaptionFile(NamedTuple):
+    own: Path  # The caption beside the image, which need not exist.
     target: Path  # The same, or its mirror under --out.
     habits: Habits
-    others: tuple[str, ...] = ()  # The names of the picture's other sidecars, such as a downloader's JSON.
+    others: tuple[str, ...] = ()  # The names of the image's other sidecars, such as a downloader's JSON.
 
 
 class _FolderNames(NamedTuple):
     real: Path
-    sidecars: dict[str, tuple[str, ...]]  # By picture.
-    users: Counter[str]  # By sidecar, the number of its pictures.
-    stems: Counter[str]  # The number of pictures with each folded stem.
+    sidecars: dict[str, tuple[str, ...]]  # By image.
+    users: Counter[str]  # By sidecar, the number of its images.
+    stems: Counter[str]  # The number of images with each folded stem.
 
 
-class Places:
+class CaptionLocator:
     def __init__(self, manifest: Manifest, paths: Sequence[Path], out: Path | None, tags: Collection[str]) -> None:
         """`paths` are as the user gave them. `out` mirrors the deepest folder that holds them all."""
         if out and out.exists() and not out.is_dir():
@@ -57,27 +57,29 @@ class Places:
         self._habits_in = functools.lru_cache(_FOLDERS_KEPT)(self._find_habits)
         self._names = functools.lru_cache(_FOLDERS_KEPT)(_read_names)
 
-    def of(self, picture: Path) -> Place:
-        picture = Path(os.path.abspath(picture))
-        if not picture.parent.is_dir():
+    def of(self, image: Path) -> CaptionFile:
+        image = Path(os.path.abspath(image))
+        if not image.parent.is_dir():
             if not self._out:
                 raise Refused("it lies in a tar, which is never changed. Give --out")
-            mirror = self._out / picture.relative_to(self._common).with_suffix(".txt")
-            return Place(mirror, mirror, self._habits_in(picture.parent))
-        names = self._names(picture.parent)
-        sidecars = names.sidecars.get(picture.name, ())
+            mirror = self._out / image.relative_to(self._common).with_suffix(".txt")
+            return CaptionFile(mirror, mirror, self._habits_in(image.parent))
+        names = self._names(image.parent)
+        sidecars = names.sidecars.get(image.name, ())
         name = next(filter(is_caption, sidecars), None)
         if name and names.users[name] > 1:
-            raise Refused(f"another picture shares {name}. Give each its own caption, as {picture.name}.txt")
+            raise Refused(f"another image shares {name}. Give each its own caption, as {image.name}.txt")
         if name is None:
-            is_alone = names.stems[decoding.fold(picture.stem)] <= 1 and _is_picture(picture.name)
-            name = f"{picture.stem if is_alone else picture.name}.txt"
+            is_alone = names.stems[decoding.fold(image.stem)] <= 1 and _is_image(image.name)
+            name = f"{image.stem if is_alone else image.name}.txt"
         own = names.real / name
-        target = self._out / picture.parent.relative_to(self._common) / name if self._out else own
-        return Place(own, target, self._habits_in(picture.parent), tuple(other for other in sidecars if other != name))
+        target = self._out / image.parent.relative_to(self._common) / name if self._out else own
+        return CaptionFile(
+            own, target, self._habits_in(image.parent), tuple(other for other in sidecars if other != name)
+        )
 
     def _find_habits(self, folder: Path) -> Habits:
-        """A picture in a source follows the whole source, since that is read in one style."""
+        """An image in a source follows the whole source, since that is read in one style."""
         around = [place for path in (folder.resolve(), folder) for place in (path, *path.parents)]
         known = [place for place in around if place in self._libraries]
         return self._habits(next((place for place in known if self._libraries[place]), [*known, folder][0]))
@@ -100,16 +102,16 @@ def read_caption(path: Path) -> bytes | None:
         raise Refused(f"{path} cannot be read: {error.strerror}") from None
 
 
-def labels_elsewhere(place: Place, picture: str, tags: Sequence[str], with_caption: bool) -> set[str]:
-    """The labels that a source reads in a picture's other sidecars, when the picture has a caption or has none."""
+def labels_elsewhere(caption: CaptionFile, image: str, tags: Sequence[str], with_caption: bool) -> set[str]:
+    """The labels that a source reads in an image's other sidecars, when the image has a caption or has none."""
 
     def read(name: str) -> bytes:
-        return (read_caption(place.own.with_name(name)) or b"") if name in place.others else b""
+        return (read_caption(caption.own.with_name(name)) or b"") if name in caption.others else b""
 
-    listing = Listing(place.own.parent, entries=[Entry(picture, 0, b"", None)])
+    listing = Listing(caption.own.parent, entries=[Entry(image, 0, b"", None)])
     with suppress(InputError):  # They hold no labels.
-        names = [*place.others, *[place.own.name] * with_caption]
-        label_from_sidecars(listing, names, place.habits.source, tags, read)
+        names = [*caption.others, caption.own.name] if with_caption else list(caption.others)
+        label_from_sidecars(listing, names, caption.habits.source, tags, read)
     return set(listing.entries[0].labels or ())
 
 
@@ -124,13 +126,13 @@ def _captions_under(root: Path) -> Iterator[tuple[str, bytes]]:
 def _read_names(folder: Path) -> _FolderNames:
     names = files.names_in(folder)
     sidecars = _sidecars_among(names)
-    stems = Counter(decoding.fold(name.rpartition(".")[0]) for name in names if _is_picture(name))
+    stems = Counter(decoding.fold(name.rpartition(".")[0]) for name in names if _is_image(name))
     return _FolderNames(folder.resolve(), sidecars, Counter(chain.from_iterable(sidecars.values())), stems)
 
 
 def _sidecars_among(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    return sidecars_of(filter(_is_picture, names), names)
+    return sidecars_of(filter(_is_image, names), names)
 
 
-def _is_picture(name: str) -> bool:
+def _is_image(name: str) -> bool:
     return os.path.splitext(name)[1][1:].lower() in IMAGE_SUFFIXES
