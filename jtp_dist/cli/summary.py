@@ -6,12 +6,12 @@ from itertools import groupby
 from typing import Any
 
 from jtp_dist.cli import output
+from jtp_dist.library.labelling import Library
 from jtp_dist.runtime import terminal
 from jtp_dist.sources.listing import Example
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
-from jtp_dist.workspace.library import Library
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import PlannedTag, Stage
 from jtp_dist.workspace.report import Images, Report, TagReport

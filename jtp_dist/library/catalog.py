@@ -109,10 +109,17 @@ class HashedListing:
     listing: Listing
     files: HashedFiles
 
+    def paths(self) -> Iterator[str]:
+        """Those of the files that could be read."""
+        return (entry.path for entry in itertools.compress(self.listing.entries, self.files.found.tolist()))
+
+    def hashes(self) -> np.ndarray:
+        return self.files.hashes[self.files.found]
+
     def numbered(self, images: ImageTable) -> Iterator[tuple[int, Entry]]:
         """The entries whose files could be read, each with its image's number."""
         entries = itertools.compress(self.listing.entries, self.files.found.tolist())
-        return zip(images.search.numbers(self.files.hashes[self.files.found]).tolist(), entries, strict=True)
+        return zip(images.search.numbers(self.hashes()).tolist(), entries, strict=True)
 
 
 def build_catalog(sources: Sequence[HashedListing], relations: Relations) -> Catalog:
@@ -161,10 +168,10 @@ def index_unknown(sources: Sequence[HashedListing], images: ImageTable, relation
 
 def _distinct_images(sources: Sequence[HashedListing]) -> tuple[ImageTable, np.ndarray]:
     """The images with their shapes. Of several copies, the one in the first source with the least path is kept."""
-    hashes = np.concatenate([source.files.hashes[source.files.found] for source in sources])
+    hashes = np.concatenate([source.hashes() for source in sources])
     shapes = np.concatenate([source.files.shapes[source.files.found] for source in sources])
     owners = np.repeat(np.arange(len(sources)), [source.files.found.sum() for source in sources])
-    paths = [e.path for source in sources for e in itertools.compress(source.listing.entries, source.files.found)]
+    paths = [path for source in sources for path in source.paths()]
     _, first, numbers = np.unique(hashes.view("S16").ravel(), return_index=True, return_inverse=True)
     for copy in np.flatnonzero(first[numbers] != np.arange(len(paths))).tolist():
         kept = first[numbers[copy]]

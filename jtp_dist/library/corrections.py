@@ -8,14 +8,16 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from jtp_dist.errors import InputError
-from jtp_dist.library.hashes import HashedFile
+from jtp_dist.library.image_table import hex_hashes
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.tables.rows import Rows
 from jtp_dist.storage import decoding, files, spreadsheet
@@ -60,30 +62,33 @@ class Answers:
 
 
 class PathIndex:
-    """Finds an image by its path. `known` holds the hashed files of the source at each of `roots`."""
+    """Finds an image by its path. Each source is a root, the paths within it, and their hashes as uint8 [paths, 16]."""
 
-    def __init__(self, roots: Sequence[Path], known: Sequence[Mapping[str, HashedFile]]) -> None:
-        self._roots = [(root, root.resolve()) for root in roots]
-        self._known = known
+    def __init__(self, sources: Iterable[tuple[Path, Iterable[str], np.ndarray]]) -> None:
+        # Most runs never ask for a path, so until then a source's paths are kept as one string.
+        self._sources = [(root, root.resolve(), "\0".join(paths), hashes) for root, paths, hashes in sources]
 
     def __call__(self, path: Path) -> str | None:
-        for source, (root, real_root) in enumerate(self._roots):
-            known = self._known[source]
+        for source, (root, real_root, *_) in enumerate(self._sources):
             for folder, file in ((root, path), (real_root, path), (real_root, path.parent.resolve() / path.name)):
                 if file.is_relative_to(folder):
                     name = file.relative_to(folder).as_posix()
-                    if found := known[name].hash if name in known else self._respelt[source].get(_spelling(name)):
+                    if found := self._exact[source].get(name) or self._respelt[source].get(_spelling(name)):
                         return found
         return None
 
     @cached_property
+    def _exact(self) -> list[dict[str, str]]:
+        return [dict(zip(paths.split("\0"), hex_hashes(hashes), strict=False)) for *_, paths, hashes in self._sources]
+
+    @cached_property
     def _respelt(self) -> list[dict[str, str | None]]:
         """The hashes by a path's spelling on any system. None marks a spelling that two different images share."""
-        indexes: list[dict[str, str | None]] = [{} for _ in self._known]
-        for index, known in zip(indexes, self._known, strict=True):
-            for name, file in known.items():
+        indexes: list[dict[str, str | None]] = [{} for _ in self._sources]
+        for index, exact in zip(indexes, self._exact, strict=True):
+            for name, image in exact.items():
                 spelling = _spelling(name)
-                index[spelling] = file.hash if index.get(spelling, file.hash) == file.hash else None
+                index[spelling] = image if index.get(spelling, image) == image else None
         return indexes
 
 

@@ -24,7 +24,7 @@ from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.reading import read_image
 from jtp_dist.sources.tree import TreeSource
 from jtp_dist.storage.documents import FrozenModel
-from jtp_dist.workspace.library import SourceReading
+from jtp_dist.workspace.library import read_library
 from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
@@ -50,10 +50,9 @@ class ReviewedLibrary:
         self._workspace = Workspace.of(manifest)
         self.listed = listed_tags(manifest, StoredRelease.current(self._workspace))
         sources = (*manifest.sources, *(TreeSource(path=folder) for folder in folders))
-        reading = SourceReading(manifest.model_copy(update={"sources": sources}))
-        self.library = reading.library(list(self.listed.values()))
+        self.library = read_library(manifest.model_copy(update={"sources": sources}))
         self.images = self.library.catalog.images
-        self._image_at = cache(reading.image_at)
+        self._image_at = cache(self.library.image_at)
         self._lock = threading.RLock()
         self._stamp: tuple[int, ...] | None = None
         self._answers = Answers()

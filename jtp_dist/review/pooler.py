@@ -12,6 +12,7 @@ from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.scorer import Scorer, where_intact
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.library.image_table import hex_hashes
+from jtp_dist.library.labelling import Library
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.locate import choose_base, identify
 from jtp_dist.review.vectors import Vectors, write_vectors
@@ -19,7 +20,6 @@ from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.documents import digest
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key
-from jtp_dist.workspace.library import Library
 from jtp_dist.workspace.paths import Workspace
 
 _AT_ONCE = 64

@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+_MOST_NAMED = 3
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Name the first few things in a message, and count the rest."""
+    first = ", ".join(names[:_MOST_NAMED])
+    return f"{first} and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else first
+
 
 class Entry(NamedTuple):
     """One path of an image. Labels are in the form that `labels.normalise` gives."""
@@ -81,6 +89,7 @@ class Listing:
     """The images of one source, with what was skipped and warnings for the user."""
 
     root: Path
+    kind: str = ""  # Of its source.
     # Whether a labelled image that lacks a label may be drawn as a negative for it. False for `folders`.
     exhaustive: bool = True
     entries: list[Entry] = field(default_factory=list)

@@ -6,11 +6,11 @@ from typing import Any
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
+from jtp_dist.sources import nested
 from jtp_dist.sources.base import TextSource, is_many, warn_of_sentences
 from jtp_dist.sources.listing import Example, Listing
-from jtp_dist.sources.text import nested
+from jtp_dist.sources.nested import Written
 from jtp_dist.sources.text.lists import ListParser
-from jtp_dist.sources.text.nested import Written
 from jtp_dist.sources.walk import OTHER_FILES
 from jtp_dist.storage import decoding
 

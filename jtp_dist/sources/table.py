@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from jtp_dist.errors import InputError
+from jtp_dist.sources import nested
 from jtp_dist.sources.base import Recognised, Survey, TextSource, folders_with_images, unlabelled
 from jtp_dist.sources.captions import CaptionsSource, captioned_share
 from jtp_dist.sources.listing import Listing, Skipped
@@ -16,7 +17,6 @@ from jtp_dist.sources.sidecars import sidecars_of
 from jtp_dist.sources.tables import posts
 from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.sources.tables.rows import MissingColumns
-from jtp_dist.sources.text import nested
 from jtp_dist.storage.documents import Settings, digest
 
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson)(\.gz)?$|\.parquet$", re.IGNORECASE)

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 
 from jtp_dist.errors import InputError
+from jtp_dist.library.labelling import SourceCount
 from jtp_dist.library.split import TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import can_skip_validation
@@ -15,7 +16,6 @@ from jtp_dist.model.base import Base
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import SourceCount
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,10 @@ import numpy as np
 
 from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.library.catalog import Catalog
 from jtp_dist.library.hashes import ShareOut, hash_file
 from jtp_dist.library.image_table import ImageTable, raw_hashes
+from jtp_dist.library.labelling import Library
 from jtp_dist.library.split import Splitter, TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import recipes_of
@@ -23,6 +25,7 @@ from jtp_dist.manifest.values import suggestion
 from jtp_dist.model.base import Base
 from jtp_dist.model.locate import BaseId, choose_base, identify
 from jtp_dist.runtime import logs, stop
+from jtp_dist.sources.relations import Relations
 from jtp_dist.stages import checks
 from jtp_dist.stages.changes import LabelComparison, training_settings
 from jtp_dist.stages.opened_plan import OpenedPlan
@@ -33,7 +36,7 @@ from jtp_dist.storage.arrays import content_id
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
-from jtp_dist.workspace.library import Library, SourceReading, open_workspace
+from jtp_dist.workspace.library import open_workspace, read_and_choose_tags
 from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import (
@@ -144,11 +147,14 @@ def plan(
 
 
 def _read(manifest: Manifest, base: Base, share_out: ShareOut | None) -> tuple[Library, RuledTags]:
-    """The sources' listings, which hold objects for every file, are freed on return."""
-    reading = SourceReading(manifest, share_out)
-    release = StoredRelease.current(Workspace.of(manifest))
-    ruled = apply_rules(manifest, reading.catalog, reading.relations, base, release)
-    return reading.library([*manifest.tags, *ruled.tags]), ruled
+    ruled = RuledTags()
+
+    def choose(catalog: Catalog, relations: Relations) -> list[Tag]:
+        nonlocal ruled
+        ruled = apply_rules(manifest, catalog, relations, base, StoredRelease.current(Workspace.of(manifest)))
+        return [*manifest.tags, *ruled.tags]
+
+    return read_and_choose_tags(manifest, choose, share_out), ruled
 
 
 def _patches(shapes: np.ndarray, max_seqlen: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from jtp_dist.library.labelling import SourceCount
 from jtp_dist.manifest.settings import About, Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
 from jtp_dist.sources.listing import Example
@@ -41,16 +42,6 @@ class ExportSettings(FrozenModel):
     threshold: float | None = None
     min_precision: float | None = None
     built_in: bool = False  # Whether the base has the tag.
-
-
-class SourceCount(FrozenModel):
-    kind: str
-    root: Path
-    images: int
-    labelled: int = 0  # Format 1 did not count them.
-    # If the source has shrunk since --allow-shrink was last given: its largest counts, so that small losses add up.
-    most_images: int = 0
-    most_labelled: int = 0
 
 
 class PlannedTag(FrozenModel):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jtp_dist.errors import InputError
+from jtp_dist.library.labelling import SourceCount
 from jtp_dist.manifest.settings import About
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.locate import BaseId
@@ -14,7 +15,7 @@ from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.keys import TagInputs, slug
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import ExportSettings, SourceCount
+from jtp_dist.workspace.plans import ExportSettings
 from jtp_dist.workspace.report import HistoryEntry, Report, Standing
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jtp_dist.errors import InputError
 from jtp_dist.library import corrections
 from jtp_dist.library.corrections import Correction, Corrections, PathIndex, append, correction_for
-from jtp_dist.library.hashes import HashedFile
+from jtp_dist.library.image_table import raw_hashes
 
 A, B, C = "a" * 32, "b" * 32, "c" * 32
 
@@ -23,8 +23,7 @@ def table(tmp_path, content):
 
 def answers(path, library=None, tags=("fox",), canonical=str):
     library = library or {"a.png": A, "b.png": B, "Café.png": C}
-    known = {name: HashedFile(0, 0, image, 1, 1) for name, image in library.items()}
-    index = PathIndex([path.parent / "pictures"], [known])
+    index = PathIndex([(path.parent / "pictures", library, raw_hashes(library.values()))])
     return Corrections.read(path).answers(set(library.values()), index, tags, canonical)
 
 

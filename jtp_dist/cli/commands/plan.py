@@ -1,9 +1,9 @@
 import argparse
 
 from jtp_dist.cli import flags, output, summary
+from jtp_dist.library.labelling import Library
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import plan
-from jtp_dist.workspace.library import Library
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

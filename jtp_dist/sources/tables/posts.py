@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
+from jtp_dist.sources import nested
 from jtp_dist.sources.base import TextSource, is_many, warn_of_sentences
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.listing import Entry, Example, Listing
+from jtp_dist.sources.nested import Written
 from jtp_dist.sources.tables import flags
 from jtp_dist.sources.tables.claims import Claims, Guess
 from jtp_dist.sources.tables.lookup import Ambiguous, Lookup
 from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.sources.tables.rows import Others, Rows
-from jtp_dist.sources.text import nested
 from jtp_dist.sources.text.lists import ListParser, Parsed
-from jtp_dist.sources.text.nested import Written
 from jtp_dist.storage import spreadsheet
 
 # The usual headers of each column, by preference. `Rows` yields the cells in the order of these keys.

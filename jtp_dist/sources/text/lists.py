@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
+from jtp_dist.sources import nested
 from jtp_dist.sources.labels import NAMESPACES, normalise, without_entities
-from jtp_dist.sources.text import emphasis, nested, prose, styles
-from jtp_dist.sources.text.nested import Written
+from jtp_dist.sources.nested import Written
+from jtp_dist.sources.text import emphasis, prose, styles
 
 Style = Literal["auto", "commas", "spaces", "lines"]
 
