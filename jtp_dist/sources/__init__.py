@@ -30,7 +30,7 @@ def read_source(
     """
     # Only a tag can own a folder of positives and negatives.
     named = tag_names if isinstance(source, folders.FoldersSource) else [*tag_names, *labels]
-    listing = source.read_remembering(source.root(demo_folder), named, hashes_folder)
+    listing = source.read(source.root(demo_folder), named, hashes_folder)
     listing.kind = source.kind
     listing.skipped.mention("images without labels", [entry.path for entry in listing.entries if entry.labels is None])
     return listing

@@ -5,14 +5,14 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
+from jtp_dist.errors import InputError
 from jtp_dist.sources.listing import Entry, Listing, Skipped
 from jtp_dist.sources.masks import without_masks
-from jtp_dist.sources.text.lists import Style
-from jtp_dist.sources.walk import Folder, images_under
+from jtp_dist.sources.walk import Folder, walk
 from jtp_dist.storage.documents import Settings
 
 
@@ -62,12 +62,11 @@ class Source(Settings):
         """Return the folder that image paths are relative to. `demo_folder` is the workspace's place for drawn ones."""
 
     @abstractmethod
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        """List the images under `root` with their labels, without decoding any image."""
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
+        """List the images under `root` with their labels, without decoding any image.
 
-    def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
-        """Like `read`, for a kind that keeps an index in the workspace's `hashes_folder`."""
-        return self.read(root, tag_names)
+        `hashes_folder` is the workspace's, for a kind that keeps an index of its files.
+        """
 
     def protected_folder(self) -> Path | None:
         """Return the user's folder of images, inside which no workspace or cache may lie."""
@@ -100,14 +99,16 @@ class PathSource(Source):
 class TextSource(PathSource):
     """A source whose labels are written as text."""
 
-    style: Style = "auto"
+    style: Literal["auto", "commas", "spaces", "lines"] = "auto"
     separator: Separators = ()
     encoding: Encoding | None = None  # The encoding of the files that are not UTF-8. None detects it.
 
 
 def folders_with_images(root: Path, tag_names: Sequence[str]) -> tuple[list[Folder], Skipped]:
-    """Like `walk.images_under`, without the masks that trainers keep beside the pictures."""
-    folders, skipped = images_under(root, tag_names)
+    """Walk `root`, and leave out masks. Finding no image is an error, as the disk may be unmounted."""
+    folders, skipped = walk(root, tag_names)
+    if not any(folder.images for folder in folders):
+        raise InputError(f"{root} holds no images. Check the path; its disk may be unmounted.")
     return without_masks(folders, tag_names, skipped), skipped
 
 
@@ -117,15 +118,6 @@ def unlabelled(root: Path, folders: Sequence[Folder], skipped: Skipped) -> Listi
         Entry(folder.prefix + name, size, times, None) for folder in folders for name, size, times in folder.images
     ]
     return Listing(root, entries=entries, skipped=skipped)
-
-
-def warn_of_sentences(listing: Listing, places: Sequence[object]) -> None:
-    """`places` are the captions or rows that have text, and no label."""
-    if places:
-        listing.warnings.append(
-            f"{listing.root}: {len(places):,} caption(s) hold only sentences, such as {places[0]}, so their images are "
-            'unlabelled. To take each word for a label, set "style" on the source to "spaces".'
-        )
 
 
 def is_many(count: int, total: int) -> bool:

@@ -1,6 +1,6 @@
 """A file of labels beside each image: a caption, or a downloader's JSON."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +8,6 @@ from jtp_dist.errors import InputError
 from jtp_dist.sources.base import Recognised, Survey, TextSource, folders_with_images, unlabelled
 from jtp_dist.sources.listing import Listing
 from jtp_dist.sources.sidecars import label_from_sidecars, sidecars_of
-from jtp_dist.sources.walk import Folder
 
 
 class CaptionsSource(TextSource):
@@ -16,10 +15,11 @@ class CaptionsSource(TextSource):
 
     kind: Literal["captions"] = "captions"
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         folders, skipped = folders_with_images(root, tag_names)
         listing = unlabelled(root, folders, skipped)
-        label_from_sidecars(listing, _others(folders), self, tag_names)
+        others = (folder.prefix + name for folder in folders for name in folder.others)
+        label_from_sidecars(listing, others, self, tag_names)
         return listing
 
     @classmethod
@@ -40,7 +40,3 @@ def captioned_share(survey: Survey) -> float:
     """Return the fraction of the surveyed images that have a sidecar."""
     found = (sidecars_of([file.name for file in folder.images], folder.others) for folder in survey.folders)
     return sum(map(len, found)) / max(survey.images, 1)
-
-
-def _others(folders: Sequence[Folder]) -> Iterator[str]:
-    return (folder.prefix + name for folder in folders for name in folder.others)

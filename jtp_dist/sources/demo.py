@@ -34,7 +34,7 @@ class DemoSource(Source):
     def root(self, demo_folder: Path) -> Path:
         return demo_folder
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         """Draw the pictures that `root` lacks, and list them all."""
         listing = Listing(root)
         root.mkdir(parents=True, exist_ok=True)

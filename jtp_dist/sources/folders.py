@@ -24,7 +24,7 @@ class FoldersSource(PathSource):
 
     kind: Literal["folders"] = "folders"
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         folders, skipped = folders_with_images(root, [*tag_names, *map(folder_name, tag_names)])
         places = [_tag_and_class(folder) for folder in folders]
         if not any(places):

@@ -9,6 +9,7 @@ from jtp_dist.sources import KINDS
 from jtp_dist.sources.base import Recognised, Survey
 from jtp_dist.sources.categories import lists_tags
 from jtp_dist.sources.labels import normalise
+from jtp_dist.sources.listing import some_of
 from jtp_dist.sources.table import tables_in
 from jtp_dist.sources.tree import TreeSource
 from jtp_dist.sources.walk import OTHER_FILES, walk
@@ -23,7 +24,6 @@ _METADATA = re.compile(
 )
 _NOT_METADATA = re.compile(r"(readme|licen[cs]e|requirements)\b|.*\.corrections\.csv$", re.IGNORECASE)
 _RELATION_WORDS = {"aliases": "alias", "implications": "implication"}
-_FILES_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,4 @@ def _passed_over(survey: Survey, sources: Recognised) -> list[str]:
     for path in others:
         if (found := _METADATA.search(path.name)) and path not in survey.used and not _NOT_METADATA.match(path.name):
             by_suffix.setdefault(found[0].lower(), []).append(str(path.relative_to(survey.root)))
-    return [
-        f"Passed over: {', '.join(names[:_FILES_NAMED])}"
-        + (f" and {len(names) - _FILES_NAMED:,} more {suffix} files." if len(names) > _FILES_NAMED else ".")
-        for suffix, names in by_suffix.items()
-    ]
+    return [f"Passed over: {some_of(names)}." for names in by_suffix.values()]

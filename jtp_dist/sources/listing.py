@@ -28,21 +28,19 @@ class Entry(NamedTuple):
     unknown: tuple[str, ...] = ()  # Labels for which the image is neither a positive nor a possible negative.
 
 
+class Parsed(NamedTuple):
+    """What one caption or row says."""
+
+    labels: tuple[str, ...]
+    unknown: tuple[str, ...] = ()  # What another reading would take for labels, such as the parts of a sentence.
+
+
 class Example(NamedTuple):
     """How one list of labels was split, for the user to check."""
 
     where: str  # A caption's path, or a table's line.
     text: str
     labels: tuple[str, ...]
-
-    @classmethod
-    def better(
-        cls, old: "Example | None", where: object, written: str | Sequence[str], labels: tuple[str, ...]
-    ) -> "Example":
-        """Return the first list with several labels, since a list of one shows nothing of how lists are split."""
-        if old and (len(old.labels) > 1 or len(labels) < 2):
-            return old
-        return cls(str(where), written if isinstance(written, str) else str(list(written)), labels)
 
 
 class Skipped(Counter[str]):

@@ -88,7 +88,8 @@ def _names(value: Any) -> Iterator[str]:
     while stack:
         value = stack.pop()
         if _is_name_with_score(value):
-            yield from [str(value[0])] * (value[1] >= MIN_SCORE)
+            if value[1] >= MIN_SCORE:
+                yield str(value[0])
         elif isinstance(value, list | tuple | set):
             stack += reversed(sorted(value, key=str) if isinstance(value, set) else value)
         elif isinstance(value, dict):

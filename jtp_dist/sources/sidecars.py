@@ -7,10 +7,10 @@ from typing import Any
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.sources import nested
-from jtp_dist.sources.base import TextSource, is_many, warn_of_sentences
-from jtp_dist.sources.listing import Example, Listing
+from jtp_dist.sources.base import TextSource, is_many
+from jtp_dist.sources.listing import Listing, some_of
 from jtp_dist.sources.nested import Written
-from jtp_dist.sources.text.lists import ListParser
+from jtp_dist.sources.text.reader import LabelReader
 from jtp_dist.sources.walk import OTHER_FILES
 from jtp_dist.storage import decoding
 
@@ -22,7 +22,6 @@ _LIST_KEYS = ("tag_string", "tags", "labels", "keywords", "hashtags")
 _CAPTION_KEYS = ("caption", "text")
 # The boorus put spaces between labels, and Hydrus line ends.
 _STYLES = {"tag_string": "spaces", "by category": "spaces", ".tags.txt": "lines"}
-_FILES_NAMED = 3  # A warning names this many files, and counts the rest.
 
 
 def is_sidecar(name: str) -> bool:
@@ -84,35 +83,22 @@ def label_from_sidecars(
             f"no image in {root} has a caption, such as img.txt, img.caption, img.jpg.txt or img.jpg.json. "
             'Add them, or use another "kind" of source.'
         )
-    reader = _Reader(listing, source.encoding, read)
+    files = _SidecarFiles(listing, source.encoding, read)
     for entry in listing.entries:
         stop.check()
-        reader.add(sidecars.get(entry.path, ()))
-    reader.finish()
+        files.add(sidecars.get(entry.path, ()))
+    files.finish()
 
-    # Each tool has its own style, so the files of one kind, or the values of one key, are told apart from the rest.
-    parser_of: dict[str, ListParser] = {}
-    parsers = []
-    for kind, texts in reader.lists.items():
-        parsers.append(ListParser.detect(texts, source.style, source.separator, tag_names, _STYLES.get(kind)))
-        parser_of |= dict.fromkeys(texts, parsers[-1])
-    written = {path: text for texts in reader.lists.values() for path, text in texts.items()}
-    listing.separators = tuple(dict.fromkeys(mark for parser in parsers for mark in parser.separators))
-    only_prose = []
+    reader = LabelReader(listing, source, tag_names)
+    for kind, lists in files.lists.items():  # Each tool has its own style.
+        reader.add(lists, _STYLES.get(kind))
     for index, entry in enumerate(listing.entries):
         stop.check()
-        paths = [path for path in sidecars.get(entry.path, ()) if path in written]
-        parsed = [parser_of[path].parse(written[path]) for path in paths]
-        labels = tuple(dict.fromkeys(label for each in parsed for label in each.labels))
+        labels, unknown = reader.labels(*sidecars.get(entry.path, ()))
         if labels:  # An empty caption is one that nobody has written yet.
-            unknown = tuple(label for each in parsed for label in each.unknown if label not in labels)
             listing.entries[index] = entry._replace(labels=labels, unknown=unknown)
-            listing.example = Example.better(listing.example, paths[0], written[paths[0]], parsed[0].labels)
-        elif paths and isinstance(text := written[paths[0]], str) and " " in text.strip(" ,"):
-            only_prose.append(paths[0])
-    listing.warnings += [f"{root}: {warning}" for parser in parsers for warning in parser.warnings]
-    warn_of_sentences(listing, only_prose)
-    listing.skipped.discard(OTHER_FILES, reader.used)
+    reader.finish(root)
+    listing.skipped.discard(OTHER_FILES, files.used)
     _warn_of_strays(listing, sidecars, others)
 
 
@@ -133,7 +119,7 @@ def _extends(path: str, stems: set[str]) -> bool:
     return any(path.rsplit(".", count)[0] in stems for count in (1, 2, 3))
 
 
-class _Reader:
+class _SidecarFiles:
     """Reads sidecars, and collects their lists and what the user should know about the files."""
 
     def __init__(self, listing: Listing, encoding: str | None, read: Callable[[str], bytes] | None) -> None:
@@ -183,8 +169,7 @@ class _Reader:
                 f"{len(self._faults):,} unusable caption(s) give no labels: {self._faults[0]}"
             )
         for found, names in self._unexpected.items():
-            more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
-            what = f"{root}: {', '.join(names[:_FILES_NAMED])}{more}"
+            what = f"{root}: {some_of(names)}"
             self._listing.warnings.append(
                 f'{what}: read as {found}, and not as the source\'s "encoding". '
                 "If that is wrong, save the text as UTF-8."

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,9 +15,8 @@ from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.sidecars import sidecars_of
 from jtp_dist.sources.tables import posts
-from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.sources.tables.rows import MissingColumns
-from jtp_dist.storage.documents import Settings, digest
+from jtp_dist.storage.documents import Settings
 
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson)(\.gz)?$|\.parquet$", re.IGNORECASE)
 _DATE = re.compile(r"20\d\d-?[01]\d-?[0-3]\d")
@@ -56,13 +55,10 @@ class TableSource(TextSource):
             return [self.path]
         return sorted(self.path.parent.glob(glob.escape(self.path.name).replace("[*]", "*"))) or [self.path]
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        return self.read_remembering(root, tag_names, None)
-
-    def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         next(iter(self.table().open(self.parts()[0])), None)  # A wrong table is refused before the walk.
         listing = unlabelled(root, *folders_with_images(root, tag_names))
-        label_from_table(listing, self, tag_names, hashes_folder=hashes_folder)
+        self.table().label(listing, tag_names, hashes_folder)
         return listing
 
     def table(self) -> posts.Table:
@@ -82,7 +78,8 @@ class TableSource(TextSource):
                 found.append(cls._with_images(path, survey))
             except InputError as fault:
                 survey.notes.append(f"Not used: {fault}")
-                survey.unread += [str(fault)] * isinstance(fault, posts.Unlabelled)
+                if isinstance(fault, posts.Unlabelled):
+                    survey.unread.append(str(fault))
         return found
 
     @classmethod
@@ -98,23 +95,11 @@ class TableSource(TextSource):
             source = cls(path=path, images=survey.root / prefix)
             listing = unlabelled(survey.root / prefix, without_masks(below, (), Skipped()), Skipped())
             try:
-                label_from_table(listing, source, ())
+                source.table().label(listing, (), None)
                 return source, listing
             except posts.NoImages as fault:
                 faults.append(fault)
         raise faults[0]
-
-
-def label_from_table(
-    listing: Listing,
-    source: TableSource,
-    tag_names: Sequence[str],
-    open_image: Callable[[str], bytes] | None = None,
-    hashes_folder: Path | None = None,
-) -> None:
-    """Give a listing's entries the labels of their rows. `open_image` replaces the disk where an md5 is checked."""
-    store = hashes_folder / "md5s" / f"{digest(source.path, listing.root)}.json" if hashes_folder else None
-    source.table().label(listing, tag_names, Md5s(listing, store, open_image))
 
 
 def tables_in(survey: Survey) -> Iterator[Path]:
@@ -170,5 +155,6 @@ def _likely_folders(table: Path, survey: Survey) -> list[str]:
             if folder.images and folder.prefix.startswith(above):
                 name, slash, _ = folder.prefix.removeprefix(above).partition("/")
                 images[above + name + slash] += len(folder.images)
-        likely += [above] * bool(images) + [prefix for prefix, _ in images.most_common(_FOLDERS_TRIED)]
+        if images:
+            likely += [above, *(prefix for prefix, _ in images.most_common(_FOLDERS_TRIED))]
     return list(dict.fromkeys(likely))

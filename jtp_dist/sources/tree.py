@@ -18,7 +18,7 @@ class TreeSource(PathSource):
 
     kind: Literal["tree"] = "tree"
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         folders, skipped = folders_with_images(root, tag_names)
         listing = Listing(root, skipped=skipped)
         paths = [tuple(folder.names) for folder in folders]

@@ -213,11 +213,3 @@ def _is_system_folder(name: str) -> bool:
 
 def _identity(status: os.stat_result) -> _Identity:
     return status.st_dev, status.st_ino
-
-
-def images_under(root: Path, tag_names: Iterable[str]) -> tuple[list[Folder], Skipped]:
-    """Like `walk`, but keep only folders with images. Finding none is an error, as the disk may be unmounted."""
-    folders, skipped = walk(root, tag_names)
-    if not any(folder.images for folder in folders):
-        raise InputError(f"{root} holds no images. Check the path; its disk may be unmounted.")
-    return [folder for folder in folders if folder.images], skipped

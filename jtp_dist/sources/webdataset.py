@@ -12,9 +12,9 @@ from jtp_dist.sources import tars
 from jtp_dist.sources.base import Recognised, Survey, TextSource, unlabelled
 from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
-from jtp_dist.sources.reading import folders_in_tars, read_image, tars_in
+from jtp_dist.sources.reading import folders_in_tars, tars_in
 from jtp_dist.sources.sidecars import label_from_sidecars, sidecars_of
-from jtp_dist.sources.table import Columns, TableSource, label_from_table, label_tables
+from jtp_dist.sources.table import Columns, TableSource, label_tables
 from jtp_dist.sources.walk import OTHER_FILES, Folder, walk
 from jtp_dist.storage.decoding import NotText
 
@@ -37,10 +37,7 @@ class WebDatasetSource(TextSource):
     def protected_folder(self) -> Path | None:
         return None if tars.is_tar(self.path.name) and not self.path.is_dir() else self.path
 
-    def read(self, root: Path, tag_names: Sequence[str]) -> Listing:
-        return self.read_remembering(root, tag_names, None)
-
-    def read_remembering(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None) -> Listing:
+    def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         paths, skipped = _find_tars(root) if root == self.path else ([self.path.name], Skipped())
         folders, warnings = folders_in_tars(root, paths, hashes_folder, skipped)
         folders = without_masks(folders, tag_names, skipped)
@@ -50,10 +47,7 @@ class WebDatasetSource(TextSource):
         listing.warnings += warnings
         if self.table:
             settings = self.model_dump(include={"style", "separator", "encoding", "columns"})
-            table = TableSource(path=self.table, **settings)
-            label_from_table(
-                listing, table, tag_names, lambda path: read_image(root / path, hashes_folder), hashes_folder
-            )
+            TableSource(path=self.table, **settings).table().label(listing, tag_names, hashes_folder)
         else:
             self._label_from_members(listing, folders, set(paths), tag_names, hashes_folder)
         return listing
@@ -113,7 +107,8 @@ class WebDatasetSource(TextSource):
                 faults.append(str(fault))
                 continue
             labelled = sum(entry.labels is not None for entry in listing.entries)
-            found += [(source, listing)] if labelled else []
+            if labelled:
+                found.append((source, listing))
             survey.used.update(parts)
             if not table and 2 * labelled >= len(listing.entries):
                 break

@@ -30,7 +30,7 @@ class Claims:
         self._listing = listing
         self._md5s = md5s
         self.lookup = Lookup(listing.root, [entry.path for entry in listing.entries])
-        self.strangers: list[int] = []  # Images that have a row's id for a name, and another md5.
+        self.with_another_md5: list[int] = []  # Images that have a row's id for a name, and another md5.
 
     def find(self, path: Any, md5: Any, number: Any) -> tuple[Sequence[int], Guess | None]:
         """Return the images that a row surely describes, and those that it may."""
@@ -78,7 +78,8 @@ class Claims:
             is_likely = is_usual or (len(guess.id) >= _DIGITS_OF_AN_ID and not found)
             for index in (index for index in guess.within if index in within):
                 if guess.md5 and (checks_md5 or not is_usual or self.lookup.has_md5_in_name(index)):
-                    found += [] if self._differs(index, guess.md5) else [index]
+                    if not self._differs(index, guess.md5):
+                        found.append(index)
                 elif is_likely:
                     found.append(index)
             return found
@@ -88,5 +89,5 @@ class Claims:
     def _differs(self, index: int, md5: str) -> bool:
         found = self._md5s.of(index)
         if found not in (md5, None):
-            self.strangers.append(index)
+            self.with_another_md5.append(index)
         return found != md5

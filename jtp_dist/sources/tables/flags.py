@@ -1,5 +1,6 @@
 """Read a table that has a column for each label, with a yes or a no in each cell."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jtp_dist.sources.labels import distinct, normalise
+from jtp_dist.sources.listing import Parsed
 from jtp_dist.sources.tables.rows import Others, Rows
-from jtp_dist.sources.text.lists import Memo, Parsed
 
 NO, YES, BLANK, OTHER = range(4)
 NOTHING = frozenset({"", "none", "null", "nan", "na", "n/a", "\\n", "-"})
@@ -34,15 +35,13 @@ class FlagColumns:
     def __init__(self, named: Collection[str]) -> None:
         self._named = frozenset(map(normalise, named))
         self._cells: dict[tuple[str, ...], dict[int, bytes]] = {}  # By headers, and then by the caller's row number.
-        self._meanings = Memo(flag)
+        self._meanings = functools.lru_cache(maxsize=10_000)(flag)
         self.passed_over: dict[str, str] = {}  # By header, where the first cell is that is neither yes nor no.
         # Those of them that the user should hear of: they have yes and no too, or text that may be the real labels.
         self.doubtful: list[str] = []
 
     def add(self, number: int, row: Others, rows: Rows) -> None:
-        cells = bytes(map(self._meanings.__getitem__, map(str, row.cells)))
-        if len(self._meanings) > 10_000:  # A column of text would fill it.
-            self._meanings.clear()
+        cells = bytes(map(self._meanings, map(str, row.cells)))
         self._cells.setdefault(row.headers, {})[number] = cells
         column = -1
         while (column := cells.find(OTHER, column + 1)) >= 0:

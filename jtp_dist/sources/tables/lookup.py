@@ -1,7 +1,7 @@
 """Find the image files that a table's row names, by path, md5 or id."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -32,29 +32,18 @@ class Lookup:
     @cached_property
     def by_stem(self) -> dict[str, list[int]]:
         """The images by lower-case name without suffix. A number is listed with and without its leading zeros."""
-        found: dict[str, list[int]] = {}
-        for index, stem in enumerate(self._stems):
-            found.setdefault(stem, []).append(index)
-            if stem[:1] == "0" and re.fullmatch("0+[1-9][0-9]*", stem) and len(stem) != _MD5_LENGTH:
-                found.setdefault(stem.lstrip("0"), []).append(index)
-        return found
+        return _index([stem, stem.lstrip("0")] if _is_padded_number(stem) else [stem] for stem in self._stems)
 
     @cached_property
     def by_inner_md5(self) -> dict[str, list[int]]:
         """The images by an md5 within a longer name, such as `sample-<md5>`."""
-        found: dict[str, list[int]] = {}
-        for index, stem in enumerate(self._stems):
-            for md5 in MD5.findall(stem) if len(stem) > _MD5_LENGTH else ():
-                found.setdefault(md5, []).append(index)
-        return found
+        return _index(MD5.findall(stem) if len(stem) > _MD5_LENGTH else () for stem in self._stems)
 
     @cached_property
     def by_inner_id(self) -> dict[str, list[int]]:
         """The images by the longest number within a longer name, such as `e621_123` or `123_p0`."""
-        found: dict[str, list[int]] = {}
-        for index, stem in enumerate(self._stems):
-            if not stem.isalnum() and (numbers := _NUMBER.findall(MD5.sub("", stem))):
-                found.setdefault(max(numbers, key=len).lstrip("0"), []).append(index)
+        numbers = (() if stem.isalnum() else _NUMBER.findall(MD5.sub("", stem)) for stem in self._stems)
+        found = _index([max(own, key=len).lstrip("0")] if own else () for own in numbers)
         found.pop("", None)
         return found
 
@@ -67,18 +56,11 @@ class Lookup:
 
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for index, path in enumerate(self._paths):
-            found.setdefault(fold(path.rpartition("/")[2]), []).append(index)
-        return found
+        return _index([fold(path.rpartition("/")[2])] for path in self._paths)
 
     @cached_property
     def _by_folded_path(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for index, path in enumerate(map(fold, self._paths)):
-            found.setdefault(path, []).append(index)
-            found.setdefault(path.rpartition(".")[0], []).append(index)
-        return found
+        return _index((path, path.rpartition(".")[0]) for path in map(fold, self._paths))
 
     def by_path(self, written: str) -> list[int]:
         """Return the one image that a path from a table names, or an empty list. Raise Ambiguous if several fit."""
@@ -113,3 +95,15 @@ class Lookup:
             first, second = (self._paths[index] for index in found[:2])
             raise Ambiguous(f'"{written}" could be {first} or {second}. Write the whole path as it is on the disk.')
         return found
+
+
+def _index(keys_of_images: Iterable[Iterable[str]]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for index, keys in enumerate(keys_of_images):
+        for key in keys:
+            found.setdefault(key, []).append(index)
+    return found
+
+
+def _is_padded_number(stem: str) -> bool:
+    return stem[:1] == "0" and len(stem) != _MD5_LENGTH and bool(re.fullmatch("0+[1-9][0-9]*", stem))

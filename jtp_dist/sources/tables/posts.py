@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.sources import nested
-from jtp_dist.sources.base import TextSource, is_many, warn_of_sentences
+from jtp_dist.sources.base import TextSource, is_many
 from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.listing import Entry, Example, Listing
+from jtp_dist.sources.listing import Entry, Listing, Parsed
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.tables import flags
 from jtp_dist.sources.tables.claims import Claims, Guess
 from jtp_dist.sources.tables.lookup import Ambiguous, Lookup
 from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.sources.tables.rows import Others, Rows
-from jtp_dist.sources.text.lists import ListParser, Parsed
+from jtp_dist.sources.text.reader import LabelReader
 from jtp_dist.storage import spreadsheet
 
 # The usual headers of each column, by preference. `Rows` yields the cells in the order of these keys.
@@ -88,8 +88,9 @@ class Table:
             others=None if "tags" in named else "tags",
         )
 
-    def label(self, listing: Listing, tag_names: Sequence[str], md5s: Md5s) -> None:
+    def label(self, listing: Listing, tag_names: Sequence[str], hashes_folder: Path | None) -> None:
         """Fill in the listing's entries, and leave out those of deleted posts."""
+        md5s = Md5s(listing, self._path, hashes_folder)
         claims = Claims(listing, md5s)
         found = self._read(claims, tag_names)
         if found.has_flags_for_text(tag_names) and "tags" not in self._named:
@@ -106,13 +107,13 @@ class Table:
         self._report_absent(listing, found, images, claims)
         self._fill(listing, found, images, tag_names)
 
-    def _read(self, claims: Claims, tag_names: Sequence[str]) -> "_Found":
-        found = _Found(self.open(self._parts[0]), tag_names, "positive" in self._named)
+    def _read(self, claims: Claims, tag_names: Sequence[str]) -> "_Matches":
+        found = _Matches(self.open(self._parts[0]), tag_names, "positive" in self._named)
         for part in self._parts:
             found.add(self.open(part), claims)
         return found
 
-    def _fill(self, listing: Listing, found: "_Found", images: list[Sequence[int]], tag_names: Sequence[str]) -> None:
+    def _fill(self, listing: Listing, found: "_Matches", images: list[Sequence[int]], tag_names: Sequence[str]) -> None:
         by_flags = found.flag_columns.parsed() if "tags" not in found.rows.headers else {}
         for header in found.flag_columns.doubtful[:1]:
             listing.warnings.append(
@@ -121,23 +122,16 @@ class Table:
             )
         if by_flags:
             listing.skipped.add("columns that hold no labels", *found.flag_columns.passed_over)
-        settings = self._settings
         usual = "spaces" if found.rows.headers.get("tags", "tag_string").lower() == "tag_string" else None
-        parser = ListParser.detect(found.texts, settings.style, settings.separator, tag_names, usual)
-        listing.separators = parser.separators
+        reader = LabelReader(listing, self._settings, tag_names)
+        reader.add(found.texts, usual)
         entries = listing.entries
         table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
-        only_prose = []
         for (row, _, _, post_id, parent, is_deleted, flag), indices in zip(found.posts, images, strict=True):
             if is_deleted or not indices:
                 continue
             stop.check()
-            written = found.texts.get(row, "")
-            labels, unknown = by_flags.get(row.number) or parser.parse(written)
-            if written and labels:
-                listing.example = Example.better(listing.example, row, written, labels)
-            elif isinstance(written, str) and " " in written.strip(" ,"):
-                only_prose.append(row)
+            labels, unknown = by_flags.get(row.number) or reader.labels(row)
             if flag not in (None, flags.YES):
                 labels, unknown = Parsed((), labels if flag == flags.BLANK else ())
             # A no is a label too, whereas an empty cell is one that nobody has filled in.
@@ -153,8 +147,7 @@ class Table:
                     entry.parent or (parent and table + parent),
                     entry.unknown + unknown,
                 )
-        warn_of_sentences(listing, only_prose)
-        listing.warnings += [f"{self._path}: {warning}" for warning in parser.warnings]
+        reader.finish(self._path)
         if not any(entry.labels for entry in entries):
             if "tags" not in found.rows.headers and not found.texts:
                 raise Unlabelled(str(found.missing_labels()))
@@ -168,7 +161,7 @@ class Table:
             listing.skipped.add("deleted posts", *(entries[index].path for index in sorted(deleted)))
             listing.entries = [entry for index, entry in enumerate(entries) if index not in deleted]
 
-    def _report_absent(self, listing: Listing, found: "_Found", images: list[Sequence[int]], claims: Claims) -> None:
+    def _report_absent(self, listing: Listing, found: "_Matches", images: list[Sequence[int]], claims: Claims) -> None:
         """Record the rows without an image, and warn if there are many of those, or many images without a row."""
         has_image = bytearray(found.count)
         for post, indices in zip(found.posts, images, strict=True):
@@ -196,15 +189,13 @@ class Table:
             faults.append(
                 f"{len(bare):,} of {len(listing.entries):,} images have no row and are unlabelled, such as {bare[0]}"
             )
-        if strangers := sorted(set(claims.strangers) - claimed):
-            stranger = listing.entries[strangers[0]].path
-            faults.append(
-                f"{len(strangers):,} of them have a row's id in their name but another md5, as {stranger} has"
-            )
+        if others := sorted(set(claims.with_another_md5) - claimed):
+            example = listing.entries[others[0]].path
+            faults.append(f"{len(others):,} of them have a row's id in their name but another md5, as {example} has")
         listing.warnings.append(f'{self._path}: {"; ".join(faults)}. Check "images", and how the files are named.')
 
 
-class _Found:
+class _Matches:
     """What a table's rows say of the images on disk. The other rows may be millions, and are only counted."""
 
     def __init__(self, rows: Rows, tag_names: Sequence[str], has_flags: bool) -> None:

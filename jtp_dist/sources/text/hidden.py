@@ -7,13 +7,12 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 
 from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.listing import Listing
+from jtp_dist.sources.listing import Listing, some_of
 from jtp_dist.sources.relations import Relations
 from jtp_dist.sources.text import prose
 
 # The share of a label's images in which it must be hidden. Real labels such as `steins;gate` explain a smaller one.
 _COMMON = 0.02
-_TAGS_NAMED = 3
 _COMMAS_CURE = "If that is several labels, write commas between them."
 # The most parts that a hidden label spans, as `dr._who_(series)` spans several.
 _LONGEST_SPAN = 4
@@ -71,10 +70,9 @@ def catch_hidden_labels(listing: Listing, wanted: Collection[str], relations: Re
     if common:
         entry = listing.entries[images[common[0]][0]]
         example = next(label for label in entry.labels or () if common[0] in hiding.get(label, ()))
-        names = ", ".join(f'"{label}"' for label in common[:_TAGS_NAMED])
-        more = f" and {len(common) - _TAGS_NAMED:,} more" if len(common) > _TAGS_NAMED else ""
+        names = some_of([f'"{label}"' for label in common])
         listing.warnings.append(
-            f"{listing.root}: {len(unknown):,} image(s) have {names}{more} only inside another label, such as "
+            f"{listing.root}: {len(unknown):,} image(s) have {names} only inside another label, such as "
             f'"{example[:200]}" for {entry.path}, so they are neither positives nor negatives. '
             + (_COMMAS_CURE if example in unsplit else _cure(example, listing))
             + ' If it is another thing, list it under the tag\'s "hard_negatives".'

@@ -7,14 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from jtp_dist.sources import nested
 from jtp_dist.sources.labels import NAMESPACES, normalise, without_entities
+from jtp_dist.sources.listing import Parsed
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.text import emphasis, prose, styles
-
-Style = Literal["auto", "commas", "spaces", "lines"]
 
 _SAMPLE = 1000  # Lists from which a source's style is told.
 _MOST_LAYERS = 20  # Of emphasis around one label.
@@ -37,12 +36,7 @@ _HIDE = {ord(mark): 0xF0000 + ord(mark) for mark in ",，、;；|>.:!?/\\#"}
 _SHOW = {hidden: mark for mark, hidden in _HIDE.items()}
 
 
-class Parsed(NamedTuple):
-    labels: tuple[str, ...]
-    unknown: tuple[str, ...] = ()  # What another reading would take for labels, such as the parts of a sentence.
-
-
-class Memo(dict[str, Any]):
+class _Memo(dict[str, Any]):
     """A function's results by argument. `map(memo.__getitem__, …)` runs no Python for a known argument."""
 
     def __init__(self, function: Callable[[str], Any]) -> None:
@@ -65,7 +59,7 @@ class ListParser:
         self._named = frozenset(map(normalise, named))
         self._whole = _pattern_of_whole_labels(self._named, self._given)
         self._before_commas = {label.partition(",")[0] for label in self._named if "," in label}
-        self._plain = Memo(self._plain_label)
+        self._plain = _Memo(self._plain_label)
         self._odd: dict[str, str] = {}  # The style of each text that looks different from the source's.
         self._notes: list[str] = []
         self._texts: Mapping[Any, Written] = {}
