@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from functools import cache
 
 import torch
@@ -17,7 +18,8 @@ log = logging.getLogger(__name__)
 _STARTS = [97, 0, 1, 70]
 _LENGTHS = [160, 1, 69, 27]
 _LONGEST = 160
-_CANDIDATES = (1, 2, 5)  # On the published bases these take tiles of 32, 64 and 128 queries, the last with a remainder.
+_ROWS = (5, 17, 33, 129)  # These take tiles of 16, 32, 64 and 128 rows, each with a remainder.
+_GROUPS = (1, len(_STARTS))  # One matrix for all images, and one for each.
 
 
 @cache
@@ -40,7 +42,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, wid
 def compare(backend: type[Ragged], device: torch.device, dtype: torch.dtype, width: int, heads: int) -> None:
     """Raise AssertionError unless `backend` agrees with plain products, for each size of tile and type that a job uses.
 
-    Features of type `dtype` are multiplied in that type for steps, and in float32 for the published scores.
+    Features of type `dtype` are multiplied in that type for training, and in float32 for the published scores.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -51,17 +53,18 @@ def compare(backend: type[Ragged], device: torch.device, dtype: torch.dtype, wid
     key_scale = random(len(x), heads).exp()
     starts, lengths = torch.tensor([_STARTS, _LENGTHS], device=device)
     tested = backend(x, starts, lengths, _LONGEST)
-    for computed, candidates in itertools.product(dict.fromkeys([dtype, torch.float32]), _CANDIDATES):
-        w = random(2, candidates * heads, width).to(computed)
-        p = random(len(_STARTS), candidates * heads, _LONGEST).to(computed)
+    for computed, rows, groups in itertools.product(dict.fromkeys([dtype, torch.float32]), _ROWS, _GROUPS):
+        candidates = math.ceil(rows / heads)
+        w = random(groups, candidates * heads, width).to(computed)
+        p = random(len(_STARTS), rows, _LONGEST).to(computed)
         for image, length in enumerate(_LENGTHS):
             p[image, :, length:] = 0
-        scores, scaled, pooled = tested.scores(w), tested.scaled_scores(w, key_scale), tested.pool(p)
+        scores, scaled, pooled = tested.scores(w[:, :rows]), tested.scaled_scores(w, key_scale), tested.pool(p)
         for image, (start, length) in enumerate(zip(_STARTS, _LENGTHS, strict=True)):
             patches = x[start : start + length].float()
-            plain = w[image // 2].float() @ patches.T
+            plain = w[image * groups // len(_STARTS)].float() @ patches.T
             scale = key_scale[start : start + length].T.repeat(candidates, 1)
-            require_near(scores[image, :, :length], plain, computed, "the scores")
+            require_near(scores[image, :, :length], plain[:rows], computed, "the scores")
             require_near(scaled[image, :, :length], plain * scale, computed, "the scaled scores")
             require_near(pooled[image], p[image, :, :length].float() @ patches, computed, "the weighted sum")
             if not scaled[image, :, length:].isneginf().all():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -11,18 +11,22 @@ from torch import Tensor
 
 from jtp_dist.images.grid import PATCH
 from jtp_dist.kernels.trunk_attention import choose_attention
+from jtp_dist.kernels.trunk_norm import choose_add_and_norm
 from jtp_dist.model.architecture import EPS
 from jtp_dist.model.base import PATCH_NUMBERS, Base
 from jtp_dist.model.weights import FrozenLinear, Weights
 from jtp_dist.runtime.compute import upload
 
+# Adds its second argument to the residual stream, in place, and returns the layer norm of the sum.
+Norm = Callable[[Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Block:
-    norm1: Callable[[Tensor], Tensor]
+    norm1: Norm
     qkv: FrozenLinear
     proj: FrozenLinear
-    norm2: Callable[[Tensor], Tensor]
+    norm2: Norm
     fc1: FrozenLinear
     fc2: FrozenLinear
 
@@ -33,13 +37,14 @@ class Trunk:
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         # On the trunk's many rows, and without AVX-512, BLAS multiplies float32 a sixth faster than oneDNN.
         prepack = dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() != "AVX2"
+        add_and_norm = choose_add_and_norm(weights.device, dtype, weights.base.sizes.width)
 
         def linear(name: str, gelu: bool = False) -> FrozenLinear:
             return FrozenLinear(weights.get(f"{name}.weight", dtype), weights.get(f"{name}.bias", dtype), gelu, prepack)
 
-        def norm(name: str) -> Callable[[Tensor], Tensor]:
+        def norm(name: str, output_type: torch.dtype = dtype) -> Norm:
             weight, bias = weights.get(f"{name}.weight"), weights.get(f"{name}.bias")
-            return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=EPS)
+            return lambda x, update: add_and_norm(x, update, weight, bias, EPS, output_type)
 
         base, self.device = weights.base, weights.device
         self._heads, self._pool_heads = base.trunk_heads, base.sizes.attention_heads
@@ -56,7 +61,7 @@ class Trunk:
             )
             for at in (f"blocks.{number}" for number in range(base.sizes.blocks))
         ]
-        self._norm = norm("norm")
+        self._norm = norm("norm", torch.float32)
         self._keys = FrozenLinear(weights.keys_and_values(dtype)[0].flatten(0, 1), prepack=prepack)
         self._attention = choose_attention(self.device, dtype, self._heads, base.sizes.width // self._heads)
 
@@ -73,12 +78,12 @@ class Trunk:
             for image, (rows, columns) in zip(images, grids, strict=True)
         ]
         x = torch.cat([self.positions(grid) for grid in grids])
-        x += self._embed(upload(np.concatenate(patches), self.device).div(127.5).sub_(1))
+        update = self._embed(upload(np.concatenate(patches), self.device).div(127.5).sub_(1))
         attend = self._attention([len(image) for image in patches], self.device)
         for block in self._blocks:
-            x += block.proj(attend(block.qkv(block.norm1(x)).unflatten(1, (3, self._heads, -1))).flatten(1))
-            x += block.fc2(block.fc1(block.norm2(x)))
-        return self._norm(x)
+            update = block.proj(attend(block.qkv(block.norm1(x, update)).unflatten(1, (3, self._heads, -1))).flatten(1))
+            update = block.fc2(block.fc1(block.norm2(x, update)))
+        return self._norm(x, update)
 
     def key_scale(self, features: Tensor) -> Tensor:
         """What the pool's key normalisation multiplies by: float32 [patches, pool heads]. No head changes it."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from jtp_dist.kernels.backends import choose_backend
+from jtp_dist.kernels.trunk_norm import add_and_norm
 from jtp_dist.runtime import gpu
 from jtp_dist.training.steps import cuda_graphs
 from tests.faults.harness import Heads
@@ -22,6 +23,8 @@ def new_process_on_a_node():
     """A fake node, with torch set as a container may leave it, and nothing remembered of an earlier one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "jtp_dist.kernels.pool_attention_triton", SimpleNamespace(TritonRagged=TritonRagged))
+        fused = SimpleNamespace(add_and_norm_in_one_launch=add_and_norm)
+        patch.setitem(sys.modules, "jtp_dist.kernels.trunk_norm_triton", fused)
         torch.set_float32_matmul_precision("high")
         torch.backends.cuda.enable_cudnn_sdp(True)
         if NATIVE_KERNELS:
