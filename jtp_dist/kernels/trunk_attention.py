@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,7 +15,8 @@ from jtp_dist.runtime.compute import upload
 
 log = logging.getLogger(__name__)
 
-_SCORES_AT_ONCE = 2**21  # So many scores stay in the processor's cache between the two products.
+_SCORES_FOR_A_THREAD = 2**20  # So many scores stay in the processor's cache between the two products.
+_LARGEST_EXPONENT = 90  # bf16 ends at 2^±126, and the rest is room for the factor v and for a sum's small terms.
 _CHECKED_LENGTHS = [1, 1024, 70, 1000]  # Libraries choose other kernels for long sequences than for short ones.
 
 # Maps q, k and v [patches, 3, heads, size] to [patches, heads, size]. Each image attends only to itself.
@@ -32,20 +34,37 @@ def attention_by_image(lengths: Sequence[int], device: torch.device) -> Attentio
 
 
 def attention_by_products(lengths: Sequence[int], device: torch.device) -> Attention:
-    """Attend with plain matrix products. On a CPU with bf16 but no AMX, they beat torch's fused attention."""
+    """Attend with plain bf16 products. On a CPU without AMX, they beat torch's fused attention."""
 
     def attend(qkv: Tensor) -> Tensor:
         output = torch.empty_like(qkv[:, 0], memory_format=torch.contiguous_format)
-        for image, image_output in zip(qkv.split(list(lengths)), output.split(list(lengths)), strict=True):
-            heads = max(2, _SCORES_AT_ONCE // len(image) ** 2 // 2 * 2)
-            for (q, k, v), out in zip(
-                image.permute(1, 2, 0, 3).split(heads, 1), image_output.split(heads, 1), strict=True
-            ):
-                scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=q.shape[2] ** -0.5)
-                out.copy_(torch.bmm(scores.softmax(2), v).transpose(0, 1))
+        for image, out in zip(qkv.split(list(lengths)), output.split(list(lengths)), strict=True):
+            _attend_by_products(*image.permute(1, 2, 0, 3), out.transpose(0, 1))
         return output
 
     return attend
+
+
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    """Attend within one image. All four tensors are [heads, patches, size].
+
+    A softmax passes over the scores three times: for the maximum, the exponential and the division. Here one pass is
+    enough. bf16 has float32's range, so the maximum is seldom needed, and a column of ones beside v gives the divisor.
+    """
+    heads, patches, size = q.shape
+    at_once = min(heads, max(1, _SCORES_FOR_A_THREAD * torch.get_num_threads() // patches**2))
+    buffer = q.new_empty(at_once, patches, patches)
+    v_and_ones = F.pad(v, (0, 1), value=1)
+    sums = torch.empty_like(v_and_ones)
+    for first in range(0, heads, at_once):
+        some = slice(first, first + at_once)
+        scores = buffer[: heads - first].baddbmm_(q[some], k[some].mT, beta=0, alpha=size**-0.5 / math.log(2))
+        torch.bmm(scores.exp2_(), v_and_ones[some], out=sums[some])
+    divisors = sums[:, :, size:].contiguous()
+    torch.div(sums[:, :, :size], divisors, out=out)
+    in_range = (divisors.log2().abs() < _LARGEST_EXPONENT).flatten(1).all(1)
+    for head in (~in_range).nonzero():
+        out[head] = F.scaled_dot_product_attention(q[None, head], k[None, head], v[None, head])[0]
 
 
 def attention_in_one_launch(lengths: Sequence[int], device: torch.device) -> Attention:
