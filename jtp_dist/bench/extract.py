@@ -7,11 +7,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyvips
 import torch
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from jtp_dist.bench import baselines, timing, workload
@@ -20,21 +22,20 @@ from jtp_dist.errors import JtpDistError
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.features.upload import upload_sample
 from jtp_dist.images import decoder, linear_light
 from jtp_dist.images.decoder import Preprocessing, Rejected
 from jtp_dist.images.grid import PATCH, grid
 from jtp_dist.library.hashes import hash_bytes
+from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.model.architecture import Sizes
-from jtp_dist.model.base import PATCH_NUMBERS
+from jtp_dist.model.base import PATCH_NUMBERS, Base
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import machine
 from jtp_dist.runtime.compute import choose_device, choose_trunk_dtype
 
-# Heights and widths like those of Debian's openclipart-png: many icons and some pages, 430 patches in the mean.
-_SHAPES = (
-    (100, 100), (744, 1052), (60, 60), (280, 197), (438, 438), (100, 100), (1123, 794), (133, 133),
-    (260, 411), (160, 160), (529, 794), (100, 100), (400, 480), (60, 60), (533, 533), (352, 336),
-)  # fmt: skip
+# Heights and widths like those of Debian's openclipart-png: many icons and some pages, 440 patches in the mean.
+_SHAPES = ((100, 100), (744, 1052), (60, 60), (280, 197), (438, 438), (133, 133), (533, 533), (352, 336))
 _FORMATS = ("jpeg", "png")
 _SETTINGS = {"jtp3": ("black", "lanczos"), "hydra35": ("white", "mks2013-linear")}
 _PHOTO_SHAPES = ((1728, 2304), (2450, 1633), (2000, 2000), (1500, 2667))  # Heights and widths.
@@ -42,24 +43,44 @@ _QUICK_PHOTO_SHAPES = ((300, 400),)
 _DETAIL = ((6, 0.65), (60, 0.25), (700, 0.1))  # The cells across a layer of noise, and that layer's share.
 _DECODING_ROUNDS = 5
 _ROUNDS = 3
+_PUBLISHED_BLOCKS = 27
+_EXTRACTED_PHOTOS = 2  # One batch on a CPU, which takes seconds for each.
 _IMAGES_ON_A_GPU = 256
 _PLAIN_BATCH = {"cpu": 4, "cuda": 32}
 
 
 def extract(options: BenchOptions) -> Iterator[Result]:
-    """Small pictures with transparency, and then 4-megapixel files of each format."""
+    """Small images with transparency, and then 4-megapixel files of each format."""
     shapes = _SHAPES[:4] if options.quick else _SHAPES
     sets = {"extract": [_draw(shape, seed) for seed, shape in enumerate(shapes)]}
-    sets |= {f"extract-{format}": _photos(format, options.quick) for format in _FORMATS}
-    return (_measure(options, name, base, contents) for name, contents in sets.items() for base in options.bases)
+    sets |= {f"extract-{format}": _photos(format, options.quick)[:_EXTRACTED_PHOTOS] for format in _FORMATS}
+    with options.scratch() as folder:
+        # The bases' trunks have the same sizes, so one file serves all. Only their preprocessing differs.
+        base = workload.base(options, options.bases[0])
+        if not options.quick:
+            base = _at_the_published_depth(base, folder / "base.safetensors")
+        for name, contents in sets.items():
+            for base_name in options.bases:
+                yield _measure(options, name, base_name, base, contents)
 
 
-def _measure(options: BenchOptions, name: str, base_name: str, contents: list[bytes]) -> Result:
+def _at_the_published_depth(base: Base, path: Path) -> Base:
+    """Repeat a base's blocks, so that decoding and writing weigh as much beside the trunk as in a real job."""
+    tensors = load_file(base.path)
+    for block in range(base.sizes.blocks, _PUBLISHED_BLOCKS):
+        prefix = f"blocks.{block % base.sizes.blocks}."
+        for name in [name for name in tensors if name.startswith(prefix)]:
+            tensors[f"blocks.{block}.{name.removeprefix(prefix)}"] = tensors[name].clone()
+    save_file(tensors, path, safe_open(base.path, "pt").metadata())
+    return Base.open(path)
+
+
+def _measure(options: BenchOptions, name: str, base_name: str, base: Base, contents: list[bytes]) -> Result:
     device = choose_device(options.device)
-    base = workload.base(options, base_name)
+    bits = CacheSettings().bits
     dtype = choose_trunk_dtype(device)
     plain_dtype = timing.fastest_type(device, options.quick)
-    preprocessing = Preprocessing(64 if options.quick else 1024, base.background, base.resize)
+    preprocessing = Preprocessing(64 if options.quick else 1024, *_SETTINGS[base_name])
     if device.type == "cuda" and not options.quick:  # Decoders ignore the bytes after a file's end.
         contents = [contents[number % len(contents)] + bytes(number) for number in range(_IMAGES_ON_A_GPU)]
     folder = options.folder / f"{name}-{base_name}"
@@ -74,7 +95,7 @@ def _measure(options: BenchOptions, name: str, base_name: str, contents: list[by
         raise error
 
     def write(some: list[ImageFile]) -> None:
-        with ShardWriter(folder / "cache") as writer:
+        with ShardWriter(folder / "cache", bits) as writer:
             extractor.write(some, writer, refuse, lambda _: None)
 
     def write_plainly(some: list[ImageFile]) -> None:
@@ -92,11 +113,11 @@ def _measure(options: BenchOptions, name: str, base_name: str, contents: list[by
     works = [lambda: write_plainly(files), lambda: write(files), limit.sample]
     theirs, ours, _ = timing.alternate(works, device, 1 if options.quick else _ROUNDS)
 
-    store = FeatureStore(folder / "cache")
+    store = FeatureStore(folder / "cache", bits=bits)
     difference = max(
         timing.require_same(
             f"the output for {file.path.name}",
-            torch.from_numpy(store.read(str(file.hash)).features).view(torch.bfloat16),
+            upload_sample(store.read(str(file.hash)), device)[0],
             load_file(file.path.with_suffix(".safetensors"))["features"],
             torch.bfloat16,
         )
@@ -114,7 +135,7 @@ def _measure(options: BenchOptions, name: str, base_name: str, contents: list[by
         type=type_name(dtype),
         baseline_type=type_name(plain_dtype),
         share_of_limit=limit.share(operations, numbers * dtype.itemsize, ours),
-        sizes={"images": len(files), "mean_patches": statistics.mean(lengths)} | vars(base.sizes),
+        sizes={"images": len(files), "mean_patches": statistics.mean(lengths), "bits": bits} | vars(base.sizes),
         extra={"feature_difference": difference} | limit.figures(),
     )
 
