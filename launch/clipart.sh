@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Train on real pictures: install Debian's openclipart-png, build a stand-in base, and run manifests/clipart.yaml.
+# Train on real images: install Debian's openclipart-png, build a stand-in base, and run manifests/clipart.yaml.
 #
 #   launch/clipart.sh [jtp-dist's flags]
 #
-# It extracts about 5,000 pictures, which takes a CPU core half an hour.
+# It extracts about 5,000 images, which takes a CPU core half an hour.
 # JTP_DIST_RANKS sets the number of ranks (default: 2).
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -11,7 +11,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 launch/setup.sh
 if [[ ! -d /usr/share/openclipart/png ]]; then
     if ! command -v apt-get >/dev/null; then
-        echo "error: the pictures are Debian's package openclipart-png, and there is no apt-get here." \
+        echo "error: the images are Debian's package openclipart-png, and there is no apt-get here." \
             "Unpack that package so that /usr/share/openclipart/png exists." >&2
         exit 2
     fi

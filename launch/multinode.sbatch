@@ -2,7 +2,7 @@
 # All stages in one SLURM job, with a torchrun on each node. It exits with jtp-dist's own status, 0 to 3.
 # Submit it from an environment whose python3 has jtp_dist, on a disk that every node mounts:
 #
-#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=4:00:00 launch/multinode.sbatch MANIFEST [flags]
+#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=192 --time=4:00:00 launch/multinode.sbatch MANIFEST [flags]
 #
 # JTP_DIST_RANKS      ranks on each node (default: one for each of the job's GPUs there, or one without any)
 # JTP_DIST_RESTARTS   how often torchrun starts the ranks again after one has died (default: 1)

@@ -8,6 +8,8 @@ from jtp_dist.features.samples import FULL, WIDTHS, sample_bytes
 from jtp_dist.images.grid import grid
 from jtp_dist.model.architecture import Sizes
 
+# An H100 should take about 370 images a second. For Hydra 3.5, a core decodes 18 JPEG or 7 PNG files a second.
+CORES_FOR_DECODING = "An H100 needs about 21 cores for JPEG files of 4 megapixels, and 54 for PNG files."
 _SAMPLE_OVERHEAD = 2560  # Tar headers and padding, the sample's JSON member, and its rows in the index.
 
 

@@ -35,7 +35,7 @@ def states(result):
 @pytest.mark.slow
 def test_without_a_manifest_a_trial_job_is_examined_and_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "SIZES", DEMO)
-    monkeypatch.setattr(trial, "PICTURE", (64, 48))
+    monkeypatch.setattr(trial, "IMAGE_SIZE", (64, 48))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     result = cli("doctor", *ON_CPU)
     assert result.status == 0, result.stdout
@@ -77,7 +77,15 @@ def test_the_slowest_step_is_named(job, no_training, monkeypatch, bound, module,
     assert job.cli("doctor", "--json", *ON_CPU).json["bound_by"] == bound
 
 
-def test_a_bad_picture_is_named_and_the_others_are_measured(job, no_training):
+def test_the_cores_that_keep_a_gpu_busy_are_counted(job, node, no_training, monkeypatch):
+    time_decoding = speeds.time_decoding
+    monkeypatch.setattr(speeds, "time_decoding", lambda *args: (time_decoding(*args)[0], 0.145))
+    monkeypatch.setattr(speeds, "time_trunk", lambda *_: 1 / 370)
+    assert job.cli("doctor", "--json").json["cores_for_each_gpu"] == 54
+    assert "decoding needs 54 cores for each GPU" in job.cli("doctor").stdout
+
+
+def test_a_bad_image_is_named_and_the_others_are_measured(job, no_training):
     (job.pictures / "0001.png").write_bytes(b"<html>")
     result = job.cli("doctor", "--json", *ON_CPU)
     assert (result.status, states(result)) == (0, {"decoding": "warning"}) and "0001.png" in result.stderr

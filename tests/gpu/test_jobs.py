@@ -34,7 +34,7 @@ def assert_clean(node, result, expected_warnings=()):
 
 @pytest.fixture(scope="module", params=[("builtin:demo", 16), (HYDRA, 4)], ids=["jtp3", "hydra35"])
 def first_run(request, tmp_path_factory):
-    """The default training in bf16, from pictures to a release."""
+    """The default training in bf16, from images to a release."""
     model, bits = request.param
     settings = {"model": model, "cache": {"max_seqlen": 64, "bits": bits}, "tags": TAGS}
     job = Job(tmp_path_factory.mktemp("gpu"), 60, defaults=DEFAULT_TRAINING | {"max_epochs": 1}, **settings)
@@ -54,14 +54,14 @@ def test_a_run_publishes_heads_that_a_cpu_verifies(first_run):
 
 def test_predict_gives_the_cpus_probabilities(first_run):
     job, *_ = first_run
-    pictures = sorted(job.pictures.glob("*.png"))[:4]
+    images = sorted(job.pictures.glob("*.png"))[:4]
 
     def probabilities(result):
         return [float(row["probability"]) for row in csv.DictReader(io.StringIO(result.stdout))]
 
     with new_process_on_a_node() as node:
-        result = job.cli("predict", *pictures, "--built-in", *ON_GPU)
-    on_the_cpu = job.cli("predict", *pictures, "--built-in", *ON_CPU)
+        result = job.cli("predict", *images, "--built-in", *ON_GPU)
+    on_the_cpu = job.cli("predict", *images, "--built-in", *ON_CPU)
     assert_clean(node, result, warnings(on_the_cpu))
     wanted = probabilities(on_the_cpu)
     assert len(wanted) >= 8 and probabilities(result) == pytest.approx(wanted, abs=0.05)

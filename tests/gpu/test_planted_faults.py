@@ -55,7 +55,7 @@ def test_a_setting_that_is_left_unpinned_is_raised(node):
     assert [call().item() for call in calls.values()] == [1] * len(calls)
 
 
-def extract_one_picture(job, monkeypatch):
+def extract_one_image(job, monkeypatch):
     monkeypatch.setattr("jtp_dist.training.rehearsal.rehearse", lambda *_: None)
     job.add(100, ["stripes"])
     job.cli("run", "--no-train", *ON_GPU)
@@ -63,12 +63,12 @@ def extract_one_picture(job, monkeypatch):
 
 def test_features_that_are_written_before_they_arrive_are_garbage(job, node, monkeypatch):
     monkeypatch.setattr(node, "_record_event", lambda: SimpleNamespace(synchronize=lambda: None))
-    extract_one_picture(job, monkeypatch)
+    extract_one_image(job, monkeypatch)
     assert any(b"\xff" * 256 in shard.read_bytes() for shard in job.workspace.rglob("shard.tar"))
 
 
 def test_a_thread_that_names_no_gpu_takes_memory_on_the_first(job, node, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    extract_one_picture(job, monkeypatch)
+    extract_one_image(job, monkeypatch)
     assert node.used == {0, 1}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, output
 from jtp_dist.errors import InputError
+from jtp_dist.features.costs import CORES_FOR_DECODING
 from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 
@@ -42,21 +43,25 @@ def main(args: argparse.Namespace, world: World) -> int:
     failed = [finding.check for finding in findings if finding.state == "failed"]
     rates = examination.rates
     bound = None if failed else min(rates, key=rates.__getitem__)
+    cores = None if failed else examination.cores_for_each_gpu
     if args.json:
         checks = [asdict(finding) for finding in findings]
-        output.document({"ok": not failed, "checks": checks, "images_per_second": rates, "bound_by": bound})
+        speed = {"images_per_second": rates, "bound_by": bound, "cores_for_each_gpu": cores}
+        output.document({"ok": not failed, "checks": checks} | speed)
     elif bound:
-        _show_speed(rates, bound, examination.images if args.manifest else None)
+        _show_speed(rates, bound, cores, examination.source_images if args.manifest else None)
     else:
         print(f"\nThis machine cannot run the job. Failed: {', '.join(failed)}.")
     return InputError.exit_status if failed else 0
 
 
-def _show_speed(rates: dict[str, float], bound: str, images: int | None) -> None:
+def _show_speed(rates: dict[str, float], bound: str, cores: int | None, images: int | None) -> None:
     each = ", ".join(f"{name} {rate:,.{2 if rate < 10 else 0}f}" for name, rate in rates.items())
     print(f"\nThis machine can run the job. Images a second, with all of its cores and devices: {each}.")
     print(f"Extraction is bound by {bound if bound == 'decoding' else f'the {bound}'}. {_CURES[bound]}")
+    if cores:
+        print(f"To keep up on these images, decoding needs {cores:,} cores for each GPU. {CORES_FOR_DECODING}")
     if images:
         print(f"All {images:,} images of the sources would take at least {timedelta(0, round(images / rates[bound]))}.")
     else:
-        print("These figures are for 4-megapixel pictures and the temporary folder. Name a manifest to get your own.")
+        print("These figures are for 4-megapixel images and the temporary folder. Name a manifest to get your own.")

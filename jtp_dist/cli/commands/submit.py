@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, output, summary
 from jtp_dist.errors import InputError
+from jtp_dist.features.costs import CORES_FOR_DECODING
 from jtp_dist.launchers import slurm
 from jtp_dist.manifest.values import absolute
 from jtp_dist.runtime import terminal
@@ -17,7 +18,9 @@ from jtp_dist.workspace.local import LocalSettings
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MANIFEST [flags] [-- SBATCH_ARGS]"
-    parser.epilog = "The arguments after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --time=4:00:00"
+    parser.epilog = (
+        "The arguments after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --cpus-per-task=32 --time=4:00:00"
+    )
     flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
     parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks of each stage (default: 1)")
     parser.add_argument("--plan", metavar="ID", help="queue this plan's unfinished parts again, without planning")
@@ -65,6 +68,8 @@ def main(args: argparse.Namespace, world: World) -> int:
     jobs = slurm.jobs_for(opened, request)
     if not (args.json or args.plan):
         summary.show_plan(opened, as_json=False)
+    if not args.json and args.device != "cpu" and any(job.stage == "extract" for job in jobs):
+        print(f"\nExtraction decodes images on the task's cores, which --cpus-per-task sets. {CORES_FOR_DECODING}")
     queued = [] if args.dry_run else slurm.queue(opened, jobs, request.waits)
     ids = [job.id for job in queued] or [f"{job.path.stem.upper()}_JOB" for job in jobs]
     commands = [job.command(ids) for job in jobs]

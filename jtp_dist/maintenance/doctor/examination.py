@@ -1,6 +1,7 @@
 """doctor's checks, in the order in which a job would meet their faults."""
 
 import logging
+import math
 import os
 import re
 import shutil
@@ -35,10 +36,9 @@ from jtp_dist.workspace.library import open_workspace
 log = logging.getLogger(__name__)
 
 DRIVER_VERSION = Path("/proc/driver/nvidia/version")
-_SAMPLED_PICTURES = 24
-_TRUNK_TOLERANCE = (
-    0.25  # bf16 is 5% off on a SigLIP of 12 blocks, so this only tells a broken trunk from a working one.
-)
+_SAMPLED_IMAGES = 24
+# bf16 is 5% off on a SigLIP of 12 blocks, so this only tells a broken trunk from a working one.
+_TRUNK_TOLERANCE = 0.25
 _GIB = 2**30
 
 
@@ -59,7 +59,7 @@ class Examination:
         self._local = LocalRank(device)
         self._blocks = blocks
         self.rates: dict[str, float] = {}  # The images a second that each step of extraction allows this node.
-        self.images = 0  # In the sources.
+        self.source_images = 0
 
     def findings(self) -> Iterator[Finding]:
         checks: dict[str, tuple[Callable[[], str], set[str]]] = {  # Each with the checks that it builds on.
@@ -87,6 +87,13 @@ class Examination:
                     text = str(explained(error))
             yield Finding(name, "failed" if name not in passed else "warning" if warnings else "ok", text, warnings)
 
+    @property
+    def cores_for_each_gpu(self) -> int | None:
+        """The cores that decode these images as fast as one GPU takes them. Call this after every check has passed."""
+        if self._device.type == "cpu":
+            return None
+        return math.ceil(machine.cores() * self.rates["trunk"] / self.rates["decoding"] / len(self._devices))
+
     def _check_device(self) -> str:
         self._device, cores = compute.take_device(self._local)
         host = f"{cores} cores and {machine.memory() / _GIB:.0f} GiB of memory, with torch {torch.__version__}"
@@ -107,7 +114,7 @@ class Examination:
         )
 
     def _check_compiler(self) -> str:
-        if self._device.type == "cpu" or self._manifest.train.backend == "torch":
+        if self._device.type == "cpu":
             return "None is needed."
         compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which(os.environ.get("CC", "clang"))
         header = Path(sysconfig.get_path("include"), "Python.h")
@@ -147,24 +154,24 @@ class Examination:
             for source in manifest.sources
         ]
         paths = [(listing.root, entry.path) for listing in listings for entry in listing.entries]
-        self.images = len(paths)
-        chosen = np.random.default_rng(0).permutation(len(paths))[:_SAMPLED_PICTURES]
+        self.source_images = len(paths)
+        chosen = np.random.default_rng(0).permutation(len(paths))[:_SAMPLED_IMAGES]
         sample = [ImageFile(Path(*paths[number]), hashes_folder=self._workspace.hashes) for number in chosen]
         preprocessing = Preprocessing(manifest.cache.max_seqlen, self._base.background, self._base.resize)
-        self._pictures, seconds = speeds.time_decoding(sample, preprocessing)
-        self._patches = np.array([picture.size // (3 * PATCH**2) for picture in self._pictures])
+        self._images, seconds = speeds.time_decoding(sample, preprocessing)
+        self._patches = np.array([image.size // (3 * PATCH**2) for image in self._images])
         self.rates["decoding"] = machine.cores() / seconds
-        return f"A picture takes a core {1000 * seconds:,.0f} ms, in a sample of {len(self._pictures)}."
+        return f"An image takes a core {1000 * seconds:,.0f} ms, in a sample of {len(self._images)}."
 
     def _check_trunk(self) -> str:
         dtype = compute.choose_trunk_dtype(self._device)
         trunk = Trunk.load(self._base, self._device, dtype)
-        largest = [self._pictures[self._patches.argmax()]]
+        largest = [self._images[self._patches.argmax()]]
         features = trunk(largest)
         if not features.isfinite().all():
             raise InputError(f"the base gives features that are not finite in {_name(dtype)}. Check its file.")
         count = self._manifest.cache.batch or BATCH_PATCHES[self._device.type] // int(self._patches.mean())
-        seconds = speeds.time_trunk(trunk, [self._pictures[n % len(self._pictures)] for n in range(max(count, 1))])
+        seconds = speeds.time_trunk(trunk, [self._images[n % len(self._images)] for n in range(max(count, 1))])
         seconds *= (self._blocks or self._base.sizes.blocks) / self._base.sizes.blocks
         self.rates["trunk"] = len(self._devices) / seconds
         text = f"An image takes {1000 * seconds:,.1f} ms on {self._device}, in {_name(dtype)}."

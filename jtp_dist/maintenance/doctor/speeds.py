@@ -23,20 +23,20 @@ _CHUNK_BYTES = 2**21  # About one image's features.
 
 
 def time_decoding(sample: Sequence[ImageFile], preprocessing: Preprocessing) -> tuple[list[np.ndarray], float]:
-    """Return the pictures that can be decoded, and the seconds that one takes a core, with its reading."""
-    pictures = []
+    """Return the images that can be decoded, and the seconds that one takes a core, with its reading."""
+    images = []
     seconds = []
     for file in sample:
         began = time.perf_counter()
         try:
-            pictures.append(file.decode(preprocessing))
+            images.append(file.decode(preprocessing))
         except (Rejected, Unavailable) as error:
             log.warning("%s: %s", file.path, error)
         else:
             seconds.append(time.perf_counter() - began)
-    if not pictures:
-        raise InputError("none of the sampled pictures can be read. Check the sources' files and their rights.")
-    return pictures, float(np.mean(seconds))
+    if not images:
+        raise InputError("none of the sampled images can be read. Check the sources' files and their rights.")
+    return images, float(np.mean(seconds))
 
 
 def time_trunk(trunk: Trunk, batch: Sequence[np.ndarray]) -> float:

@@ -45,6 +45,11 @@ def test_the_scripts_are_as_recorded(job, monkeypatch):
     assert not (plan / "slurm").exists()
 
 
+def test_the_cores_that_a_gpu_needs_are_named_unless_the_cpu_extracts(job):
+    assert "An H100 needs about 21 cores" in job.cli("submit", "--dry-run").stdout
+    assert "H100" not in job.cli("submit", "--dry-run", "--device", "cpu").stdout
+
+
 def test_users_text_stays_text(tmp_path, monkeypatch):
     job = Job(tmp_path / AWKWARD)
     monkeypatch.chdir(job.root)
