@@ -39,7 +39,8 @@ def attention_by_products(lengths: Sequence[int], device: torch.device) -> Atten
     def attend(qkv: Tensor) -> Tensor:
         output = torch.empty_like(qkv[:, 0], memory_format=torch.contiguous_format)
         for image, out in zip(qkv.split(list(lengths)), output.split(list(lengths)), strict=True):
-            _attend_by_products(*image.permute(1, 2, 0, 3), out.transpose(0, 1))
+            q, k, v = image.permute(1, 2, 0, 3)
+            _attend_by_products(q, k, v, out.transpose(0, 1))
         return output
 
     return attend

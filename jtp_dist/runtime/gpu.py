@@ -47,7 +47,7 @@ def _pin_settings() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     # torch's own Triton kernel for a product of inner size 1 needs a C compiler, and has no fallback.
     if hasattr(torch.backends, "python_native"):  # Older versions of torch have no such kernels.
-        torch.backends.python_native.triton.disable()
+        torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
 
 
 def require_working(device: torch.device) -> None:
