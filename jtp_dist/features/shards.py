@@ -21,7 +21,7 @@ from jtp_dist.storage import files, tensorfile
 from jtp_dist.storage.documents import canonical, refuse_newer
 
 TAR = "shard.tar"
-SAMPLE_FORMAT = 2  # It added codes. A sample of 16 bits is still written as format 1.
+SAMPLE_FORMAT = 2  # Format 1 has only samples of 16 bits.
 # A shard is closed at either limit, so a kill loses little work.
 MAX_BYTES = 512 * 2**20
 MAX_SECONDS = 60
@@ -123,6 +123,8 @@ class ShardWriter:
 
 
 class _DraftShard:
+    """webdataset's TarWriter takes three times the CPU time, and imports torch, which `prune` must not."""
+
     def __init__(self, folder: Path, bits: int) -> None:
         self._bits = bits
         self._slots: dict[str, Slot] = {}
@@ -143,7 +145,7 @@ class _DraftShard:
             content = tensorfile.dumps(sample.arrays, {})
             checksum = xxhash.xxh3_64_hexdigest(content)
             patches = len(sample.features)
-            note = {"format": 1 if self._bits == FULL else 2, "patches": patches, "blank": blank, "checksum": checksum}
+            note = {"format": SAMPLE_FORMAT, "patches": patches, "blank": blank, "checksum": checksum}
             self._add_member(f"{image}.json", canonical(note))
             offset = self._add_member(f"{image}.safetensors", content)
             self._slots[image] = Slot(offset, len(content), checksum, patches, blank)

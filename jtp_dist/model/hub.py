@@ -26,10 +26,7 @@ class HubFile:
         try:
             uri = hub.parse_hf_uri(address)
         except errors.HfUriError as error:
-            try:  # Manifests may also have an empty revision, or an owner that is named like a type, such as `model`.
-                uri = hub.parse_hf_uri(re.sub(r"^hf://([^/]+/[^/@]+)(?:@(?=/))?", r"hf://models/\1", address))
-            except errors.HfUriError:
-                raise InputError(f"model: {_reason(error)}. Write hf://OWNER/REPOSITORY@COMMIT/FILE.") from None
+            raise InputError(f"model: {_reason(error)}. Write hf://OWNER/REPOSITORY@COMMIT/FILE.") from None
         if uri.type == "bucket" or not uri.path_in_repo:
             raise InputError(
                 f"model: {address} names no file of a repository. Write hf://OWNER/REPOSITORY@COMMIT/FILE."

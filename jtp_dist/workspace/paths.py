@@ -100,7 +100,7 @@ class Workspace:
         return self.plan(plan_id) / "queued.json"
 
     def selection(self, selection_id: str) -> Path:
-        as_json = self.root / "selections" / f"{selection_id}.json"  # Formats 1 and 2.
+        as_json = self.root / "selections" / f"{selection_id}.json"  # Format 1.
         return as_json if as_json.exists() else as_json.with_suffix(".safetensors")
 
     def run(self, tag: str, key: str) -> Path:

@@ -23,15 +23,12 @@ _LISTS = 2 * len(SPLITS) + 1  # Of a tag: each split's positives and negatives, 
 
 
 class _JsonSelection(Document):
-    """Formats 1 and 2."""
-
-    FORMAT = 2
+    """Format 1."""
 
     images: list[str]
     sources: list[int]
     paths: list[str]
     splits: dict[str, list[tuple[str, str]]]
-    unfair: dict[str, str] = {}
     published: dict[str, tuple[int, str]]
 
 
@@ -97,8 +94,8 @@ class Selection:
         )
         lists = (
             decode_numbers(encoded)
-            for tag, splits in old.splits.items()
-            for encoded in (*(side for pair in splits for side in pair), old.unfair.get(tag, ""))
+            for splits in old.splits.values()
+            for encoded in (*(side for pair in splits for side in pair), "")  # It has no unfair images.
         )
         used = ImageTable.of(raw_hashes(old.images), old.sources, old.paths)
         return cls.of(used, published, list(old.splits), lists, seed=0)

@@ -123,8 +123,6 @@ def forget_the_commit(job):
         ("hf://org/repo/a/b.safetensors", ("model", "org/repo", None, "a/b.safetensors")),
         ("hf://org/repo@v1/b@2", ("model", "org/repo", "v1", "b@2")),
         ("hf://org/repo/a@2/b", ("model", "org/repo", None, "a@2/b")),
-        ("hf://org/repo@/b", ("model", "org/repo", None, "b")),
-        ("hf://model/repo/b", ("model", "model/repo", None, "b")),
         ("hf://models/org/repo@refs/pr/3/b", ("model", "org/repo", "refs/pr/3", "b")),
         ("hf://datasets/org/repo@a%2Fb/c", ("dataset", "org/repo", "a/b", "c")),
     ],

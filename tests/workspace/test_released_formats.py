@@ -1,7 +1,7 @@
-"""What formats 1, 2 and 3 stored still opens.
+"""What formats 1 and 3 stored still opens.
 
 Each fixture is a job with one release, and an unfinished plan. In the first, that plan's tag has saved one epoch. In
-the others, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
+the other, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
 and its pictures can move. Never make them again.
 """
 
@@ -12,13 +12,10 @@ import tarfile
 import pytest
 from safetensors.torch import load_file
 
-from jtp_dist.manifest.load import load_manifest
 from jtp_dist.model.trunk import Trunk
-from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.storage import documents, tensorfile
 from jtp_dist.training.steps import loop
 from jtp_dist.workspace.checkpoints import Checkpoint
-from jtp_dist.workspace.local import LocalSettings
 from tests.support import FIXTURES, Job, cli, statuses
 
 
@@ -68,23 +65,6 @@ def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch):
     assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "unchanged", "stripes": "promoted"}
     assert before.items() < snapshot(workspace / "current" / "extensions").items()
     assert cli("verify", manifest).status == 0
-
-
-def test_a_plan_of_format_2_finishes_with_the_images_that_today_would_choose(tmp_path, monkeypatch):
-    with tarfile.open(FIXTURES / "workspace-2.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    manifest, plan = tmp_path / "tags.yaml", unfinished_plan(tmp_path / "tags.workspace")
-    monkeypatch.setattr(Trunk, "load", never)
-    for part in (0, 1):
-        assert cli("train", manifest, "--plan", plan, "--part", part).status == 0
-    result = cli("gather", manifest, "--plan", plan, "--json")
-    assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "promoted", "stripes": "promoted"}
-    assert cli("verify", manifest).status == 0
-    today = cli("plan", manifest, "--json").json["plan"]
-    then, now = (OpenedPlan.open(LocalSettings.of(load_manifest(manifest)), name) for name in (plan, today))
-    for tag, planned in then.plan.tags.items():
-        assert planned.inputs.images == now.plan.tags[tag].inputs.images
-        assert [split.images for split in then.splits_of(tag)] == [split.images for split in now.splits_of(tag)]
 
 
 def test_a_workspace_of_format_3_keeps_its_8_bit_cache_its_tars_its_rule_and_its_written_tags(tmp_path, monkeypatch):
