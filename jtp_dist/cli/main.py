@@ -106,11 +106,7 @@ def _run(name: str, words: list[str], world: World) -> int:
     try:
         if name == "run":
             hints.check_command(words, COMMANDS)
-        parser = parser_of(name)
-        hints.check_words(name, words, parser)
-        args = parser.parse_intermixed_args(words, argparse.Namespace(sbatch_args=sbatch_args))
-        if getattr(args, "manifest", None):
-            hints.check_manifest(args.manifest, words, parser)
+        args = hints.parse(parser_of(name), words, argparse.Namespace(sbatch_args=sbatch_args))
         if name in _ON_EVERY_RANK and name != "predict":  # Each task of srun may be given images of its own.
             refuse_srun_tasks()
         status: int = args.main(args, world)
