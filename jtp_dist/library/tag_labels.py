@@ -146,11 +146,8 @@ class Labeller:
         if count or not may_borrow:
             return pool, count, []
         pool, count = counted(tuple(range(len(vocabularies))))
-        return (
-            pool,
-            count,
-            ["its negatives come from sources that never use the tag, so some may show it"] * bool(count),
-        )
+        warnings = ["its negatives come from sources that never use the tag, so some may show it"] if count else []
+        return pool, count, warnings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_api
 
-from jtp_dist.library.detect import MODEL
+from jtp_dist.library.draft_manifest import MODEL
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.model.bases import jtp3
 from jtp_dist.model.hub import HubFile

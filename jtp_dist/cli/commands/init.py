@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, output
 from jtp_dist.errors import InputError
-from jtp_dist.library.detect import MIN_IMAGES, MODEL, manifest_for
+from jtp_dist.library.draft_manifest import MIN_IMAGES, MODEL, manifest_for
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import inspect_base
 from jtp_dist.runtime.world import World

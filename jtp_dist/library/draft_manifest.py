@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import yaml
@@ -28,6 +28,7 @@ MOST_TAGS_LISTED = 30  # More are written as a rule.
 
 _SHOWN_WHEN_ALL_ARE_SMALL = 10
 _BUILT_IN_SHOWN = 20
+_PLAIN = r"([a-z]+:)?(?!\d)[\w/][\w/.()+@-]*"
 
 
 def manifest_for(
@@ -57,14 +58,14 @@ def manifest_for(
         log.warning("%s", note)
 
     lines = ["# Check it with `jtp-dist plan FILE`, and train with `jtp-dist FILE`."]
-    lines += [f"# {_escaped(note)}" for note in (*found.notes, *notes)]
-    lines.append(f"model: {model if re.fullmatch(r'[a-z]+:[a-zA-Z0-9_/@.-]+', model) else _yaml(model)}")
+    lines += [_comment(note) for note in (*found.notes, *notes)]
+    lines.append(f"model: {_yaml(model)}")
     if Path.cwd().resolve().is_relative_to(root.resolve()):  # The default, beside the manifest, would be in the source.
         lines.append(f"workspace: {_yaml(root.parent / f'{root.name}.workspace')}")
     lines.append("sources:")
     for source, listing in found.sources:
-        lines += [f"  # {_escaped(warning)}" for warning in listing.warnings]
-        lines.append(f"  - {_mapping({'kind': source.kind} | source.model_dump(exclude_unset=True))}")
+        lines += [f"  {_comment(warning)}" for warning in listing.warnings]
+        lines.append(f"  - {_yaml({'kind': source.kind} | source.model_dump(exclude_unset=True))}")
     lines += [f"{key}: {_yaml(path)}" for key, path in found.relation_tables.items()]
     lines += ["defaults:  # Any setting of a tag.", "  retrain_after: 0.05"]
     return "\n".join(lines + _tag_lines(found, counts, relations, built_in, min_images)) + "\n"
@@ -98,7 +99,7 @@ def _tag_lines(
         log.warning("the base has every label built in, so the manifest lists no tags. Name those to train anyway")
     elif not tags:
         tags = labels[:_SHOWN_WHEN_ALL_ARE_SMALL]
-        need = f"{least:,} positives" + " and about 90 negatives" * (least >= MIN_IMAGES)
+        need = f"{least:,} positives and about 90 negatives" if least >= MIN_IMAGES else f"{least:,} positives"
         lines.append(f"  # No tag has enough images: each needs {need}. The commonest are below.")
     if not all(_is_enough(*counts[tag], listing.exhaustive) for tag in tags):
         lines += [
@@ -131,11 +132,12 @@ def _tag_lines(
             "exclude": [glob.escape(label) for label in sorted(common - set(tags))],
         }
         lines.append(f"  # {len(tags):,} tags today. A label that reaches min_images gets a head on the next run.")
-        lines.append(f"  - {_mapping({key: value for key, value in rule.items() if value})}")
+        lines.append(f"  - {_yaml({key: value for key, value in rule.items() if value})}")
         entries = {tag: settings for tag, settings in entries.items() if "implies" in settings}
-        lines += ["  # Those of them that imply other tags:"] * bool(entries)
+        if entries:
+            lines.append("  # Those of them that imply other tags:")
     for tag, own in entries.items():
-        lines.append(f"  - {_mapping({'name': tag} | own) if own else _yaml(tag)}  # images: {counts[tag][0]:,}")
+        lines.append(f"  - {_yaml({'name': tag} | own if own else tag)}  # images: {counts[tag][0]:,}")
     return lines + [f"  # - {_yaml(tag)}  # built in; images: {counts[tag][0]:,}" for tag in in_base[:_BUILT_IN_SHOWN]]
 
 
@@ -186,25 +188,27 @@ def _is_enough(positives: int, negatives: int, drawn: bool) -> bool:
     return positives + negatives >= 100 and 0.25 * negatives <= positives <= 1.5 * negatives
 
 
-def _mapping(settings: Mapping[str, object]) -> str:
-    return "{" + ", ".join(f"{key}: {_yaml(value)}" for key, value in settings.items()) + "}"
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, value: str | Path) -> yaml.ScalarNode:
+        """Anything but a plain word is quoted, since the manifest's reader takes some bare text for a slip."""
+        text = name_as_text(str(value)) if isinstance(value, Path) else value
+        if isinstance(value, Path) and (text.encode() != os.fsencode(value) or "${" in text):
+            raise InputError(f"a manifest cannot hold the path {value}. Rename it, or link to it by a plain name.")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if re.fullmatch(_PLAIN, text) else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_multi_representer(Path, _Dumper.represent_text)
 
 
 def _yaml(value: object) -> str:
-    """Write a number, a path, a name or a list of names in YAML, with quotes where they are needed."""
-    if isinstance(value, int):
-        return str(value)
-    if isinstance(value, list):
-        return f"[{', '.join(map(_yaml, value))}]"
-    text = name_as_text(str(value)) if isinstance(value, Path) else str(value)
-    if isinstance(value, Path) and (text.encode() != os.fsencode(value) or "${" in text):
-        raise InputError(f"a manifest cannot hold the path {value}. Rename it, or give a link to it with a plain name.")
-    # Other YAML readers would take `69` for a number, and `no` for a boolean.
-    if re.fullmatch(r"(?!\d)[\w/][\w/.()+-]*", text) and yaml.safe_load(text) == text:
-        return text
-    return '"' + _escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+    """Write a value on one line. The lines are joined by hand, because PyYAML writes no comments."""
+    readable = "\\u" not in repr(value)  # Otherwise it has a character that must be escaped.
+    text = yaml.dump(
+        value, None, _Dumper, default_flow_style=True, sort_keys=False, width=2**30, allow_unicode=readable
+    )
+    return text.removesuffix("\n...\n").removesuffix("\n")
 
 
-def _escaped(text: str) -> str:
-    """Replace unprintable characters with YAML's escapes."""
-    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)
+def _comment(text: str) -> str:
+    return f"# {text if text.isprintable() else ascii(text)}"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jtp_dist.errors import InputError
-from jtp_dist.library.detect import manifest_for
+from jtp_dist.library.draft_manifest import manifest_for
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.sources.labels import normalise
 
