@@ -110,7 +110,7 @@ def _pretend_to_hash(
 ) -> dict[str, str | None]:
     """Store each file's key as its hash. A file is read once in a library's life, and all ranks share that work."""
     shapes = np.random.default_rng(0).integers(400, 2400, (len(keys), 2), np.int32) // 8 * 8
-    hashes._save(store, keys, keys, shapes)
+    hashes._write(store, keys, keys, shapes)
     return {}
 
 

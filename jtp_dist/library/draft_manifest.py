@@ -203,10 +203,8 @@ _Dumper.add_multi_representer(Path, _Dumper.represent_text)
 
 def _yaml(value: object) -> str:
     """Write a value on one line. The lines are joined by hand, because PyYAML writes no comments."""
-    readable = "\\u" not in repr(value)  # Otherwise it has a character that must be escaped.
-    text = yaml.dump(
-        value, None, _Dumper, default_flow_style=True, sort_keys=False, width=2**30, allow_unicode=readable
-    )
+    plain = "\\u" not in repr(value)  # Otherwise it has a character that must be escaped.
+    text = yaml.dump(value, None, _Dumper, default_flow_style=True, sort_keys=False, width=2**30, allow_unicode=plain)
     return text.removesuffix("\n...\n").removesuffix("\n")
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from jtp_dist.images import formats, memory
-from jtp_dist.library.image_table import HashSearch
+from jtp_dist.library.image_table import HashSearch, raw_hashes
 from jtp_dist.runtime import machine, progress, stop
 from jtp_dist.sources.listing import Listing
 from jtp_dist.sources.reading import Location, locate
@@ -45,14 +45,6 @@ class HashedFiles:
     found: np.ndarray  # bool [entries]. False for a file that has vanished or may not be read.
 
 
-class HashedFile(NamedTuple):
-    size: int
-    mtime_ns: int
-    hash: str
-    height: int
-    width: int
-
-
 class Chunk(NamedTuple):
     """Files that one rank hashes together. They are neighbours, so they share folders and tars."""
 
@@ -65,7 +57,7 @@ ShareOut = Callable[[Iterable[Chunk]], Iterator[Hashed]]  # Maps `hash_chunk` ov
 
 
 class _Format1Index(Document):
-    files: dict[str, HashedFile]  # By path within one source.
+    files: dict[str, tuple[int, int, str, int, int]]  # By path within one source: size, mtime, hash, height and width.
 
 
 class RehashMarker(Document):
@@ -107,18 +99,30 @@ class Hashes:
 
         For a file that has vanished or may not be read, a warning is added to the listing.
         """
-        store = self._folder / digest(kind, listing.root)
+        folder = self._folder / digest(kind, listing.root)
         keys = _rows(_key(*entry[:3]) for entry in listing.entries)
-        _convert_format_1(store, listing, keys)
-        search = _Search(store, keys, self._rehash_markers)
-        new = search.unknown()
-        paths = [listing.entries[entry].path for entry in new]
-        faults = _hash_into(store, listing.root, paths, keys[new], self._share_out)
-        listing.skipped.add("files that could not be read", *faults)
-        listing.warnings += [f"{listing.root / path} is left out: {fault}" for path, fault in faults.items()]
-        search.load()
-        search.merge()
-        return search.hashed
+        _convert_format_1(folder, listing, keys)
+        store = _Store(folder, keys, self._rehash_markers)
+        new = np.flatnonzero(~store.hashed.found).tolist()
+        paths = [listing.entries[row].path for row in new]
+        progress.expect(_HASHED, len(new))
+        try:
+            for row, path, found in zip(new, paths, self._hash(listing.root, paths), strict=True):
+                if isinstance(found, OSError):
+                    listing.skipped.add("files that could not be read", path)
+                    listing.warnings.append(f"{listing.root / path} is left out: {found.strerror}")
+                else:
+                    store.add(row, *found)
+                progress.advance(_HASHED)
+        finally:  # Save after a signal too, because hashing a library can take hours.
+            store.save()
+        store.merge()
+        return store.hashed
+
+    def _hash(self, root: Path, paths: Sequence[str]) -> Iterator[Hashed]:
+        starts = range(0, len(paths), _CHUNK)
+        chunks = (Chunk(self._folder, [root / path for path in paths[start : start + _CHUNK]]) for start in starts)
+        return self._share_out(chunks) if self._share_out else chain.from_iterable(map(hash_chunk, chunks))
 
     def remembered(self, kind: str, root: Path, paths: Iterable[str]) -> HashedFiles:
         """Return the stored hashes that still hold for these paths within a source. Nothing is hashed or written."""
@@ -130,92 +134,66 @@ class Hashes:
                 return bytes(_BYTES)
             return _key(path, location.size, location.times)
 
-        return _Search(self._folder / digest(kind, root), _rows(map(key, paths)), self._rehash_markers).hashed
+        return _Store(self._folder / digest(kind, root), _rows(map(key, paths)), self._rehash_markers).hashed
 
 
-class _Search:
-    """Looks keys up in a source's store, to which other processes may add. Stored `doubted` hashes do not count."""
+class _Store:
+    """A source's stored hashes for the files with these `keys`. Stored `doubted` hashes do not count."""
 
-    def __init__(self, store: Path, keys: np.ndarray, doubted: Collection[str]) -> None:
-        self._store = store
-        self._keys = keys
-        self._loaded: dict[str, int] = {}  # The number of rows in each file.
+    def __init__(self, folder: Path, keys: np.ndarray, doubted: Collection[str]) -> None:
         self.hashed = HashedFiles(np.zeros_like(keys), np.zeros((len(keys), 2), np.int32), np.zeros(len(keys), bool))
-        self.load()
-        if doubted:
-            images = _rows(bytes.fromhex(image) for image in doubted if re.fullmatch("[0-9a-f]{32}", image))
-            self.hashed.found[HashSearch(images).numbers(self.hashed.hashes) >= 0] = False
+        self._folder = folder
+        self._keys = keys
+        self._unsaved: list[tuple[int, bytes, tuple[int, int]]] = []
+        self._saved_at = time.monotonic()
+        # The newest file comes first, and so wins when a doubted image has been hashed again.
+        paths = [folder / name for name in reversed(files.names_in(folder)) if name.endswith(_SUFFIX)]
+        parts = {path: arrays.read_if_intact(path, _FORMAT) for path in paths}
+        self._row_counts = {path: len(part["keys"]) if part else 0 for path, part in parts.items()}
+        if intact := [part for part in parts.values() if part]:
+            stored = {name: np.concatenate([part[name] for part in intact]) for name in ("keys", "hashes", "shapes")}
+            rows = HashSearch(stored["keys"]).numbers(keys)
+            self._fill(rows >= 0, stored["hashes"][rows[rows >= 0]], stored["shapes"][rows[rows >= 0]])
+        if images := [image for image in doubted if re.fullmatch("[0-9a-f]{32}", image)]:
+            self.hashed.found[HashSearch(raw_hashes(images)).numbers(self.hashed.hashes) >= 0] = False
 
-    def unknown(self) -> np.ndarray:
-        return np.flatnonzero(~self.hashed.found)
+    def add(self, row: int, image: bytes, shape: tuple[int, int]) -> None:
+        self._unsaved.append((row, image, shape))
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self.save()
 
-    def load(self) -> None:
-        """Take in the files that are new in the store. Of two rows with one key, the later counts."""
-        parts = []
-        for name in reversed(files.names_in(self._store)):
-            if name not in self._loaded and name.endswith(_SUFFIX):
-                part = arrays.read_if_intact(self._store / name, _FORMAT)
-                self._loaded[name] = len(part["keys"]) if part else 0
-                if part and len(part["keys"]):
-                    parts.append(part)
-        if not parts:
-            return
-        keys, hashes, shapes = (np.concatenate([part[name] for part in parts]) for name in ("keys", "hashes", "shapes"))
-        rows = HashSearch(keys).numbers(self._keys)
-        matches = rows >= 0
-        self.hashed.hashes[matches] = hashes[rows[matches]]
-        self.hashed.shapes[matches] = shapes[rows[matches]]
-        self.hashed.found[matches] = True
+    def save(self) -> None:
+        if self._unsaved:
+            numbers, images, shapes = zip(*self._unsaved, strict=True)
+            self._unsaved.clear()
+            rows = np.array(numbers)
+            self._fill(rows, _rows(images), np.array(shapes))
+            self._row_counts[self._write(rows)] = len(rows)
+        self._saved_at = time.monotonic()
 
     def merge(self) -> None:
-        """Replace the loaded files with one that holds just the rows that were found."""
-        found = self.hashed.found
-        if list(self._loaded.values()) != [found.sum()]:
-            _save(self._store, self._keys[found], self.hashed.hashes[found], self.hashed.shapes[found])
-            for name in self._loaded:
-                (self._store / name).unlink(missing_ok=True)
+        """Replace the files that this process knows with one that holds just today's rows."""
+        if list(self._row_counts.values()) != [self.hashed.found.sum()]:
+            self._write(self.hashed.found)
+            for path in self._row_counts:
+                path.unlink(missing_ok=True)
+
+    def _fill(self, rows: np.ndarray, hashes: np.ndarray, shapes: np.ndarray) -> None:
+        self.hashed.hashes[rows] = hashes
+        self.hashed.shapes[rows] = shapes
+        self.hashed.found[rows] = True
+
+    def _write(self, rows: np.ndarray) -> Path:
+        return _write(self._folder, self._keys[rows], self.hashed.hashes[rows], self.hashed.shapes[rows])
 
 
 def hash_chunk(chunk: Chunk) -> list[Hashed]:
     stop.check()
     with ThreadPoolExecutor(min(_MOST_THREADS, 2 * machine.cores())) as threads:
-        return list(threads.map(partial(_hash_picture, chunk.hashes_folder), chunk.paths))
+        return list(threads.map(partial(_hash_image, chunk.hashes_folder), chunk.paths))
 
 
-def _hash_into(
-    store: Path, root: Path, paths: Sequence[str], keys: np.ndarray, share_out: ShareOut | None
-) -> dict[str, str | None]:
-    """Hash files and add them to a source's store. Returns why a file cannot be read, by path."""
-    faults = {}
-    unsaved: list[tuple[int, bytes, tuple[int, int]]] = []
-
-    def save() -> None:
-        if unsaved:
-            numbers, hashes, shapes = zip(*unsaved, strict=True)
-            unsaved.clear()
-            _save(store, keys[list(numbers)], _rows(hashes), np.array(shapes, np.int32))
-
-    progress.expect(_HASHED, len(paths))
-    starts = range(0, len(paths), _CHUNK)
-    chunks = (Chunk(store.parent, [root / path for path in paths[start : start + _CHUNK]]) for start in starts)
-    results = share_out(chunks) if share_out else chain.from_iterable(map(hash_chunk, chunks))
-    saved_at = time.monotonic()
-    try:
-        for number, found in enumerate(results):
-            if isinstance(found, OSError):
-                faults[paths[number]] = found.strerror
-            else:
-                unsaved.append((number, *found))
-            progress.advance(_HASHED)
-            if time.monotonic() - saved_at >= SAVE_SECONDS:
-                save()
-                saved_at = time.monotonic()
-    finally:  # Save after a signal too, because hashing a library can take hours.
-        save()
-    return faults
-
-
-def _hash_picture(hashes_folder: Path, path: Path) -> Hashed:
+def _hash_image(hashes_folder: Path, path: Path) -> Hashed:
     try:
         location = locate(path, hashes_folder)
         if location.size > formats.MAX_FILE_BYTES:  # It is still told from other files, and then rejected by name.
@@ -236,23 +214,23 @@ def _hash_in_pieces(location: Location) -> bytes:
     return sha256.digest()[:_BYTES]
 
 
-def _save(store: Path, keys: np.ndarray, hashes: np.ndarray, shapes: np.ndarray) -> None:
-    # Later files sort last, and so win when a doubted file has been hashed again.
-    name = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{_SUFFIX}"
-    arrays.write(store / name, _FORMAT, {"keys": keys, "hashes": hashes, "shapes": shapes})
+def _write(folder: Path, keys: np.ndarray, hashes: np.ndarray, shapes: np.ndarray) -> Path:
+    path = folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{_SUFFIX}"  # Later files sort last.
+    arrays.write(path, _FORMAT, {"keys": keys, "hashes": hashes, "shapes": shapes})
+    return path
 
 
-def _convert_format_1(store: Path, listing: Listing, keys: np.ndarray) -> None:
-    """Format 1 has no ctimes. Its hashes are trusted as before, by size and mtime, and stored under today's ctimes."""
-    path = store.with_suffix(".json")
+def _convert_format_1(folder: Path, listing: Listing, keys: np.ndarray) -> None:
+    """Format 1 has no ctimes. Its hashes are trusted by size and mtime, and stored under today's ctimes."""
+    path = folder.with_suffix(".json")
     if index := _Format1Index.read_if_intact(path):
         kept = {
-            number: old
-            for number, (name, size, times) in enumerate(entry[:3] for entry in listing.entries)
-            if (old := index.files.get(name)) and (old.size, old.mtime_ns % 2**64) == (size, TIMES.unpack(times)[0])
+            row: old[2:]
+            for row, (name, size, times) in enumerate(entry[:3] for entry in listing.entries)
+            if (old := index.files.get(name)) and (old[0], old[1] % 2**64) == (size, TIMES.unpack(times)[0])
         }
-        shapes = np.array([(old.height, old.width) for old in kept.values()], np.int32).reshape(-1, 2)
-        _save(store, keys[list(kept)], _rows(bytes.fromhex(old.hash) for old in kept.values()), shapes)
+        shapes = np.array([(height, width) for _, height, width in kept.values()], np.int32).reshape(-1, 2)
+        _write(folder, keys[list(kept)], raw_hashes(image for image, _, _ in kept.values()), shapes)
     path.unlink(missing_ok=True)
 
 

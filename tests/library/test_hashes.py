@@ -24,9 +24,9 @@ class Library:
         for number in range(10):
             self.draw(f"{number}.bmp", number)
         self.read = []
-        hash_picture = hashes._hash_picture
+        hash_image = hashes._hash_image
         monkeypatch.setattr(
-            hashes, "_hash_picture", lambda folder, path: self.read.append(path.name) or hash_picture(folder, path)
+            hashes, "_hash_image", lambda folder, path: self.read.append(path.name) or hash_image(folder, path)
         )
 
     def draw(self, name, colour):
