@@ -27,7 +27,7 @@ MAX_CHANNELS = 5  # CMYK and alpha.
 
 _ROWS_HELD = 1000  # By libvips's buffers and the resize, in the worst case.
 _RESIZE_BYTES = 24 << 20
-_LARGE_BYTES = 128 << 20  # Where less than this does not fit, the process is short of memory whatever the picture.
+_LARGE_BYTES = 128 << 20  # Where less than this does not fit, the process is short of memory whatever the image.
 _HEAD_BYTES = 512
 _OUT_OF_MEMORY = r"(?i)out of memory|insufficient memory|cannot allocate memory|memory allocation|create thread"
 
@@ -39,7 +39,7 @@ logging.getLogger("pyvips").setLevel(logging.ERROR)
 
 
 class DoesNotFit(MemoryError):
-    """A large picture needs more memory than this process has. It may be sound, and fit on another day."""
+    """A large image needs more memory than this process has. It may be sound, and fit on another day."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Format:
     name: str
     signature: bytes
     open: Callable[[bytes], Opened]
-    bytes_per_pixel: int  # The peak of decoding 8-bit pictures whole, as measured and rounded up.
+    bytes_per_pixel: int  # The peak of decoding 8-bit images whole, as measured and rounded up.
     streams: bool = False  # Whether it is decoded a few rows at a time, unless it is interlaced.
 
 
@@ -102,7 +102,7 @@ def measure(content: bytes) -> tuple[int, int]:
 def read(content: bytes, render: Callable[[pyvips.Image], np.ndarray]) -> np.ndarray:
     """Open an image's first frame and return `render(frame)`. `render` may read the frame once, from top to bottom.
 
-    The thread waits until the memory budget has room for the decoded picture.
+    The thread waits until the memory budget has room for the decoded image.
     """
     check_file_size(len(content))
     format = _identify(content[:_HEAD_BYTES])
@@ -110,7 +110,7 @@ def read(content: bytes, render: Callable[[pyvips.Image], np.ndarray]) -> np.nda
         with suppress(MemoryError, *_FAILURES):
             if (pixels := _read_beside_others(format, partial(open_file, content), render)) is not None:
                 return pixels
-    # A picture beyond the budget runs alone. So does one that failed, since libvips has one error buffer for all
+    # An image beyond the budget runs alone. So does one that failed, since libvips has one error buffer for all
     # threads, and only a retry with no other thread running shows the cause.
     needed = 0
     with memory.for_decoding.admit(math.inf):
@@ -134,7 +134,7 @@ def _ways_to_open(format: _Format, content: bytes) -> Iterator[Callable[[bytes],
 def _read_beside_others(
     format: _Format, open_file: Callable[[], Opened], render: Callable[[pyvips.Image], np.ndarray]
 ) -> np.ndarray | None:
-    """Return None for a picture that is too large to share the memory."""
+    """Return None for an image that is too large to share the memory."""
     with memory.for_decoding.admit(0):
         opened = open_file()
     needed = _bytes_needed(format, opened)
@@ -156,7 +156,7 @@ def _identify(head: bytes) -> _Format:
 
 
 def _bytes_needed(format: _Format, opened: Opened) -> int:
-    """Estimate the peak memory of decoding and resizing a picture. Raise Rejected if it is past a limit."""
+    """Estimate the peak memory of decoding and resizing an image. Raise Rejected if it is past a limit."""
     if opened.channels > MAX_CHANNELS:
         raise Rejected(f"too many channels: {opened.channels}, and the limit is {MAX_CHANNELS}")
     size = f"{opened.width}×{opened.height}"

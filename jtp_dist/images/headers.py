@@ -16,7 +16,7 @@ _JXL_RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 def quick_size(content: bytes) -> tuple[int, int] | None:
     """Return the (height, width) of a JPEG, PNG or WebP that has no EXIF data, and otherwise None.
 
-    libvips takes a millisecond to open a file, most of it in Python, which would bound the hashing of a library.
+    This runs under the GIL for every file that is hashed. It takes 1 to 15 µs, Pillow 17 to 42 µs, and libvips 160 µs.
     """
     if content[:4] == b"\x89PNG" and content[12:16] == b"IHDR":
         width, height = struct.unpack_from(">II", content, 16)

@@ -17,7 +17,7 @@ import pyvips
 
 REDUCING_GAP = 3
 
-_MIN_PIXELS = 100_000  # For a smaller picture, setting up the matrices takes longer than libvips does.
+_MIN_PIXELS = 100_000  # For a smaller image, setting up the matrices takes longer than libvips does.
 _PHASES = 64  # libvips rounds a filter's position to this fraction of a pixel,
 _WEIGHT_STEPS = 4096  # and truncates its weights to this fraction of 1.
 # libvips computes the first position of a strip of rows, and reaches the others by adding.

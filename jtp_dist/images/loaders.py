@@ -67,14 +67,14 @@ def with_pillow(reader: type[ImageFile.ImageFile], content: bytes) -> Opened:
 
 
 def heic(content: bytes) -> Opened:
-    """libheif turns the picture upright itself."""
+    """libheif turns the image upright itself."""
     file = _optional_package("HEIC").open_heif(io.BytesIO(content))
     width, height = file.size
     return Opened(height, width, lambda: _with_profile(_from_pillow(file.to_pillow()), file.info.get("icc_profile")))
 
 
 def jpeg_xl(content: bytes) -> Opened:
-    """libjxl turns the picture upright itself. The package decodes as it opens, so the header is read here."""
+    """libjxl turns the image upright itself. The package decodes as it opens, so the header is read here."""
     package = _optional_package("JPEG XL")
     header = headers.read_jxl_header(content)
     if header.animated:  # The package would give the last frame.

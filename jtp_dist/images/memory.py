@@ -1,4 +1,4 @@
-"""The memory that this process's threads may spend on pictures at once."""
+"""The memory that this process's threads may spend on images at once."""
 
 import resource
 import threading
@@ -10,11 +10,11 @@ import psutil
 from jtp_dist.runtime import machine
 
 _DEFAULT_BYTES = 1 << 30
-_BYTES_PER_DECODER = 64 << 20  # With many decoders, the budget grows so that ordinary pictures never wait.
+_BYTES_PER_DECODER = 64 << 20  # With many decoders, the budget grows so that ordinary images never wait.
 
 
 class Budget:
-    """Admits threads in the order in which they come, so that small pictures cannot starve a large one."""
+    """Admits threads in the order in which they come, so that small images cannot starve a large one."""
 
     def __init__(self, size: int) -> None:
         self.size = size

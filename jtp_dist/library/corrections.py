@@ -1,4 +1,4 @@
-"""The table of corrections: a person's answers on single pictures, which override every source.
+"""The table of corrections: a person's answers on single images, which override every source.
 
 People also edit the table in a spreadsheet and keep it in git. So rows are only ever added, and the last row wins.
 """
@@ -22,7 +22,7 @@ from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.tables.rows import Rows
 from jtp_dist.storage import decoding, files, spreadsheet
 
-# "skip" leaves the picture out of the tag. "undo" withdraws the earlier rows, so that the sources decide again.
+# "skip" leaves the image out of the tag. "undo" withdraws the earlier rows, so that the sources decide again.
 Answer = Literal["1", "0", "skip", "undo"]
 
 _COLUMNS = {
@@ -47,7 +47,7 @@ class Correction(NamedTuple):
     tag: str
     path: str  # Relative to the table's folder, or absolute.
     label: Answer
-    image: str  # The picture's hash, or "" if the row has none.
+    image: str  # The image's hash, or "" if the row has none.
     line: int = 0
 
 
@@ -57,7 +57,7 @@ class Answers:
 
     # By tag and then image hash, in the order of their last rows. No value is "undo".
     by_tag: dict[str, dict[str, Answer]] = field(default_factory=dict)
-    gone: list[Correction] = field(default_factory=list)  # Rows in force whose picture is not in the library.
+    gone: list[Correction] = field(default_factory=list)  # Rows in force whose image is not in the library.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -128,7 +128,7 @@ class Corrections:
         found = Answers(warnings=list(self.warnings))
         gone: dict[tuple[str, str], Correction] = {}
         for row in self.rows:
-            # A hash outranks the path, where another picture may lie by now.
+            # A hash outranks the path, where another image may lie by now.
             image = row.image or image_at(self.file_of(row))
             for name in [row.tag] if row.tag in exact else by_label.get(canonical(normalise(row.tag)), [row.tag]):
                 if image is None or image not in images:
@@ -150,7 +150,7 @@ class Corrections:
     def _gone_warning(self, gone: Sequence[Correction], image_at: Callable[[Path], str | None]) -> str:
         first = gone[0]
         warning = (
-            f"{self.path}: {len(gone):,} {'row names a picture' if len(gone) == 1 else 'rows name pictures'} that no "
+            f"{self.path}: {len(gone):,} {'row names an image' if len(gone) == 1 else 'rows name images'} that no "
             f"source has, such as {first.path or first.image} on line {first.line}. They are kept, and have no effect."
         )
         if first.image and image_at(self.file_of(first)):
@@ -159,7 +159,7 @@ class Corrections:
 
 
 def correction_for(table: Path, tag: str, file: Path, image: str, label: Answer) -> Correction:
-    """The row that gives `label` to the picture `file`, whose hash is `image`."""
+    """The row that gives `label` to the image `file`, whose hash is `image`."""
     path = decoding.name_as_text(os.path.relpath(file, table.parent))
     return Correction(tag, " ".join(path.splitlines()).strip(), label, image)
 

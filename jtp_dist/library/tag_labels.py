@@ -100,7 +100,7 @@ class Labeller:
         positives = union(without(said_positive, overruled), corrected.positives)
         given = without(said_negative, union(corrected.positives, corrected.skipped))
         undrawable = union(said, ignored, unknown, corrected.positives, corrected.skipped)
-        # A few pictures in a `negative` folder must not cost a tag its sample of the library.
+        # A few images in a `negative` folder must not cost a tag its sample of the library.
         may_borrow = bool(len(positives) and (tag.library_negatives or not len(given)))
         pool, drawable_count, warnings = self._choose_pool(names, undrawable, may_borrow)
         if len(both := without(both, corrected.images)):

@@ -21,10 +21,10 @@ from jtp_dist.storage.documents import Document
 class Addition(NamedTuple):
     """What was added to one caption. Labels are normalised, and joined by spaces."""
 
-    image: str  # The picture's hash, which finds it after a move.
-    caption: str  # The caption's real path, which finds the picture after an edit or a conversion.
+    image: str  # The image's hash, which finds it after a move.
+    caption: str  # The caption's real path, which finds the image after an edit or a conversion.
     labels: str
-    # Those of `labels` that the caption of a copy of the picture had already. They stay labels of that copy.
+    # Those of `labels` that the caption of a copy of the image had already. They stay labels of that copy.
     in_copies: str = ""
 
 
@@ -51,7 +51,7 @@ def read_batches(folder: Path) -> Iterator[WrittenBatch]:
 def set_aside_written_tags(listing: Listing, hashed: HashedFiles, folder: Path) -> int:
     """Move the tags that we wrote from a captions source's `labels` to `unknown`, in place, and return their number.
 
-    `hashed` has a row for each entry, and `folder` holds the record. A picture with no other label becomes
+    `hashed` has a row for each entry, and `folder` holds the record. An image with no other label becomes
     unlabelled. A tag that the user has taken out of the caption again is absent like any other.
     """
     if not files.names_in(folder):
@@ -66,7 +66,7 @@ def set_aside_written_tags(listing: Listing, hashed: HashedFiles, folder: Path) 
                 by_hash[hashed.hashes[number].tobytes().hex()].append(number)
 
     def beside(caption: str) -> list[int]:
-        """The pictures that the caption is named after, as img.txt or as img.png.txt."""
+        """The images that the caption is named after, as img.txt or as img.png.txt."""
         if not caption.startswith(root):
             return []
         name = _stem(caption.removeprefix(root))

@@ -24,7 +24,7 @@ class CaptionsSource(TextSource):
 
     @classmethod
     def recognise(cls, survey: Survey) -> Recognised:
-        # A few notes beside pictures that are sorted into folders do not make a captioned set.
+        # A few notes beside images that are sorted into folders do not make a captioned set.
         share = captioned_share(survey)
         is_flat = len(survey.folders[0].images) == survey.images
         if not (share >= 0.2 or (share and (is_flat or survey.kind))):

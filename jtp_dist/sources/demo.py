@@ -1,4 +1,4 @@
-"""A source of drawn pictures, for trying the tool offline. Each picture shows some of eight things."""
+"""A source of drawn images, for trying the tool offline. Each image shows some of eight things."""
 
 import io
 import random
@@ -35,7 +35,7 @@ class DemoSource(Source):
         return demo_folder
 
     def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
-        """Draw the pictures that `root` lacks, and list them all."""
+        """Draw the images that `root` lacks, and list them all."""
         listing = Listing(root)
         root.mkdir(parents=True, exist_ok=True)
         for number in range(self.count):
@@ -57,8 +57,8 @@ def draw(tags: tuple[str, ...], rng: random.Random) -> bytes:
         return tuple(value + rng.randint(-by, by) for value in colour)
 
     width, height = rng.randint(96, 144), rng.randint(96, 144)
-    picture = Image.new("RGB", (width, height), jitter((35, 35, 45) if "night" in tags else (205, 205, 200), 8))
-    pen = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (width, height), jitter((35, 35, 45) if "night" in tags else (205, 205, 200), 8))
+    pen = ImageDraw.Draw(image)
     cells = [(column * width / 3, row * height / 3) for row in range(3) for column in range(3)]
     rng.shuffle(cells)
     for _ in range(3):  # Grey clutter, which no tag is about.
@@ -75,5 +75,5 @@ def draw(tags: tuple[str, ...], rng: random.Random) -> bytes:
             for y in range(0, height // 3, 8):
                 pen.rectangle((left, top + y, left + width / 3, top + y + 7), "white" if y % 16 else "black")
     file = io.BytesIO()
-    picture.save(file, "PNG", compress_level=1)
+    image.save(file, "PNG", compress_level=1)
     return file.getvalue()

@@ -14,7 +14,7 @@ from jtp_dist.sources.table import tables_in
 from jtp_dist.sources.tree import TreeSource
 from jtp_dist.sources.walk import OTHER_FILES, walk
 
-# Folders that divide a data set, and say nothing of what its pictures show.
+# Folders that divide a data set, and say nothing of what its images show.
 STRUCTURE = re.compile(r"data(set)?s?|train(ing)?|test(ing)?|val(id|idation)?|images?|imgs?|pictures|originals?")
 
 _BUCKET = re.compile(r"\d+(px)?|[0-9a-f]{2}")  # As dumps spread their files: by id, or by the start of the md5.

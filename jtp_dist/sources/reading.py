@@ -1,4 +1,4 @@
-"""Find and read pictures, wherever they lie. The path of a picture in a tar is `shard.tar/member.jpg`.
+"""Find and read images, wherever they lie. The path of an image in a tar is `shard.tar/member.jpg`.
 
 `hashes_folder` is the workspace's, where tars' indexes are kept. Without it, each process scans a tar's headers once.
 """
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Location(NamedTuple):
-    """Where a picture's bytes are."""
+    """Where an image's bytes are."""
 
-    file: Path  # The picture's own file, or its tar.
+    file: Path  # The image's own file, or its tar.
     offset: int
     size: int
     times: bytes  # Those of `file`.
@@ -38,7 +38,7 @@ class Location(NamedTuple):
 
 
 def read_image(path: Path, hashes_folder: Path | None = None) -> bytes:
-    """Return a picture's bytes. Raise OSError as for any file, or Rejected if it is empty or past the size limit."""
+    """Return an image's bytes. Raise OSError as for any file, or Rejected if it is empty or past the size limit."""
     return locate(path, hashes_folder).read()
 
 
@@ -54,14 +54,14 @@ def locate(path: Path, hashes_folder: Path | None = None) -> Location:
 
 
 def tar_of(path: Path) -> Path | None:
-    """Return the tar that a picture's path leads into, or None for an ordinary path."""
+    """Return the tar that an image's path leads into, or None for an ordinary path."""
     return next((parent for parent in path.parents if tars.is_tar(parent.name) and parent.is_file()), None)
 
 
 def list_images(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path | None = None) -> list[Path]:
-    """List the pictures that a folder, a tar or one picture's path stands for. A named file may have any suffix.
+    """List the images that a folder, a tar or one image's path stands for. A named file may have any suffix.
 
-    Folders are searched as sources are. A folder without loose pictures stands for the pictures in its tars.
+    Folders are searched as sources are. A folder without loose images stands for the images in its tars.
     """
     if path.is_dir():
         root = path
@@ -79,11 +79,11 @@ def list_images(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path |
     if not any(folder.images for folder in folders):
         folders, warnings = folders_in_tars(root, found, hashes_folder, Skipped())
     elif found:
-        warnings.append(f"{path}: {len(found):,} tar(s) beside the pictures are not read unless named: {found[0]}")
+        warnings.append(f"{path}: {len(found):,} tar(s) beside the images are not read unless named: {found[0]}")
     for warning in warnings:
         log.warning("%s", warning)
-    if pictures := [root / (folder.prefix + image.name) for folder in folders for image in folder.images]:
-        return pictures
+    if images := [root / (folder.prefix + image.name) for folder in folders for image in folder.images]:
+        return images
     raise InputError(f"{path} holds no images. Check the path; its disk may be unmounted.")
 
 

@@ -134,7 +134,7 @@ def _scan(path: Path) -> arrays.Arrays:
         head = file.read(tarfile.BLOCKSIZE)
         if head.startswith(_COMPRESSED_CONTENT) and head[257:262] != b"ustar":
             raise UnreadableTar(
-                f"{path} is compressed, and pictures can be read in place only from a plain tar. "
+                f"{path} is compressed, and images can be read in place only from a plain tar. "
                 "Decompress it to a .tar file, as with gunzip. It need not be unpacked further."
             )
         file.seek(0)

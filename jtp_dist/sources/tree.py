@@ -9,7 +9,7 @@ from jtp_dist.sources.base import PathSource, Recognised, Survey, folders_with_i
 from jtp_dist.sources.labels import distinct, normalise
 from jtp_dist.sources.listing import Entry, Listing
 
-# kohya's `10_red fox` shows each picture ten times. Four digits are a year.
+# kohya's `10_red fox` shows each image ten times. Four digits are a year.
 _REPEAT_COUNT = re.compile(r"\d{1,3}_(?=.*[^\W\d_])")
 
 

@@ -1,4 +1,4 @@
-"""Pictures in tar shards, labelled by the shards' .txt or .json members, or by a table."""
+"""Images in tar shards, labelled by the shards' .txt or .json members, or by a table."""
 
 import re
 from collections import Counter
@@ -64,7 +64,7 @@ class WebDatasetSource(TextSource):
         others = [*renamed, *(folder.prefix + name for folder in folders for name in folder.others)]
         if not any(name.lower().endswith(tars.TEXT_SUFFIXES) for name in others):
             raise InputError(
-                f"the tars in {self.path} have no .txt or .json members beside their pictures, such as "
+                f"the tars in {self.path} have no .txt or .json members beside their images, such as "
                 f'{listing.entries[0].path}. Set "table" on the source to the table of their labels.'
             )
 
@@ -87,12 +87,12 @@ class WebDatasetSource(TextSource):
 
     @classmethod
     def recognise(cls, survey: Survey) -> Recognised:
-        """Accept tars that hold more pictures than lie loose. Their members label them, or else tables."""
+        """Accept tars that hold more images than lie loose. Their members label them, or else tables."""
         paths = tars_in(survey.folders)
         if not paths:
             return []
-        if survey.images and not survey.kind and _count_pictures(survey.root, paths) <= survey.images:
-            survey.notes.append(f"Not used: {len(paths):,} tar(s) beside the pictures, such as {paths[0]}.")
+        if survey.images and not survey.kind and _count_images(survey.root, paths) <= survey.images:
+            survey.notes.append(f"Not used: {len(paths):,} tar(s) beside the images, such as {paths[0]}.")
             return []
         found: Recognised = []
         faults = []
@@ -115,7 +115,7 @@ class WebDatasetSource(TextSource):
         if not found:
             raise InputError(" ".join(faults) or f"the tars in {survey.root} have no labels, only sentences.")
         if survey.images:
-            survey.notes.append(f"Not used: {survey.images:,} picture(s) outside the tars.")
+            survey.notes.append(f"Not used: {survey.images:,} image(s) outside the tars.")
         return found
 
 
@@ -127,7 +127,7 @@ def _find_tars(root: Path) -> tuple[list[str], Skipped]:
     return paths, skipped
 
 
-def _count_pictures(root: Path, paths: Sequence[str]) -> int:
+def _count_images(root: Path, paths: Sequence[str]) -> int:
     count = 0
     for path in paths:
         try:
@@ -138,13 +138,13 @@ def _count_pictures(root: Path, paths: Sequence[str]) -> int:
 
 
 def _sidecars_by_key(folder: Folder) -> dict[str, str]:
-    """Find the texts that belong to a sample's only picture by its key alone. Maps `picture.txt` to such a member."""
+    """Find the texts that belong to a sample's only image by its key alone. Maps `image.txt` to such a member."""
     if all(name.count(".") <= 1 for name in (*folder.others, *(file.name for file in folder.images))):
         return {}
-    pictures = [file.name for file in folder.images]
-    plainly = sidecars_of(pictures, folder.others)
-    sharing = Counter(name.partition(".")[0] for name in pictures)
-    bare = {name.partition(".")[0]: name for name in pictures if name not in plainly}
+    images = [file.name for file in folder.images]
+    plainly = sidecars_of(images, folder.others)
+    sharing = Counter(name.partition(".")[0] for name in images)
+    bare = {name.partition(".")[0]: name for name in images if name not in plainly}
     texts: dict[str, list[str]] = {}
     for name in folder.others:
         if (found := _SAMPLE_TEXT.fullmatch(name)) and found[1] in bare and sharing[found[1]] == 1:

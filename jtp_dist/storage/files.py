@@ -199,7 +199,7 @@ def check_links(folder: Path) -> None:
         if number := _refusal(os.symlink, target, symbolic):
             raise InputError(
                 f"{folder} has no symbolic links (symlink gives error {number}), and publishing needs one. "
-                "Put the workspace on another disk. The pictures and cache.path may stay on this one."
+                "Put the workspace on another disk. The images and cache.path may stay on this one."
             )
         if number := _refusal(os.link, target, hard):
             log.warning("%s has no hard links (link gives error %d), so each release is a full copy", folder, number)

@@ -55,7 +55,7 @@ def read_and_choose_tags(manifest: Manifest, choose_tags: ChooseTags, share_out:
 
 
 def open_workspace(manifest: Manifest) -> Workspace:
-    """Create the manifest's workspace, unless that would write among the user's pictures."""
+    """Create the manifest's workspace, unless that would write among the user's images."""
     workspace = Workspace.of(manifest)
     for source in manifest.sources:
         protected = source.protected_folder()

@@ -103,7 +103,7 @@ def test_every_orientation_comes_out_upright(orientation, tmp_path):
 
 
 @given(st.integers(1, 40) | st.integers(1, 900), st.integers(1, 900), st.sampled_from([JTP3, HYDRA]))
-def test_a_flat_picture_of_any_size_fills_its_grid_and_is_blank(height, width, preprocessing):
+def test_a_flat_image_of_any_size_fills_its_grid_and_is_blank(height, width, preprocessing):
     pixels = decode(encoded(np.full((height, width, 3), (200, 90, 7), np.uint8), "BMP"), preprocessing)
     rows, columns = grid(height, width, 128)
     assert pixels.shape == (rows * PATCH, columns * PATCH, 3)
@@ -118,7 +118,7 @@ def test_a_black_drawing_on_a_clear_ground_is_blank_on_black_only():
     assert decode(encoded(drawing), Preprocessing(128, "grey", "lanczos"))[0, 0, 0] == 127
 
 
-def test_a_broken_colour_profile_does_not_cost_the_picture():
+def test_a_broken_colour_profile_does_not_cost_the_image():
     content = encoded(NOISE, "JPEG", icc_profile=b"not a profile" * 20)
     assert np.array_equal(decode(content, JTP3), decode(encoded(NOISE, "JPEG"), JTP3))
 
@@ -224,7 +224,7 @@ def encoded_by_extra(pixels: np.ndarray, format: str, **options) -> bytes:
 @pytest.mark.parametrize("format", ["JXL", "HEIF"])
 class TestTheExtraFormats:
     @pytest.mark.parametrize("channels", [0, slice(3), slice(4)], ids=["grey", "colour", "alpha"])
-    def test_a_picture_gives_the_pixels_of_its_png_and_is_rejected_when_cut(self, format, channels):
+    def test_an_image_gives_the_pixels_of_its_png_and_is_rejected_when_cut(self, format, channels):
         pixels = np.dstack([NOISE, NOISE[::-1, :, 0]])[:64, :96, channels]
         content = encoded_by_extra(pixels, format)
         assert measure(content) == (64, 96)
@@ -292,7 +292,7 @@ def test_new_limits_make_a_new_decoder_version(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
 class TestUnderAMemoryCap:
-    def test_a_huge_picture_is_streamed(self):
+    def test_a_huge_image_is_streamed(self):
         assert decode_under_cap(black_png(14_000, 10_000), spare_mib=200) == "(208, 144, 3)"
 
     @pytest.mark.parametrize(
@@ -308,7 +308,7 @@ class TestUnderAMemoryCap:
         assert outcome.startswith("Rejected too many pixels") and outcome.endswith(reason)
 
     @pytest.mark.parametrize(("format", "options"), [("JPEG", {"progressive": True}), ("WEBP", {"method": 0})])
-    def test_running_out_of_memory_is_not_blamed_on_the_picture(self, format, options):
+    def test_running_out_of_memory_is_not_blamed_on_the_image(self, format, options):
         content = encoded(np.zeros((5000, 5000), np.uint8), format, **options)
         assert decode_under_cap(content, spare_mib=45).startswith(("MemoryError", "DoesNotFit"))
 

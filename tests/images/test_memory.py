@@ -21,7 +21,7 @@ def webp(side):
 
 
 @pytest.mark.parametrize(("budget", "together"), [(1000 * MIB, 4), (100 * MIB, 2), (10 * MIB, 1)])
-def test_as_many_pictures_are_decoded_at_once_as_the_budget_holds(budget, together, monkeypatch):
+def test_as_many_images_are_decoded_at_once_as_the_budget_holds(budget, together, monkeypatch):
     monkeypatch.setattr(memory, "for_decoding", memory.Budget(budget))
     meeting = threading.Barrier(together, timeout=30)
     inside = []
@@ -54,7 +54,7 @@ def test_the_budget_grows_with_the_decoders_and_stays_within_the_spare_memory(mo
     assert sizes == [1024, 4096, 200]
 
 
-def test_a_picture_that_cannot_fit_is_named_and_the_run_goes_on_and_takes_it_when_there_is_room(tmp_path, monkeypatch):
+def test_an_image_that_cannot_fit_is_named_and_the_run_goes_on_and_takes_it_when_there_is_room(tmp_path, monkeypatch):
     job = Job(tmp_path, pictures=48, tags=["red_circle"])
     job.change(defaults=job.settings["defaults"] | {"validation_samples": 3, "max_epochs": 1})
     (job.pictures / "huge.webp").write_bytes(webp(3300))
@@ -68,7 +68,7 @@ def test_a_picture_that_cannot_fit_is_named_and_the_run_goes_on_and_takes_it_whe
     assert not job.run()["images"]["lacking"]
 
 
-def test_a_process_without_room_for_an_ordinary_picture_stops_and_names_it(tmp_path, monkeypatch):
+def test_a_process_without_room_for_an_ordinary_image_stops_and_names_it(tmp_path, monkeypatch):
     (tmp_path / "small.webp").write_bytes(webp(100))
     monkeypatch.setattr(memory, "for_decoding", memory.Budget(MIB))
     monkeypatch.setattr(memory, "spare", lambda: 2 * MIB)

@@ -36,7 +36,7 @@ def test_a_missing_or_empty_table_has_no_rows(tmp_path):
     assert Corrections.read(table(tmp_path, "\ufeff\r\n")).rows == []
 
 
-def test_the_last_row_wins_whether_it_names_the_picture_by_path_or_by_hash(tmp_path):
+def test_the_last_row_wins_whether_it_names_the_image_by_path_or_by_hash(tmp_path):
     rows = f"fox,pictures/a.png,1,\nfox,old.png,0,{A}\nfox,pictures/b.png,0,{B}\nfox,./pictures/b.png,skip,\n"
     assert answers(table(tmp_path, f"tag,path,label,image\n{rows}")).by_tag == {"fox": {A: "0", B: "skip"}}
 
@@ -47,7 +47,7 @@ def test_undo_withdraws_the_earlier_rows(tmp_path):
     assert (found.by_tag, found.gone, found.warnings) == ({}, [], [])
 
 
-def test_a_row_follows_its_picture_and_not_its_path(tmp_path):
+def test_a_row_follows_its_image_and_not_its_path(tmp_path):
     path = table(tmp_path, f"tag,path,label,image\nfox,pictures/a.png,1,{A}\n")
     assert answers(path, {"moved/z.png": A, "a.png": B}).by_tag == {"fox": {A: "1"}}
     replaced = answers(path, {"a.png": B})
@@ -62,7 +62,7 @@ def test_paths_are_found_as_other_systems_write_them(tmp_path, written):
     assert answers(path).by_tag == {"fox": {C: "1"}}
 
 
-def test_a_spelling_that_fits_two_pictures_finds_neither(tmp_path):
+def test_a_spelling_that_fits_two_images_finds_neither(tmp_path):
     found = answers(table(tmp_path, "tag,path,label\nfox,pictures/A.PNG,1\n"), {"a.png": A, "A.png": B})
     assert (found.by_tag, len(found.gone)) == ({}, 1)
 

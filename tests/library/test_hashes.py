@@ -14,7 +14,7 @@ from jtp_dist.storage.documents import Document, digest
 
 
 class Library:
-    """Ten pictures, and a record of which of them get read."""
+    """Ten images, and a record of which of them get read."""
 
     def __init__(self, folder, monkeypatch):
         self.root = folder / "pictures"
@@ -48,7 +48,7 @@ class Library:
         return sorted(self.read)
 
     def swap(self, name):
-        """Put another picture of the same size and mtime in a file's place."""
+        """Put another image of the same size and mtime in a file's place."""
         before = (self.root / name).stat()
         while (self.root / name).stat().st_ctime_ns == before.st_ctime_ns:
             self.draw(name, 200)

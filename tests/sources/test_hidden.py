@@ -95,7 +95,7 @@ def test_a_wanted_label_is_never_taken_apart():
     assert catch([("steins;gate",), ("gate",)], ["gate", "steins;gate"]) == ([(), ()], [])
 
 
-def test_a_rare_case_or_a_picture_that_has_the_tag_raises_no_alarm():
+def test_a_rare_case_or_an_image_that_has_the_tag_raises_no_alarm():
     assert catch([("fox/wolf",), *[("fox",)] * 100])[1] == []
     assert catch([("fox/wolf", "fox")])[1] == []
 

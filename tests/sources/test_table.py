@@ -28,7 +28,7 @@ def read(write):
     "text",
     [
         'path,tags\na.png,"red fox, snow"\nb.png,tree\n',
-        'sep=;\nMy pictures, with tags\n\n File Name ; "TAGS" ;;\n;;;\n a.png ; "red fox, snow" ;;\nb.png;tree',
+        'sep=;\nMy images, with tags\n\n File Name ; "TAGS" ;;\n;;;\n a.png ; "red fox, snow" ;;\nb.png;tree',
         "Tags\tPath\nred_fox snow\ta.png\ntree\tb.png\n",
         "path,tags\na.png,red fox,snow\nb.png,tree\n",
         "path,tag\na.png,red_fox\nb.png,tree\na.png,snow\n",
@@ -180,7 +180,7 @@ def test_parquet_is_read(read, columns):
 
 def test_unusable_parquet_is_refused_with_the_cause(read):
     content = parquet({"image": [{"bytes": b"", "path": "a.png"}], "label": ["fox"]})
-    with pytest.raises(InputError, match="Pictures within a table"):
+    with pytest.raises(InputError, match="Images within a table"):
         read(content, name="t.parquet")
     with pytest.raises(InputError, match="not a whole Parquet file"):
         read(content[:-9], name="t.parquet")
@@ -252,7 +252,7 @@ def test_a_file_is_read_for_its_md5_only_once_until_it_changes(write, monkeypatc
     with monkeypatch.context() as patch:
         patch.delattr(hashlib, "md5")
         assert labels() == ("post101",)
-    (root / "101.png").write_text("another picture")
+    (root / "101.png").write_text("another image")
     assert labels() is None
 
 

@@ -28,7 +28,7 @@ def tar_bytes(members, **options):
     return file.getvalue()
 
 
-def pictures(path, hashes=None):
+def contents(path, hashes=None):
     return {str(found).rpartition(".tar/")[2]: read_image(found, hashes) for found in list_images(path, (), hashes)}
 
 
@@ -40,10 +40,10 @@ def pictures(path, hashes=None):
     st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
     st.sampled_from(["", "./", "/"]),
 )
-def test_every_picture_is_listed_and_read_by_its_path(tmp_path_factory, members, format, lead):
+def test_every_image_is_listed_and_read_by_its_path(tmp_path_factory, members, format, lead):
     path = tmp_path_factory.mktemp("tars") / "0.tar"
     path.write_bytes(tar_bytes({f"{lead}{name}.png": content for name, content in members.items()}, format=format))
-    assert pictures(path) == {f"{name}.png": content for name, content in members.items()}
+    assert contents(path) == {f"{name}.png": content for name, content in members.items()}
 
 
 def test_links_are_followed_and_clutter_and_paths_out_of_the_tar_are_skipped(tmp_path, caplog):
@@ -55,7 +55,7 @@ def test_links_are_followed_and_clutter_and_paths_out_of_the_tar_are_skipped(tmp
         **dict.fromkeys(["._a.png", "__MACOSX/a.png", "../out.png", "clip.mp4"], b"no"),
     }
     (tmp_path / "0.tar").write_bytes(tar_bytes(MEMBERS | others, pax_headers={"comment": "as git writes"}))
-    found = pictures(tmp_path)
+    found = contents(tmp_path)
     assert sorted(found) == ["a.png", "c.webp", "hard.png", "in/b.JPG", "in/soft.png"]
     assert (found["hard.png"], found["in/soft.png"]) == (b"first", b"third")
     assert not caplog.records
@@ -63,7 +63,7 @@ def test_links_are_followed_and_clutter_and_paths_out_of_the_tar_are_skipped(tmp
 
 def test_of_joined_tars_all_members_are_read_and_the_last_of_a_name_counts(tmp_path, caplog):
     (tmp_path / "0.tar").write_bytes(tar_bytes(MEMBERS) + tar_bytes({"a.png": b"newer", "d.png": b"fourth"}))
-    found = pictures(tmp_path)
+    found = contents(tmp_path)
     assert (len(found), found["a.png"], found["d.png"]) == (4, b"newer", b"fourth")
     assert not caplog.records
 
@@ -76,11 +76,11 @@ def test_of_joined_tars_all_members_are_read_and_the_last_of_a_name_counts(tmp_p
         (lambda content: content[:3000], ["a.png"]),
         (lambda content: content[:2048] + b"x" * 512 + content[2560:], ["a.png", "c.webp"]),
     ],
-    ids=["between members", "in a header", "in a picture", "a damaged header"],
+    ids=["between members", "in a header", "in an image", "a damaged header"],
 )
 def test_a_cut_or_damaged_tar_gives_its_whole_members_and_a_warning(tmp_path, caplog, damage, whole):
     (tmp_path / "0.tar").write_bytes(damage(tar_bytes(MEMBERS)))
-    assert pictures(tmp_path) == {name: MEMBERS[name] for name in whole}
+    assert contents(tmp_path) == {name: MEMBERS[name] for name in whole}
     assert "0.tar is cut short or damaged at byte 2,048" in caplog.text
 
 
@@ -107,7 +107,7 @@ def test_a_compressed_tar_may_stay_beside_its_plain_copy(tmp_path):
     assert len(list_images(tmp_path)) == 3
 
 
-def test_a_folder_with_loose_pictures_stands_for_those_alone(tmp_path, caplog):
+def test_a_folder_with_loose_images_stands_for_those_alone(tmp_path, caplog):
     tar = tmp_path / "backup.tar"
     tar.write_bytes(tar_bytes(MEMBERS))
     (tmp_path / "loose.png").write_bytes(b"loose")
@@ -128,7 +128,7 @@ def test_a_stored_index_serves_until_the_tar_changes_and_is_made_again_when_dama
 
     def in_a_new_process():
         tars._open.cache_clear()
-        return pictures(path, hashes), len(scans)
+        return contents(path, hashes), len(scans)
 
     path.write_bytes(tar_bytes({"a.png": b"first", "b.png": b"other"}))
     assert in_a_new_process() == in_a_new_process() == ({"a.png": b"first", "b.png": b"other"}, 1)

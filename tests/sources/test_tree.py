@@ -25,7 +25,7 @@ def test_a_repeat_count_is_no_part_of_the_label(write, folders, named, labels):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "masks"),
+    ("images", "masks"),
     [
         (["fox/1.jpg", "fox/2.jpg"], ["fox/1-masklabel.png", "fox/2-condlabel.png"]),
         (["fox/1.jpg", "fox/2.jpg"], ["fox/1_mask.png", "fox/2.mask.png"]),
@@ -35,10 +35,10 @@ def test_a_repeat_count_is_no_part_of_the_label(write, folders, named, labels):
         (["fox/1.png", "mask/1.png"], []),
     ],
 )
-def test_masks_are_not_pictures(write, pictures, masks):
-    root = write(*pictures, *masks)
+def test_masks_are_not_images(write, images, masks):
+    root = write(*images, *masks)
     listing = read_source(TreeSource(path=root), [], root)
-    assert sorted(entry.path for entry in listing.entries) == sorted(pictures)
+    assert sorted(entry.path for entry in listing.entries) == sorted(images)
     assert list(listing.skipped.named()) == [("masks", name) for name in masks]
 
 

@@ -31,7 +31,7 @@ def labels_in(path, **settings):
     return {entry.path: entry.labels for entry in listing.entries}, listing
 
 
-def test_members_label_their_pictures_in_every_shard(tmp_path):
+def test_members_label_their_images_in_every_shard(tmp_path):
     first = {"1.jpg": "1", "1.txt": "red fox, snow", "2.png": "2", "2.json": json.dumps({"tags": ["cat"]})}
     write_tar(tmp_path / "0.tar", first | {"3.webp": "3", "4.mp4": "", "README.md": ""})
     write_tar(tmp_path / "more/1.TAR", {"./a/1.jpg": "4", "./a/1.txt": "狐, 雪".encode("gbk")})
@@ -48,7 +48,7 @@ def test_members_label_their_pictures_in_every_shard(tmp_path):
     assert labels_in(tmp_path / "0.tar")[0].keys() == {"0.tar/1.jpg", "0.tar/2.png", "0.tar/3.webp"}
 
 
-def test_a_samples_key_ends_at_the_first_dot_unless_pictures_share_it(tmp_path):
+def test_a_samples_key_ends_at_the_first_dot_unless_images_share_it(tmp_path):
     members = {"1.image.jpg": "1", "1.txt": "fox", "2.jpg": "2", "2.caption.txt": "cat"}
     members |= {"3.left.jpg": "3", "3.right.jpg": "4", "3.txt": "dog", "v1.5.jpg": "5", "v1.6.txt": "owl"}
     write_tar(tmp_path / "0.tar", members)
@@ -64,7 +64,7 @@ def test_a_text_past_the_limit_costs_only_its_own_labels(tmp_path):
 
 
 @pytest.mark.parametrize("rows", ["id,tags\n101,fox\n102,cat\n", "path,tags\n101.jpg,fox\n1.tar/102.png,cat\n"])
-def test_a_table_labels_pictures_in_tars_and_init_finds_it(tmp_path, rows):
+def test_a_table_labels_images_in_tars_and_init_finds_it(tmp_path, rows):
     write_tar(tmp_path / "images/0.tar", {"101.jpg": "1"})
     write_tar(tmp_path / "images/1.tar", {"102.png": "2"})
     (tmp_path / "images/0.json").write_text(json.dumps({"filesize": 10240, "files": {"101.jpg": {"offset": 512}}}))

@@ -2,7 +2,7 @@
 
 Each fixture is a job with one release, and an unfinished plan. In the first, that plan's tag has saved one epoch. In
 the other, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
-and its pictures can move. Never make them again.
+and its images can move. Never make them again.
 """
 
 import json

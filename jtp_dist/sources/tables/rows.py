@@ -238,9 +238,9 @@ class Rows:
 
     def _document_rows(self) -> Iterator[tuple[Any, ...]]:
         text, encoding = decoding.read_text(self.path, MAX_DOCUMENT, self._encoding)
-        self.warnings[:] = [decoding.encoding_warning(self.path, encoding)] * (
-            encoding not in ("utf-8", self._encoding)
-        )
+        self.warnings.clear()  # The first lines have been read before.
+        if encoding not in ("utf-8", self._encoding):
+            self.warnings.append(decoding.encoding_warning(self.path, encoding))
         self.line = 1
         records = self._records_of(self._loads(text, "Export or download the file again."))
         self._has_lines = False
@@ -302,12 +302,14 @@ class Rows:
         self._has_lines = False
         try:
             with pyarrow.parquet.ParquetFile(self.path) as file:
-                # Bytes are pictures, as in Hugging Face's `image` column. They name no file, and are far too large.
+                # Bytes are images, as in Hugging Face's `image` column. They name no file, and are far too large.
                 header = [column.name for column in file.schema_arrow if "binary" not in str(column.type)]
                 found = self._find_columns(header)
                 if not _has_all(found, self._required_beside_others):
-                    inside = "Pictures within a table are not read" * (len(header) < len(file.schema_arrow))
-                    raise self.missing_columns(f"it has `{','.join(header)[:200]}`. {inside}".rstrip(". "))
+                    has = f"it has `{','.join(header)[:200]}`"
+                    if len(header) < len(file.schema_arrow):
+                        has += ". Images within a table are not read"
+                    raise self.missing_columns(has)
                 pick = self._picker(header)
                 wanted = set(chain.from_iterable(found.values()))
                 needs_all = self._others is not None and self._others not in found

@@ -22,7 +22,7 @@ _PROMPT_WORDS = r"\bBREAK\b|<(?:lora|lyco|hypernet):[^<>]*>"
 _SEPARATORS = {"commas": f"{styles.COMMAS}|{_PROMPT_WORDS}", "spaces": r"\s+", "lines": r"\n"}
 _ANY_HEADING = re.compile(r"(?!rating:)[^\W\d_]+(?: [^\W\d_]+)?:(?: +|$)", re.IGNORECASE)
 _HEADING = re.compile(rf"(?:{'|'.join(NAMESPACES)}|tag|label|keyword)s?(?:[ _]tags)?:(?: +|$)", re.IGNORECASE)
-_NEGATIVE_PROMPT = "\nNegative prompt:"  # In a generator's parameters, what follows is not in the picture.
+_NEGATIVE_PROMPT = "\nNegative prompt:"  # In a generator's parameters, what follows is not in the image.
 _FULL_STOP = re.compile(r"(?<=[\w)\]])(?<!\.\w)\.$")  # Not that of `c.c.`.
 _AROUND_A_WORD = re.compile(r'^"(?=\w)|(?<=[\w)])[.,!?;:"]+$')  # `:3` and `...` are labels.
 # What may begin emphasis or a printed list, be another separator, or end a heading or a sentence. Few pieces have any,
