@@ -1,12 +1,10 @@
 """The flags that several commands share, and the values that they stand for."""
 
 import argparse
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jtp_dist.errors import InputError
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.stages.refresh import PlanOptions
@@ -45,12 +43,8 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document on stdout")
 
 
-def add_plan(parser: argparse.ArgumentParser, part: bool) -> None:
+def add_plan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plan", required=True, metavar="ID", help="the ID that `plan` printed")
-    if part:
-        parser.add_argument(
-            "--part", type=at_least(0), metavar="K", help="the part's number, from 0 (default: SLURM_ARRAY_TASK_ID)"
-        )
 
 
 def add_base_data(parser: argparse._ActionsContainer) -> None:
@@ -87,9 +81,3 @@ def options(args: argparse.Namespace) -> PlanOptions:
         retrain=args.retrain,
         accept_labels=args.accept_labels,
     )
-
-
-def part(args: argparse.Namespace) -> int:
-    if args.part is None and not os.environ.get("SLURM_ARRAY_TASK_ID", "").isdecimal():
-        raise InputError("--part is missing, and this process is not a task of a SLURM array. Give --part K.")
-    return int(os.environ["SLURM_ARRAY_TASK_ID"] if args.part is None else args.part)

@@ -10,7 +10,7 @@ from jtp_dist.workspace.local import LocalSettings
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_manifest(parser, "device")
-    flags.add_plan(parser, part=False)
+    flags.add_plan(parser)
 
 
 def main(args: argparse.Namespace, world: World) -> int:
