@@ -18,10 +18,11 @@ def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
 
 
-def class_weights(labels: np.ndarray, positives: float, negatives: float) -> np.ndarray:
-    """A weight for each image, under which the two classes count as so many `positives` and `negatives`."""
-    found = int(labels.sum())
-    return np.where(labels, positives / max(found, 1), negatives / max(len(labels) - found, 1))
+def class_weights(labels: np.ndarray, positives: float, negatives: float, weights: np.ndarray | int = 1) -> np.ndarray:
+    """Scale the images' `weights`, so that the two classes count as so many `positives` and `negatives`."""
+    found = np.sum(weights * (labels == 1))
+    others = np.sum(weights * (labels == 0))
+    return weights * np.where(labels, positives / max(found, 1), negatives / max(others, 1))
 
 
 def thresholds(count: int) -> np.ndarray:

@@ -13,10 +13,12 @@ from jtp_dist.bench import workload
 from jtp_dist.bench.result import BenchOptions, Result, peak_host_memory
 from jtp_dist.bench.steps import BATCH
 from jtp_dist.errors import JtpDistError
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.runtime.compute import choose_device
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.packs import PackTrainer
 
 _FITTING = 128  # Images in the budget.
@@ -56,8 +58,8 @@ def _measure(options: BenchOptions, base_name: str) -> Result:
 
 def _train(base: Base, folder: Path, device: torch.device, patches: int, multiple: int) -> tuple[int, int, float]:
     """One epoch. Returns the budget and the peak in bytes, and steps per second from the shards to the result."""
-    trainer = PackTrainer(base, FeatureStore(folder / "cache"), device, patches, TrainSettings(), budget=0)
-    trainer.budget = _FITTING * patches * trainer.layout().patch_bytes
+    scorer = Scorer(base, patches, LocalRank(str(device)), TrainSettings())
+    trainer = PackTrainer(scorer, FeatureStore(folder / "cache"), _FITTING * patches * scorer.layout().patch_bytes)
     images = workload.image_names(_FITTING * multiple)
     task = workload.task(
         folder, f"tag_{multiple}", images[_VALIDATION:], images[:_VALIDATION], max_epochs=1, batch=BATCH

@@ -6,11 +6,11 @@ import torch
 
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.bases import jtp3
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.training.packs import PackTrainer
 
 _HEADS = 256
 _IMAGES = 16
@@ -26,19 +26,19 @@ def _measure(options: BenchOptions, base_name: str) -> Result:
     patches = 32 if options.quick else 1024
     images = workload.image_names(_IMAGES)
     store = workload.store(options.folder / f"score-{base_name}", base, [patches] * _IMAGES)
-    trainer = PackTrainer.on(LocalRank(options.device), base, store, patches, TrainSettings())
-    device = trainer.device
-    pool = trainer.pool()
+    scorer = Scorer(base, patches, LocalRank(options.device), TrainSettings())
+    device = scorer.device
+    pool = scorer.pool()
     trained = torch.randn(_HEADS, *base.head_shape, generator=torch.Generator().manual_seed(0)).to(device)
     trained[:, 1:] /= base.sizes.pooled**0.5
     heads = pool.served(trained)
 
     def ours() -> torch.Tensor:
-        return trainer.features(images).logits(pool, heads, images)  # From the shards.
+        return scorer.load(store, images).logits(pool, heads, images)  # From the shards.
 
     plain_dtype = timing.fastest_type(device, options.quick)
     plain = baselines.PlainPool(base, device, plain_dtype)
-    features = trainer.features(images)
+    features = scorer.load(store, images)
     x, valid = baselines.pad(next(features.batches(features.numbers(images))).images(), patches)
     exact = baselines.PlainPool(base, device, torch.float32).logits(trained[-1], x.float(), valid)
     difference = timing.require_same("a head's logits", ours()[:, -1], exact, pool.dtype)

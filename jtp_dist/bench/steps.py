@@ -10,12 +10,13 @@ from torch import Tensor
 from jtp_dist.bench import baselines, timing, workload
 from jtp_dist.bench.result import BenchOptions, Rate, Result, type_name
 from jtp_dist.features.loader import FeatureLoader
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import Recipe, TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.model.bases import jtp3
 from jtp_dist.runtime.compute import choose_device, choose_dtype, upload
-from jtp_dist.training.packs import PackTrainer
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.steps import optim
 from jtp_dist.training.steps.loop import make_step
 
@@ -40,13 +41,14 @@ def candidates(options: BenchOptions) -> Iterator[Result]:
 class Steps:
     """The trainer's steps with nothing around them: features are resident, and nothing is validated or saved."""
 
-    def __init__(self, trainer: PackTrainer, tags: int, candidates: int) -> None:
-        pool, layout, store = trainer.pool(), trainer.layout(), trainer.store
+    def __init__(self, scorer: Scorer, store: FeatureStore, tags: int, candidates: int) -> None:
+        pool = scorer.pool()
+        layout = scorer.layout()
         patches = {image: store.slot(image).patches for image in workload.image_names(_IMAGES)}
         budget = 2 * sum(patches.values()) * layout.patch_bytes
         self.features = FeatureLoader(store.read, patches, layout, budget, tags * BATCH)
         self._step = make_step(pool, self.features)
-        self._device = trainer.device
+        self._device = scorer.device
         heads = torch.randn(tags * candidates, *pool.base.head_shape, generator=torch.Generator().manual_seed(0))
         heads[:, 1:] /= heads.shape[2] ** 0.5
         self.state = optim.initial_state(heads.to(self._device), layout.dtype)
@@ -73,7 +75,7 @@ def _measure(options: BenchOptions, name: str, base_name: str, tags: int, candid
     patches, heads = 32 if options.quick else 1024, tags * candidates
     folder = options.folder / f"steps-{base_name}"
     store = FeatureStore(folder) if folder.exists() else workload.store(folder, base, [patches] * _IMAGES)
-    steps = Steps(PackTrainer(base, store, device, patches, TrainSettings(), budget=0), tags, candidates)
+    steps = Steps(Scorer(base, patches, LocalRank(options.device), TrainSettings()), store, tags, candidates)
 
     # The baseline steps the last head, on a batch that is ready for it.
     plain = baselines.PlainPool(base, device, plain_dtype)

@@ -12,13 +12,13 @@ from jtp_dist.runtime import terminal
 # Each function takes BenchOptions and yields Results.
 BENCHMARKS = {
     "job": "jtp_dist.bench.job:job",
+    "job-scale": "jtp_dist.bench.job:job_scale",
     "score": "jtp_dist.bench.score:score",
     "step": "jtp_dist.bench.steps:step",
     "pack": "jtp_dist.bench.steps:pack",
     "candidates": "jtp_dist.bench.steps:candidates",
     "extract": "jtp_dist.bench.extract:extract",
     "decode": "jtp_dist.bench.extract:decode",
-    "loop": "jtp_dist.bench.loop:loop",
     "memory": "jtp_dist.bench.memory:memory",
     "refresh": "jtp_dist.bench.refresh:refresh",
     "plan": "jtp_dist.bench.scale:plan",

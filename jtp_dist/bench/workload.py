@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from jtp_dist.bench.result import BenchOptions
-from jtp_dist.features.samples import Sample
+from jtp_dist.features.samples import FULL
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.features.upload import download_sample
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.model.architecture import EPS, Sizes
 from jtp_dist.model.base import Base
@@ -45,7 +46,7 @@ def image_names(count: int) -> list[str]:
 
 
 def store(
-    folder: Path, base: Base, lengths: Sequence[int], shown: Mapping[str, Sequence[int]] | None = None
+    folder: Path, base: Base, lengths: Sequence[int], shown: Mapping[str, Sequence[int]] | None = None, bits: int = FULL
 ) -> FeatureStore:
     """Shards of images of these lengths. `shown` names them in place of `image_names`, each with its tags by number.
 
@@ -59,13 +60,13 @@ def store(
     keys, _ = Weights(base, torch.device("cpu")).keys_and_values(torch.float32)
     scale = (torch.einsum("nw,hdw->nhd", x.float(), keys).square().mean(2) + EPS).rsqrt()
     folder.mkdir(parents=True, exist_ok=True)
-    with ShardWriter(folder) as writer:
+    with ShardWriter(folder, bits) as writer:
         for (image, own), length in zip(shown.items(), lengths, strict=True):
             rows = torch.randint(_DISTINCT_PATCHES, (length,), generator=generator)
             for tag, places in zip(own, rows.split(math.ceil(length * _TAG_SHARE)), strict=False):
                 places.fill_(_DISTINCT_PATCHES + tag)
-            writer.add(image, Sample(x[rows].view(torch.uint16).numpy(), scale[rows].numpy()), blank=False)
-    return FeatureStore(folder)
+            writer.add(image, download_sample(x[rows], scale[rows], bits), blank=False)
+    return FeatureStore(folder, bits=bits)
 
 
 def task(

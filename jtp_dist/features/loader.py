@@ -43,6 +43,15 @@ class FeatureLayout:
         """The rows that every image is padded to in a batch, so that a step's shapes are fixed."""
         return self.max_seqlen + -self.max_seqlen % ROW_MULTIPLE
 
+    @property
+    def by_image(self) -> bool:
+        return pool_attention_cpu.suits(self.backend, self.device, self.longest, self.sizes.width)
+
+    def batch(self, x: Tensor, key_scale: Tensor, spans: Tensor) -> Batch:
+        """The images within the rows of `x` and `key_scale` that `spans` [2, images] gives: starts and lengths."""
+        ragged = self.backend(x, spans[0], spans[1], self.longest)
+        return pool_attention_cpu.BatchByImage(ragged, key_scale) if self.by_image else Batch(ragged, key_scale)
+
 
 class FeatureLoader:
     """Serves batches from one buffer on the device, whose address never changes, as a CUDA graph needs.
@@ -62,43 +71,18 @@ class FeatureLoader:
         self._read = read
         self.layout = layout
         self.at_once = at_once
-        self._name_images(patches)
+        self._images = list(patches)
+        self._numbers = {image: number for number, image in enumerate(patches)}
+        self._lengths = np.array(list(patches.values()), np.int64)
         needed = int(self._lengths.sum())
         self._half = max(budget // layout.patch_bytes // 2, at_once * int(self._lengths.max(initial=0)))
         self.resident = needed <= 2 * self._half
-        # Images that fill most of the budget are likely to be followed by others, which `reload` then has room for.
-        self._room = needed if needed <= self._half else 2 * self._half
-        rows = self._room + layout.longest
+        rows = (needed if self.resident else 2 * self._half) + layout.longest
         self._x = large_zeros(rows, layout.sizes.width, layout.device, layout.dtype)
         self._key_scale = torch.zeros(rows, layout.sizes.attention_heads, device=layout.device)
         self._starts = np.zeros(len(patches), np.int64)
         if self.resident:
             self._starts = self._fill(np.arange(len(patches)), 0)
-
-    def _name_images(self, patches: Mapping[str, int]) -> None:
-        self._images = list(patches)
-        self._numbers = {image: number for number, image in enumerate(patches)}
-        self._lengths = np.array(list(patches.values()), np.int64)
-
-    def can_reload(self, patches: Mapping[str, int], layout: FeatureLayout) -> bool:
-        return self.resident and layout == self.layout and sum(patches.values()) <= self._room
-
-    def reload(self, patches: Mapping[str, int], at_once: int) -> None:
-        """Hold these images instead, in the same buffer. What it has, such as the library sample, is not read."""
-        kept = sorted((int(self._starts[self._numbers[image]]), image) for image in patches if image in self)
-        new = np.flatnonzero([image not in self for image in patches])
-        self._name_images(patches)
-        self.at_once = at_once
-        starts = np.zeros(len(patches), np.int64)
-        at = 0
-        for start, image in kept:
-            length = patches[image]
-            if start != at:
-                for buffer in (self._x, self._key_scale):
-                    buffer[at : at + length] = buffer[start : start + length].clone()
-            starts[self._numbers[image]] = at
-            at += length
-        self._starts = starts + self._fill(new, at)
 
     def __contains__(self, image: str) -> bool:
         return image in self._numbers
@@ -110,9 +94,7 @@ class FeatureLoader:
         return np.array([self._numbers[image] for image in images], np.int64)
 
     def batch(self, spans: Tensor) -> Batch:
-        """`spans` is [2, images]: starts and lengths."""
-        ragged = self.layout.backend(self._x, spans[0], spans[1], self.layout.longest)
-        return (pool_attention_cpu.BatchByImage if pool_attention_cpu.suits(ragged) else Batch)(ragged, self._key_scale)
+        return self.layout.batch(self._x, self._key_scale, spans)
 
     def batches(self, numbers: np.ndarray) -> Iterator[Batch]:
         """These images in order, a few at a time."""

@@ -34,7 +34,7 @@ class Sample:
 
     @property
     def stored_bits(self) -> int:
-        return FULL if self.channels is None else 8 * self.features.shape[1] // self.channels.shape[1]
+        return FULL if self.channels is None else 8 * self.features.shape[1] // self.channels.shape[-1]
 
     @property
     def arrays(self) -> dict[str, Array]:

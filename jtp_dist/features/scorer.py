@@ -12,6 +12,7 @@ from torch import Tensor
 from jtp_dist.errors import Damaged
 from jtp_dist.features.extraction import Extractor, ImageFile, Unavailable
 from jtp_dist.features.loader import FeatureLayout, FeatureLoader
+from jtp_dist.features.passes import Asked, Passes
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.images.decoder import Rejected
 from jtp_dist.kernels.backends import choose_backend
@@ -48,7 +49,7 @@ class Scorer:
 
     @cached_property
     def budget(self) -> int:
-        """The bytes of features that this rank may hold."""
+        """The bytes that this rank may spend on features, pooled vectors and solves."""
         if self.settings.memory:
             return self.settings.memory // self._local.local_ranks
         share = compute.memory_share(self._local, self.device)
@@ -85,6 +86,11 @@ class Scorer:
         """Cached images under all the heads: [images, heads]. Each is read once, so only two batches are held."""
         return self.load(store, images).logits(self.pool(precision), heads, images).cpu().numpy()
 
+    def own_logits(self, requests: Sequence[tuple[np.ndarray, Sequence[str]]], store: FeatureStore) -> list[np.ndarray]:
+        """Each head on its own cached images."""
+        heads = [(compute.upload(head, self.device), images) for head, images in requests]
+        return own_logits(heads, self.pool(), Passes(store.read, self.layout(), budget=0))
+
     @torch.no_grad()
     def even_vectors(self, store: FeatureStore, images: Sequence[str]) -> Tensor:
         """Cached images pooled under the zero query, which attends to all patches alike: [images, pooled]."""
@@ -109,6 +115,21 @@ class Scorer:
         if precision not in self._unfolded:
             self._unfolded[precision] = UnfoldedPool(self.pool(precision))
         return self._unfolded[precision].logits(heads, features).cpu().numpy()
+
+
+@phases.timed("validation")
+def own_logits(requests: Sequence[tuple[Tensor, Sequence[str]]], pool: Pool, passes: Passes) -> list[np.ndarray]:
+    """Each head [rows, pooled] on its own images, in float32 as all published scores are."""
+    if not requests:
+        return []
+    heads = torch.stack([head for head, _ in requests])
+
+    def logits(asked: Asked) -> Tensor:
+        own = heads[asked.requests]
+        x = pool.float32.pooled(own[:, :, 0], asked.batch)[:, 0]
+        return pool.architecture.logit((x[:, :, None] * own[:, :, 1:]).sum(3))
+
+    return [own.cpu().numpy() for own in passes.run([images for _, images in requests], logits, decoded=True)]
 
 
 def where_intact(score: Callable[[Sequence[str]], Iterable[T]], images: Sequence[str]) -> dict[str, T]:

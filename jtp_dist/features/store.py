@@ -1,12 +1,8 @@
 """The features of one feature key: which images the cache has, where, and which it rejected."""
 
 import logging
-import os
 import re
-import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from itertools import compress
 from pathlib import Path
 
@@ -110,16 +106,6 @@ class FeatureStore:
             return read_sample(self.folder / name, image, slot, self.bits)
         except FileNotFoundError:
             raise Damaged(f"{self.folder / name / TAR} is gone") from None
-
-    def read_ahead(self, images: Iterable[str]) -> None:
-        """Ask the system to start reading these images' samples into its page cache."""
-        slots = defaultdict[str, list[Slot]](list)
-        for name, slot in filter(None, map(self._directory.find, images)):
-            slots[name].append(slot)
-        for name, own in slots.items() if sys.platform == "linux" else ():
-            with suppress(OSError), (self.folder / name / TAR).open("rb") as tar:  # `read` will name any fault.
-                for slot in sorted(own):
-                    os.posix_fadvise(tar.fileno(), slot.offset, slot.size, os.POSIX_FADV_WILLNEED)
 
     def drop_damaged(self, images: Iterable[str]) -> None:
         """Check these images' samples, and take the damaged ones out of their indexes, so that they are missing."""

@@ -30,10 +30,25 @@ class Batch:
         """
         return _Attend.apply(u, self)
 
+    def attend_sharpened(self, u: Tensor, factors: Tensor) -> Tensor:
+        """`attend` under multiples of each image's own queries u [images, m, heads, width], which share their scores.
+
+        The `factors` [images, m, multiples, heads] are positive. The result is [images, m, multiples, heads, width].
+        """
+        scores = self.ragged.scaled_scores(u.flatten(1, 2), self.key_scale).unflatten(1, u.shape[1:3])
+        weights = (scores[:, :, None] * factors[..., None]).softmax(4).to(u.dtype)
+        return self.ragged.pool(weights.flatten(1, 3)).unflatten(1, factors.shape[1:]).to(u.dtype)
+
     def attend_plainly(self, w: Tensor) -> Tensor:
-        """Compute Σ softmax(x · w) x for each row of w [m, width], without key scales: float32 [images, m, width]."""
-        weights = (self.ragged.scores(w[None]) + self.ragged.mask[:, None]).softmax(2)
+        """Compute Σ softmax(x · w) x, without key scales, for each image's own w [images, m, width], in float32."""
+        weights = (self.ragged.scores(w) + self.ragged.mask[:, None]).softmax(2)
         return self.ragged.pool(weights.to(w.dtype)).float()
+
+    def mean_and_peak(self, w: Tensor) -> Tensor:
+        """Average the scores x · w over the patches, evenly and by their softmax: float32 [images, m, 2]."""
+        scores = self.ragged.scores(w).float()
+        mask = self.ragged.mask[:, None]
+        return torch.stack([(weights.softmax(2) * scores).sum(2) for weights in (mask, scores + mask)], 2)
 
     def weights(self, u: Tensor) -> Tensor:
         """Return the attention weights of the queries u: float32 [images, candidates, heads, longest]."""

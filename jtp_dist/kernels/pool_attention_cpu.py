@@ -17,19 +17,14 @@ _MIN_ELEMENTS = 200_000  # In the longest image. For smaller images, one gather 
 _MAX_CHUNKS = 8  # Divides ROW_MULTIPLE.
 
 
-def suits(ragged: Ragged) -> bool:
-    """Tell whether BatchByImage is faster than Batch for this batch."""
-    large = ragged.longest * ragged.x.shape[1] >= _MIN_ELEMENTS
-    return large and isinstance(ragged, TorchRagged) and ragged.x.device.type == "cpu"
+def suits(backend: type[Ragged], device: torch.device, longest: int, width: int) -> bool:
+    """Tell whether taking images one at a time is faster than gathering them."""
+    return longest * width >= _MIN_ELEMENTS and backend is TorchRagged and device.type == "cpu"
 
 
 class BatchByImage(Batch):
     def attend(self, u: Tensor) -> Tensor:
         return _Attend.apply(u, self._views(u.dtype), torch.is_grad_enabled() and u.requires_grad)
-
-    def attend_plainly(self, w: Tensor) -> Tensor:
-        unscaled = BatchByImage(self.ragged, torch.ones(1, 1).expand(len(self.key_scale), 1))
-        return unscaled.attend(w[None, :, None])[:, :, 0].float()
 
     def mean(self, scaled: bool = False) -> Tensor:
         means = []

@@ -38,6 +38,7 @@ _SINGLE_TAG_DEFAULTS = {
     "patience": 0,
     "candidates": (),
     "library_negatives": 0,
+    "max_positives": None,
     "gate": False,
 }
 

@@ -43,7 +43,7 @@ class TagSplits:
     suggestions: list[str]  # Labels that may have been meant, if the tag has no positives.
 
 
-def _mix(values: np.ndarray, salt: int) -> np.ndarray:
+def mix(values: np.ndarray, salt: int) -> np.ndarray:
     """SplitMix64's finaliser, as a number in [0, 1)."""
     z = values + np.uint64(salt * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -68,7 +68,7 @@ class Order:
 
 def draw_order(hashes: np.ndarray, seed: int) -> Order:
     """The order in which images are drawn, from their hashes as uint8 [images, 16]."""
-    return Order(_mix(hashes.view("<u8")[:, 1], 2 * seed + 2))
+    return Order(mix(hashes.view("<u8")[:, 1], 2 * seed + 2))
 
 
 class _Shuffle:
@@ -79,7 +79,7 @@ class _Shuffle:
 
     def __init__(self, catalog: Catalog, seed: int) -> None:
         hashes = catalog.images.hashes
-        self.places = _mix(hashes.view("<u8")[catalog.groups, 0], 2 * seed + 1)  # One number for a whole group.
+        self.places = mix(hashes.view("<u8")[catalog.groups, 0], 2 * seed + 1)  # One number for a whole group.
         self.by_place = Order(self.places)
         self.by_draw = draw_order(hashes, seed)
 

@@ -1,50 +1,68 @@
 """The recipes that a tag tries. docs/quality.md describes the default ones."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from jtp_dist.manifest.settings import STARTS, Recipe, Tag
 
 _NO_START = dict.fromkeys(STARTS)
-_SOLVED: dict[str, Any] = {"solve": True, "max_epochs": 0}
-_QUERY_STEPS: dict[str, Any] = {
-    "solve": True,
-    "optimizer": "adamw",
-    "lr": 0.03,
-    "relative_lr": True,
-    "query_lr": 0.04,
-    "beta2": 0.99,
-    "weight_decay": 0,
-    "warmup_steps": 0,
-    "decay_fraction": 0,
-    "ema_decay": 0.99,
-    "max_steps": 120,
-}
+_DEFAULT_RECIPES = (
+    Recipe(solve=True, max_epochs=0, query="even"),
+    Recipe(solve=True, max_epochs=0, query="detector", sharpness=0.4, penalty=0.2),
+    Recipe(solve=True, max_epochs=0, query="detector"),
+)
+_FOR_STEPS = (
+    *("batch", "accumulate", "checkpoint_interval", "resume", "max_steps", "patience"),
+    *("optimizer", "lr", "relative_lr", "query_lr", "beta1", "beta2", "weight_decay", "warmup_steps"),
+    *("grad_clip", "ema_decay"),
+)
+# Settings that only some recipes use: what such a recipe does, and how to tell one.
+_USED_ONLY_BY: list[tuple[Sequence[str], str, Callable[[Recipe], object]]] = [
+    (_FOR_STEPS, "takes steps", lambda recipe: recipe.max_epochs),
+    (("beta1_c",), "steps with schedulefree", lambda recipe: recipe.max_epochs and recipe.optimizer == "schedulefree"),
+    (
+        ("weight_decay_end", "decay_fraction"),
+        "steps with adamw",
+        lambda recipe: recipe.max_epochs and recipe.optimizer == "adamw",
+    ),
+    (("penalty",), "is solved with it", lambda recipe: recipe.solve),
+    (("query",), "starts without an init_from_ key", lambda recipe: not recipe.has_start),
+    (("sharpness",), "starts from query: detector", lambda recipe: recipe.query == "detector" and not recipe.has_start),
+    (("resume",), "has an init_from_file", lambda recipe: recipe.init_from_file),
+]
 
 
 def recipes_of(tag: Tag) -> list[Recipe]:
-    """The recipe as written and then the tag's own `candidates`, or else the default ones. No recipe appears twice."""
+    """The tag's own recipes, and then the default ones unless it lists `candidates`. No recipe appears twice."""
+    defaults = _DEFAULT_RECIPES if tag.candidates is None else ()
+    return list(dict.fromkeys([*_own_recipes(tag), *defaults]))
+
+
+def _own_recipes(tag: Tag) -> list[Recipe]:
+    """The recipe as written, if the tag writes any of its keys or lists `candidates`, and then those candidates."""
+    if tag.candidates is None and tag.model_fields_set.isdisjoint(Recipe.model_fields):
+        return []
     written = tag.model_dump(include=set(Recipe.model_fields))
-    if tag.candidates is None:
-        return _default_recipes(Recipe.model_validate(written), wants_epochs=bool(tag.checkpoint_interval))
     recipes = []
-    for own in ({}, *(candidate.model_dump(exclude_unset=True) for candidate in tag.candidates)):
+    for own in ({}, *(candidate.model_dump(exclude_unset=True) for candidate in tag.candidates or ())):
         replaces_start = "query" in own or any(own.get(start) is not None for start in STARTS)
         recipes.append(Recipe.model_validate(written | (_NO_START if replaces_start else {}) | own))
-    return list(dict.fromkeys(recipes))
+    return recipes
 
 
-def _default_recipes(written: Recipe, wants_epochs: bool) -> list[Recipe]:
-    """Three solves. Steps gain nothing over them, so they are taken only for a tag whose settings speak of steps."""
-    recipes = [
-        Recipe(**_SOLVED, query="even"),
-        Recipe(**_SOLVED, query="detector", sharpness=0.4, penalty=0.2),
-        Recipe(**_SOLVED, query="detector"),
-    ]
-    changed = written.model_dump(exclude={"max_epochs", "patience"}, exclude_defaults=True)
-    if written.max_epochs and (wants_epochs or written != Recipe()):
-        start = {key: value for key, value in changed.items() if key in STARTS} or {"query": "detector"}
-        recipes.append(Recipe(**_QUERY_STEPS, max_epochs=written.max_epochs, **start))
-    return list(dict.fromkeys([written, *recipes] if changed else recipes))
+def takes_steps(tag: Tag) -> bool:
+    return any(recipe.max_epochs for recipe in _own_recipes(tag))
+
+
+def unused_settings(tag: Tag) -> list[str]:
+    """A sentence for each group of the tag's settings that none of its recipes uses."""
+    written = tag.model_fields_set.union(*(candidate.model_fields_set for candidate in tag.candidates or ()))
+    recipes = _own_recipes(tag)
+    warnings = []
+    for keys, what, uses in _USED_ONLY_BY:
+        if (unused := [key for key in keys if key in written]) and not any(map(uses, recipes)):
+            written -= set(unused)
+            warnings.append(f"nothing uses {' or '.join(unused)}, since no recipe of the tag {what}")
+    return warnings
 
 
 def can_skip_validation(tag: Tag) -> bool:

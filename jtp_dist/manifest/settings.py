@@ -29,7 +29,7 @@ class CacheSettings(Settings):
     """How features are extracted, and where they are cached."""
 
     max_seqlen: int = Field(default=1024, ge=64, le=2048)
-    bits: Bits = 16
+    bits: Bits = 8
     path: Path | None = None
     tag: str = ""
     batch: int | None = Field(default=None, ge=1)
@@ -40,7 +40,7 @@ class TrainSettings(Settings):
     """How training uses the machine. None of these settings changes a head, apart from rounding."""
 
     memory: Annotated[ByteSize, Field(gt=0)] | None = None
-    pack: int = Field(default=8, ge=1)
+    pack: int | None = Field(default=None, ge=1)
     backend: Literal["auto", "torch", "triton"] = "auto"
 
 
@@ -94,7 +94,11 @@ class Recipe(Settings):
 
     @property
     def starts_even(self) -> bool:
-        return self.query == "even" and all(getattr(self, key) is None for key in STARTS)
+        return self.query == "even" and not self.has_start
+
+    @property
+    def has_start(self) -> bool:
+        return any(getattr(self, key) is not None for key in STARTS)
 
     @property
     def start_sees_labels(self) -> bool:
@@ -117,7 +121,7 @@ class TagSettings(Recipe):
     prevalence: float | None = Field(default=None, ge=1e-6, lt=1)
     threshold: float | None = Field(default=None, gt=0, lt=1)
     min_precision: float | None = Field(default=None, gt=0, le=1)
-    max_positives: int | None = Field(default=None, ge=1)
+    max_positives: int | None = Field(default=2000, ge=1)
     validation_samples: int = Field(default=20, ge=1)
     validation_fraction: Fraction = 0.1
     test_fraction: Fraction = 0

@@ -75,8 +75,30 @@ class Pool:
 
     def evenly_pooled(self, means: Tensor, batch: Batch) -> Tensor:
         """`pooled` under the zero query, whose attention gives the mean patches [images, width]: [images, pooled]."""
-        x = (means.to(self.dtype) @ self._values).transpose(0, 1).flatten(1).float()
-        return self._after_attention(x[:, None], partial(self._attend, batch=batch))[:, 0]
+        return self._after_attention(self._even_attention(means), partial(self._attend, batch=batch))[:, 0]
+
+    def pooled_sharpened(self, u: Tensor, factors: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`pooled` under the zero query, [images, pooled], and under multiples of each image's own queries.
+
+        u is `on_features` of the queries. As in `attend_sharpened`, the second is [images, m, multiples, pooled].
+        """
+        x = self._even_attention(batch.mean()[:, 0])
+        if factors.numel():
+            x = torch.cat([x, self._through_values(batch.attend_sharpened(u, factors).flatten(1, 2))], 1)
+        x = self._after_attention(x, partial(self._attend, batch=batch))
+        return x[:, 0], x[:, 1:].unflatten(1, factors.shape[1:3])
+
+    def on_features(self, queries: Tensor) -> Tensor:
+        """Queries [groups, candidates, pooled] times the key matrix: [groups, candidates, attention heads, width]."""
+        attention_heads, size, _ = self.keys.shape
+        q = (queries * size**-0.5).to(self.dtype).unflatten(2, (attention_heads, size))
+        return torch.einsum("gchd,hdw->gchw", q, self.keys)
+
+    def _even_attention(self, means: Tensor) -> Tensor:
+        return (means.to(self.dtype) @ self._values).transpose(0, 1).flatten(1).float()[:, None]
+
+    def _through_values(self, mixed: Tensor) -> Tensor:
+        return torch.einsum("ichw,hwd->ichd", mixed, self._values).flatten(2).float()
 
     def _after_attention(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         x = self.architecture.before_last_layer(self, x, attend)
@@ -97,7 +119,4 @@ class Pool:
 
     def _attend(self, queries: Tensor, batch: Batch) -> Tensor:
         """Queries [groups, candidates, pooled] to the attention's output, float32 [images, candidates, pooled]."""
-        attention_heads, size, _ = self.keys.shape
-        q = (queries * size**-0.5).to(self.dtype).unflatten(2, (attention_heads, size))
-        mixed = batch.attend(torch.einsum("gchd,hdw->gchw", q, self.keys))
-        return torch.einsum("ichw,hwd->ichd", mixed, self._values).flatten(2).float()
+        return self._through_values(batch.attend(self.on_features(queries)))

@@ -20,7 +20,7 @@ _MARGIN = 0.05
 
 
 class BaselineScores(Document):
-    """A published head's logits on a new head's validation images."""
+    """A published head's logits on a new head's drawn validation images."""
 
     match: str  # A digest of the head and the images.
     logits: list[float]
@@ -38,32 +38,31 @@ def stored_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint
     return scores if scores and scores.match == _match(new, published) else None
 
 
-def store_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint, logits: np.ndarray) -> BaselineScores:
+def store_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint, logits: np.ndarray) -> None:
     scores = BaselineScores(match=_match(new, published), logits=logits.tolist())
     scores.write(workspace.run(new.record.tag, new.record.key) / _BASELINE_FILE)
-    return scores
 
 
 def _match(new: Checkpoint, published: Checkpoint) -> str:
-    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.split("validation").images)
+    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.split("validation").drawn.images)
 
 
 def judge(new: Checkpoint, published: Checkpoint, baseline: BaselineScores) -> Verdict:
     """A paired, one-sided bootstrap on per-image loss, over the images that neither head was trained on."""
-    split = new.split("validation")
+    split = new.split("validation").drawn
     excluded = {*published.split("train").images, *new.record.unfair}
     fair = np.array([image not in excluded for image in split.images], bool)
     labels = split.labels[fair]
     if (least := min(int(labels.sum()), int((1 - labels).sum()))) < _LEAST_OF_A_CLASS:
         return Verdict(warning=f"promoted without the gate: one class has only {least} images to compare the heads on")
     ours, theirs = (metrics.losses(logits[fair], labels) for logits in (split.logits, np.array(baseline.logits)))
-    weights = np.ones(len(labels))
+    weights = split.weights[fair]
     margin = 0.0
     if (library := new.record.library) and new.candidate.solved_loss is not None:  # It was calibrated for that library.
-        weights = metrics.class_weights(labels, library.positive, library.negative)
-        weights /= weights.mean()
+        weights = metrics.class_weights(labels, library.positive, library.negative, weights)
         prevalence = library.positive / (library.positive + library.negative)
         margin = _MARGIN * (entr(prevalence) + entr(1 - prevalence))
+    weights = weights / weights.mean()
     # Differences of rounding alone, as between two runs of one head, are no evidence.
     excess = weights * np.where(abs(ours - theirs) > 1e-4, ours - theirs, 0)
     if metrics.share_of_resamples_above_zero(excess, new.record.seed) < _CONFIDENCE or excess.mean() < margin:

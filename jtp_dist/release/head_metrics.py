@@ -41,12 +41,15 @@ def measure(sample: Sample, threshold: float) -> Metrics:
     scored, library = sample.scored, sample.library
     hits, false_alarms = sample.counts(np.array([threshold]))[0, :2]
     tp, fp, _, fn = sample.table_at(np.array([threshold]))[0]
+    # A drawn negative that stands for several is still one piece of evidence. Kish's effective count allows for that.
+    alarms = scored.weights[(scored.labels == 0) & (metrics.probabilities(scored.logits) >= threshold)]
+    unit = max(float(alarms @ alarms) / max(alarms.sum(), 1), 1)
 
     def at_prevalence(precision: float) -> float:
-        return precision / (precision + sample.negative_weight * (1 - precision))
+        return precision / (precision + sample.negative_weight * unit * (1 - precision))
 
     precision = tp / (tp + fp) if tp else 0.0
-    low, high = map(at_prevalence, metrics.interval(hits, hits + false_alarms))
+    low, high = map(at_prevalence, metrics.interval(hits, hits + false_alarms / unit))
     weights = metrics.class_weights(scored.labels, library.positive, library.negative)
     found: dict[str, Any] = {
         "loss": np.average(metrics.losses(scored.logits, scored.labels), weights=weights),
@@ -58,7 +61,7 @@ def measure(sample: Sample, threshold: float) -> Metrics:
         "precision_interval": (min(low, precision), max(high, precision)),
         "recall_interval": metrics.interval(hits, scored.counts.positive),
         "false_positive_rate": fp / library.negative,
-        "false_positive_rate_interval": metrics.interval(false_alarms, scored.counts.negative),
+        "false_positive_rate_interval": metrics.interval(false_alarms / unit, scored.counts.negative / unit),
     }
     found |= {"precision_at_prevalence": precision, "precision_at_prevalence_interval": found["precision_interval"]}
     enough = min(scored.counts.positive, scored.counts.negative) >= _FEW_TO_JUDGE

@@ -158,7 +158,7 @@ def _rows(name: str, head: Checkpoint, calibration: Calibration, count: int, pat
     threshold = (name, f"{max(calibration.threshold - 0.0001, 0):.4f}", f"{tp / (tp + fp + fn):.4f}")
     table = calibration.table if count == THRESHOLDS else sample.table(count)
     validation = [(name, f"{at:.4f}", *row) for at, row in zip(metrics.thresholds(count), table.tolist(), strict=True)]
-    split = head.split("validation")
+    split = head.split("validation").drawn
     scored = zip(split.images, split.labels.tolist(), split.logits.tolist(), strict=True)
     scores = [(name, paths[image], int(label), round(logit, 6)) for image, label, logit in scored]
     return [

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
-Phase = Literal["decoding", "trunk", "writing", "loading", "starts", "steps", "validation", "solves", "saving"]
+Phase = Literal[
+    "decoding", "trunk", "writing",
+    "loading", "detector", "screening", "starts", "steps", "pooling", "solves", "validation", "saving",
+]  # fmt: skip
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 _seconds: defaultdict[Phase, float] = defaultdict(float)

@@ -1,8 +1,7 @@
-"""The gate's baseline: the published head's logits on a new head's validation images."""
+"""The gate's baseline: the published head's logits on a new head's drawn validation images."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.release import gate
@@ -12,16 +11,14 @@ if TYPE_CHECKING:
     from jtp_dist.features.scorer import Scorer
 
 
-def score_baseline(
-    new: Checkpoint, published: Checkpoint, cache: FeatureCache, scorer: "Scorer"
-) -> gate.BaselineScores | None:
-    """Score and store the baseline. Returns None if one of the images is gone."""
-    images = new.split("validation").images
+def score_baselines(pairs: Sequence[tuple[Checkpoint, Checkpoint]], cache: FeatureCache, scorer: "Scorer") -> None:
+    """Score and store the baseline of each new and published head, in one pass, unless one of its images is gone."""
+    images = [new.split("validation").drawn.images for new, _ in pairs]
 
-    def score() -> np.ndarray | None:
-        if not cache.store.has(images).all():
-            return None
-        return scorer.logits(scorer.upload([published.head]), cache.store, images)[:, 0]
+    def score() -> None:
+        whole = [number for number, own in enumerate(images) if cache.store.has(own).all()]
+        requests = [(pairs[number][1].head, images[number]) for number in whole]
+        for number, logits in zip(whole, scorer.own_logits(requests, cache.store), strict=True):
+            gate.store_baseline(cache.workspace, *pairs[number], logits)
 
-    logits = cache.with_repair(images, score)
-    return None if logits is None else gate.store_baseline(cache.workspace, new, published, logits)
+    cache.with_repair([image for own in images for image in own], score)

@@ -10,7 +10,7 @@ from jtp_dist.errors import InputError
 from jtp_dist.library.labelling import SourceCount
 from jtp_dist.library.split import TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
-from jtp_dist.manifest.recipes import can_skip_validation
+from jtp_dist.manifest.recipes import can_skip_validation, takes_steps, unused_settings
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.base import Base
 from jtp_dist.training.task import epoch_counts
@@ -40,7 +40,7 @@ def impossible(tag: Tag, train: Counts, validation: Counts) -> str | None:
             return f"it has only {trained} {name} images, and needs {LEAST_TO_LEAVE_OUT}"
     images = train.positive + train.negative
     step = tag.batch * tag.accumulate
-    if images < step:
+    if takes_steps(tag) and images < step:
         return f"its {images} training images are too few for one step of {step}. Lower batch"
     return None
 
@@ -63,7 +63,7 @@ def refusal(tag: Tag, split: TagSplits, train: Counts, validation: Counts, force
         faults.append(f"{images} validation images are under {LEAST_VALIDATION}")
     if ratio > high or (ratio < low and not split.capped):
         faults.append(f"its ratio of positives to negatives, {ratio:.2f}, is outside {RATIOS[0]} to {RATIOS[1]}")
-    if tag.batch * tag.accumulate < LEAST_STEP:
+    if takes_steps(tag) and tag.batch * tag.accumulate < LEAST_STEP:
         faults.append(f"batch × accumulate is under {LEAST_STEP}")
     return f'{", and ".join(faults)}. To train it all the same, give --force or set "force: true"' if faults else None
 
@@ -89,6 +89,13 @@ def check_implications(tags: Sequence[Tag], base: Base) -> None:
         cycle = error.args[1][::-1]
         steps = [f"{a} implies {b}{' in the base' * (b not in own.get(a, ()))}" for a, b in itertools.pairwise(cycle)]
         raise InputError(f"implies: {', and '.join(steps)}. Such a cycle crashes the clients, so remove one.") from None
+
+
+def setting_warnings(tag: Tag, validation: Counts) -> list[str]:
+    """No setting is ignored in silence."""
+    if takes_steps(tag) and not (validation.positive and validation.negative):
+        return ["it takes no steps, since it has too few images to validate them on. Add images"]
+    return unused_settings(tag)
 
 
 def built_in_warning(tag: Tag, base: Base) -> list[str]:

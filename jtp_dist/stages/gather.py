@@ -12,7 +12,7 @@ from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs, stop
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.stages.baseline import score_baseline
+from jtp_dist.stages.baseline import score_baselines
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.plans import STAGES, GatherRecord, PartRecord, PlannedTag
@@ -174,7 +174,8 @@ class _Gathering:
         published = Checkpoint.read(published_path)
         baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:  # Another head was published since the train stage.
-            baseline = score_baseline(new, published, *self._cache_and_scorer)
+            score_baselines([(new, published)], *self._cache_and_scorer)
+            baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:
             return gate.Verdict(warning="promoted without the gate: some validation images are gone")
         return gate.judge(new, published, baseline)

@@ -40,7 +40,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SAMPLED_FILES = 1000  # Of a source, to tell whether most of it is gone.
-_BATCH_IMAGES = 400_000  # Of the tags whose images a rank lists at once. Each costs about 100 bytes and 2 µs.
 _FEW_FILES = 10  # Losing fewer is no sign of a lost disk.
 
 
@@ -132,21 +131,6 @@ class OpenedPlan:
     def release(self) -> StoredRelease | None:
         """The release that was current when this was first asked."""
         return StoredRelease.current(self.workspace)
-
-    def batches_of(self, part: int) -> Iterator[list[str]]:
-        """The part's tags, a few at a time, so that it never lists the images of all. The smallest come first."""
-        batch: list[str] = []
-        total = 0
-        tags = self.plan.tags_of(part)
-        for planned in sorted(tags, key=lambda p: (p.tag.precision, p.tag.batch, p.tag.accumulate, p.cost)):
-            images = sum(split.positive + split.negative for split in (planned.train, planned.validation, planned.test))
-            if batch and total + images > _BATCH_IMAGES:
-                yield batch
-                batch = []
-                total = 0
-            batch.append(planned.tag.name)
-            total += images
-        yield from filter(None, [batch])
 
     def splits_of(self, tag: str) -> list[LabelledImages]:
         """The tag's training, validation and test images, each with its positives first."""

@@ -33,7 +33,7 @@ from jtp_dist.stages.refresh import PlanOptions, Refresh
 from jtp_dist.stages.rules import RuledTags, apply_rules
 from jtp_dist.storage import files
 from jtp_dist.storage.arrays import content_id
-from jtp_dist.training.task import epoch_counts
+from jtp_dist.training.task import draw_size, epoch_counts
 from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import open_workspace, read_and_choose_tags
@@ -53,9 +53,7 @@ from jtp_dist.workspace.selections import Selection
 
 log = logging.getLogger(__name__)
 
-# Of stepping on each image once. A solve with an even query shares its pass over the library sample with other tags.
-_SOLVE_COST = 0.65
-_EVEN_SOLVE_COST = 0.2
+_SOLVE_COST = 0.65  # Of stepping on each drawn image once.
 _CANDIDATE_COST = 0.5  # Of the first one's, since they share each read of the features.
 
 
@@ -225,12 +223,12 @@ def _plan_tag(
         library=Counts.at(tag.prevalence, positives)
         if tag.prevalence
         else Counts(positive=positives, negative=negatives),
-        warnings=split.warnings + checks.built_in_warning(tag, base),
+        warnings=split.warnings + checks.built_in_warning(tag, base) + checks.setting_warnings(tag, validation),
     )
 
 
 def _training_cost(tag: Tag, recipes: Sequence[Recipe], train: Counts, patches: int) -> int:
-    """The patches that training reads at most, given those of the training images. A solve reads them all once."""
+    """The patches that training reads at most, given those of the training images."""
     epoch = epoch_counts(tag, train, least=0)
     images = epoch.positive + epoch.negative
     step = tag.batch * tag.accumulate
@@ -238,8 +236,9 @@ def _training_cost(tag: Tag, recipes: Sequence[Recipe], train: Counts, patches: 
         min(r.max_epochs * images, max(r.max_steps * step, images) if r.max_steps else math.inf) for r in recipes
     )
     in_steps = stepped[-1] + _CANDIDATE_COST * sum(stepped[:-1])
-    in_solves = sum(_EVEN_SOLVE_COST if r.starts_even and not r.max_epochs else _SOLVE_COST for r in recipes if r.solve)
-    return int(patches * (in_steps / max(train.positive + train.negative, 1) + in_solves))
+    drawn = train.positive + min(train.negative, draw_size(train.positive))
+    in_solves = _SOLVE_COST * drawn * sum(recipe.solve and not recipe.starts_even for recipe in recipes)
+    return int(patches * (in_steps + max(in_solves, 1)) / max(train.positive + train.negative, 1))
 
 
 def _starts(recipes: Sequence[Recipe], base: Base) -> tuple[dict[str, str], str | None]:

@@ -1,9 +1,11 @@
 """The third stage: one part's tags, from cached features to a result each. torch is imported once there is work."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
@@ -11,19 +13,20 @@ from jtp_dist.release import gate
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages import checks
-from jtp_dist.stages.baseline import score_baseline
+from jtp_dist.stages.baseline import score_baselines
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
+from jtp_dist.workspace.plans import PlannedTag
 
 if TYPE_CHECKING:
-    from jtp_dist.features.scorer import Scorer
     from jtp_dist.training.packs import PackTrainer
     from jtp_dist.training.steps.run import TagRun
 
 log = logging.getLogger(__name__)
 
 Watch = Callable[["TagRun"], bool]  # Called for each tag after each epoch. Returning False ends the training.
+PACK = 64  # Tags that share their passes over the images.
 _TAGS = "tags trained"
 _EPOCHS = "epochs trained"
 
@@ -38,50 +41,57 @@ def train(opened: OpenedPlan, part: int, local: LocalRank, watch: Watch | None =
         from jtp_dist.training.packs import PackTrainer
 
         scorer = opened.scorer(local)
-        trainer = PackTrainer.on(local, scorer.base, cache.store, scorer.max_seqlen, scorer.settings)
-        layout = trainer.layout(opened.plan.tags[names[0]].tag.precision)
+        trainer = PackTrainer(scorer, cache.store, scorer.budget)
+        layout = scorer.layout(opened.plan.tags[names[0]].tag.precision)
         done.note_device(layout.device, layout.dtype, layout.backend.__name__.removesuffix("Ragged").lower())
         cache.fill(opened.images_of(names, lacking_in=cache.store))  # A failed extract part may have left some out.
-        for batch in opened.batches_of(part):
-            _train_batch(opened, batch, cache, trainer, scorer, done, watch)
+        progress.expect(_TAGS, len(names))
+        for pack in _packs(opened.plan.tags_of(part), scorer.settings.pack or PACK):
+            _train_pack(opened, pack, cache, trainer, done, watch)
 
 
-def _train_batch(
+def _packs(tags: Sequence[PlannedTag], most: int) -> list[list[str]]:
+    """The fewest packs that hold the tags, in equal sizes. Tags of one kind and size stay together."""
+    ordered = sorted(tags, key=lambda own: (own.tag.precision, own.tag.batch, own.tag.accumulate, own.cost))
+    packs = np.array_split(np.arange(len(tags)), math.ceil(len(tags) / most))
+    return [[ordered[number].tag.name for number in pack] for pack in packs]
+
+
+def _train_pack(
     opened: OpenedPlan,
-    batch: Sequence[str],
+    names: Sequence[str],
     cache: FeatureCache,
     trainer: "PackTrainer",
-    scorer: "Scorer",
     done: PartProgress,
     watch: Watch | None,
 ) -> None:
-    tasks = _tasks(opened, batch, cache.store, done)
-    epochs = _EpochCounter([] if watch else tasks)
-    groups = [[task.tag.name for task in group] for group in trainer.groups(tasks)]
-    del tasks
+    epochs = _EpochCounter([] if watch else _tasks(opened, names, cache.store, done))
 
-    def train_group(names: list[str]) -> None:
+    def train_tags() -> None:
         # The tasks are built anew, since a repair may have found more files unavailable.
-        done.failures |= trainer.train(_tasks(opened, names, cache.store, done), watch or epochs.count)
+        tasks = _tasks(opened, names, cache.store, done)
+        done.failures |= trainer.train(tasks, watch or epochs.count)
 
-    for group, following in zip(groups, [*groups[1:], []], strict=False):
-        trainer.following = opened.images_of(following)
-        cache.with_repair(opened.images_of(group), partial(train_group, group))
-        for name in group:
-            epochs.finish(name)
-            if name not in done.failures:
-                done.trained.append(name)
-                _prepare_gate(opened, name, cache, scorer)
+    cache.with_repair(opened.images_of(names), train_tags)
+    epochs.finish()
+    progress.advance(_TAGS, len(names))
+    trained = [name for name in names if name not in done.failures]
+    done.trained += trained
+    # The published heads are scored while this part has a device, so that gather needs none.
+    score_baselines(list(_awaiting_the_gate(opened, trained)), cache, trainer.scorer)
 
 
-def _prepare_gate(opened: OpenedPlan, name: str, cache: FeatureCache, scorer: "Scorer") -> None:
-    """Score the published head while this part has a device, so that gather needs none."""
-    planned = opened.plan.tags[name]
-    release = opened.release if planned.tag.gate else None
-    if release and release.state.base.key == opened.plan.base.key and (published := release.checkpoint(name)):
-        new = Checkpoint.read(opened.workspace.run(name, planned.inputs.key) / RESULT)
-        if not gate.stored_baseline(opened.workspace, new, published):
-            score_baseline(new, published, cache, scorer)
+def _awaiting_the_gate(opened: OpenedPlan, names: Sequence[str]) -> Iterator[tuple[Checkpoint, Checkpoint]]:
+    """Each new head that has a published one to be compared with, and no baseline yet."""
+    release = opened.release
+    if release is None or release.state.base.key != opened.plan.base.key:
+        return
+    for name in names:
+        planned = opened.plan.tags[name]
+        if planned.tag.gate and (published := release.checkpoint(name)):
+            new = Checkpoint.read(opened.workspace.run(name, planned.inputs.key) / RESULT)
+            if not gate.stored_baseline(opened.workspace, new, published):
+                yield new, published
 
 
 def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: PartProgress) -> list[TagTask]:
@@ -114,11 +124,10 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
 
 
 class _EpochCounter:
-    """Reports progress in tags, and in epochs if there are any. A tag that stops early counts the rest as done."""
+    """Reports progress in epochs, if there are any. A tag that stops early counts the rest as done."""
 
     def __init__(self, tasks: Sequence[TagTask]) -> None:
         self._remaining = {task.tag.name: max(map(task.last_epoch, task.recipes)) for task in tasks}
-        progress.expect(_TAGS, len(tasks))
         progress.expect(_EPOCHS, sum(self._remaining.values()))
 
     def count(self, run: "TagRun") -> bool:
@@ -128,7 +137,5 @@ class _EpochCounter:
         progress.advance(_EPOCHS)
         return True
 
-    def finish(self, name: str) -> None:
-        if name in self._remaining:
-            progress.advance(_TAGS)
-            progress.advance(_EPOCHS, self._remaining.pop(name))
+    def finish(self) -> None:
+        progress.advance(_EPOCHS, sum(self._remaining.values()))

@@ -49,7 +49,11 @@ def _from_safetensors(path: Path, base: Base) -> LoadedHead:
             raise ValueError(f"it is for {metadata['modelspec.architecture']}, and the base is {architecture}")
         return LoadedHead(head=head_from(arrays, base))
     checkpoint = Checkpoint.read(path)
-    record, candidate, weights = checkpoint.record, checkpoint.candidate, checkpoint.arrays["state.weights"]
+    record = checkpoint.record
+    candidate = checkpoint.candidate
+    if candidate.solved_loss is not None:  # The solve has replaced the weights that any optimizer's state describes.
+        return LoadedHead(head=checkpoint.head, settings={"seed": record.seed})
+    weights = checkpoint.arrays["state.weights"]
     settings = {key: candidate.recipe[key] for key in (*OPTIMIZER_KEYS, "optimizer", "grad_clip", "ema_decay")}
     return LoadedHead(
         head=checkpoint.head,

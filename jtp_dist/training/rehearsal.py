@@ -41,12 +41,11 @@ def rehearse(scorer: Scorer, bits: int, precisions: set[Precision]) -> None:
         folder = Path(scratch)
         images = _random_images(folder / "features", scorer.base, scorer.max_seqlen, bits)
         store = FeatureStore(folder / "features", bits=bits)
-        trainer = PackTrainer(scorer.base, store, scorer.device, scorer.max_seqlen, scorer.settings, scorer.budget)
+        trainer = PackTrainer(scorer, store, scorer.budget)
         failures: dict[str, str] = {}
         for precision in sorted(precisions):
             failures |= trainer.train([_task(folder, precision, images)], lambda run: True)
-    where = f"{trainer.device} on {socket.gethostname()}"
-    del trainer
+    where = f"{scorer.device} on {socket.gethostname()}"
     free_memory()
     phases.take()  # This was not the job's time.
     for name, reason in failures.items():

@@ -1,6 +1,7 @@
 """With the query held still, a head's output weights are a logistic regression on the pooled vectors.
 
-docs/quality.md explains the penalty and the left-out scores.
+Everything here takes any leading dimensions, as a batch of regressions. An image of weight 0 is scored and not learnt
+from, which serves for validation images and for padding. docs/quality.md explains the penalty and the left-out scores.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from jtp_dist.model.architecture import Architecture
 # weighs most on the few directions in which all images differ, which would otherwise crowd out a rare tag's own.
 _SHRINKAGE = 2.0
 _INTERCEPT_PENALTY = 1e-3
+_JITTER = 1e-4  # Of each vector's squared length. Copies would make the vectors' Gram matrix singular.
 # The counts are fixed, so that a GPU is never waited for.
 _NEWTON_STEPS = 7
 _CONJUGATE_STEPS = 6
@@ -27,183 +29,247 @@ _TINY = 1e-30
 
 
 @dataclass(frozen=True)
+class _Span:
+    """Orthonormal coordinates for the span of fewer vectors than dimensions. The basis is never formed."""
+
+    vectors: Tensor  # [..., count, width]
+    coordinates: Tensor  # [..., count, count]: the Cholesky factor of their Gram matrix.
+
+    @classmethod
+    def of(cls, vectors: Tensor) -> Self:
+        gram = _gram(vectors.mT)
+        return cls(vectors, _cholesky(gram, _JITTER * gram.diagonal(0, -2, -1) + 1e-12))
+
+    def lifted(self, weights: Tensor) -> Tensor:
+        """Weights on the coordinates as weights on the vectors."""
+        return _weighted_sum(_solve_transposed(self.coordinates, weights), self.vectors)
+
+
+@dataclass(frozen=True)
 class _Whitening:
     """Takes vectors to coordinates in which the penalty is their squared length, after a first coordinate of 1."""
 
     mean: Tensor
-    _basis: Tensor | None
+    _span: _Span | None
     _covariance: Tensor
     _factor: Tensor
-    _count: int
+    _count: Tensor
 
     @classmethod
-    def fit(cls, x: Tensor, shrinkage: float) -> tuple[Self, Tensor]:
+    def fit(cls, x: Tensor, weights: Tensor, shrinkage: float) -> tuple[Self, Tensor]:
         """The whitening of `x`, and `x` in its coordinates."""
-        mean = x.mean(0)
-        # With fewer images than dimensions, all the work fits into the span of the images.
-        basis = torch.linalg.qr(x.T).Q if len(x) < x.shape[1] else None
-        centred = x - mean if basis is None else (x - mean) @ basis
-        covariance = _gram(centred)
-        covariance /= covariance.trace().clamp(min=1e-12)
-        factor = _cholesky(covariance, shrinkage / len(covariance))
-        z = torch.linalg.solve_triangular(factor.T, centred, upper=True, left=False)
-        scale = (z.square().sum() / len(z)).clamp(min=1e-12).sqrt()
-        return cls(mean, basis, covariance, factor.mul_(scale), len(x)), F.pad(z.div_(scale), (1, 0), value=1)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        z = torch.linalg.solve_triangular(self._factor.T, self._in_basis(x - self.mean), upper=True, left=False)
-        return F.pad(z, (1, 0), value=1)
+        shares = weights / weights.sum(-1, keepdim=True)
+        count = (weights > 0).sum(-1, keepdim=True)
+        mean = _weighted_sum(shares, x)
+        centred = x - mean[..., None, :]
+        span = None
+        if x.shape[-2] < x.shape[-1]:
+            span = _Span.of(torch.cat([centred, mean[..., None, :]], -2))
+            centred = span.coordinates[..., :-1, :]
+        covariance = _gram(centred * shares.sqrt()[..., None])
+        covariance /= covariance.diagonal(0, -2, -1).sum(-1).clamp(min=1e-12)[..., None, None]
+        factor = _cholesky(covariance, shrinkage / count.clamp(max=x.shape[-1]))
+        z = torch.linalg.solve_triangular(factor.mT, centred, upper=True, left=False)
+        scale = (_squares(z) * shares).sum(-1).clamp(min=1e-12).sqrt()[..., None, None]
+        return cls(mean, span, covariance, factor.mul_(scale), count), F.pad(z.div_(scale), (1, 0), value=1)
 
     def direction(self, weights: Tensor) -> Tensor:
         """The weights on the centred vectors that give the scores of these weights on z, less the intercept."""
-        return self._from_basis(torch.linalg.solve_triangular(self._factor.T, weights[1:, None], upper=True)[:, 0])
+        return self._lifted(_solve_transposed(self._factor, weights[..., 1:]))
 
     def constant(self) -> Tensor:
         """A direction that is about 1 on every vector, for a head has no bias. The vectors' large mean provides it."""
-        mean = self._in_basis(self.mean)
-        constant = torch.cholesky_solve(mean[:, None], _cholesky(self._covariance, 1 / self._count))[:, 0]
-        return self._from_basis(constant / (constant @ mean).clamp(min=1e-12))
+        mean = self._span.coordinates[..., -1, :] if self._span else self.mean
+        constant = self._lifted(_solve(_cholesky(self._covariance, 1 / self._count), mean))
+        return constant / _dot(constant, self.mean).clamp(min=1e-12)
 
-    def _in_basis(self, x: Tensor) -> Tensor:
-        return x if self._basis is None else x @ self._basis
-
-    def _from_basis(self, weights: Tensor) -> Tensor:
-        return weights if self._basis is None else self._basis @ weights
+    def _lifted(self, weights: Tensor) -> Tensor:
+        return self._span.lifted(weights) if self._span else weights
 
 
-def logistic_direction(x: Tensor, labels: Tensor, penalty: float, shrinkage: float = _SHRINKAGE) -> Tensor:
+def logistic_direction(x: Tensor, labels: Tensor, weights: Tensor, penalty: float, shrinkage: float) -> Tensor:
     """Only the weights of a `LogisticSolve`, at half its cost."""
-    whitening, z = _Whitening.fit(x, shrinkage)
-    return whitening.direction(_minimise(z, labels, _penalties(z, penalty)))
+    whitening, z = _Whitening.fit(x, weights, shrinkage)
+    return whitening.direction(_minimise(z, labels, weights, _penalties(z, penalty)))
 
 
 class LogisticSolve:
-    """A penalised logistic regression of `labels` [images] on pooled vectors `x` [images, pooled].
+    """A penalised logistic regression of `labels` [..., images] on pooled vectors `x` [..., images, pooled].
 
-    `penalty` is against the summed loss, for whitened vectors of total variance 1.
+    `penalty` is against the summed loss, in which each image counts `weights` times, for whitened vectors of total
+    variance 1.
     """
 
-    def __init__(self, x: Tensor, labels: Tensor, penalty: float) -> None:
-        self._whitening, z = _Whitening.fit(x, _SHRINKAGE)
+    def __init__(self, x: Tensor, labels: Tensor, penalty: float, weights: Tensor | None = None) -> None:
+        weights = torch.ones_like(labels) if weights is None else weights
+        self._whitening, z = _Whitening.fit(x, weights, _SHRINKAGE)
         penalties = _penalties(z, penalty)
-        weights = _minimise(z, labels, penalties)
+        found = _minimise(z, labels, weights, penalties)
         # One exact step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
-        p = (z @ weights).sigmoid()
-        self._curvature = p * (1 - p)
-        self._hessian_factor = _cholesky(_gram(z * self._curvature.sqrt()[:, None]), penalties)
-        gradient = (p - labels) @ z + penalties * weights
-        weights = weights - torch.cholesky_solve(gradient[:, None], self._hessian_factor)[:, 0]
-        self._residual = (z @ weights).sigmoid() - labels
-        self._direction = self._whitening.direction(weights)
-        self._intercept = weights[0]
-        self._halves = self._halved(z)
+        p = _product(z, found).sigmoid()
+        self._curvature = weights * p * (1 - p)
+        hessian_factor = _cholesky(_gram(z * self._curvature.sqrt()[..., None]), penalties)
+        found = found - _solve(hessian_factor, _weighted_sum(weights * (p - labels), z) + penalties * found)
+        self._residual = weights * (_product(z, found).sigmoid() - labels)
+        self._direction = self._whitening.direction(found)
+        self._intercept = found[..., :1]
+        # Their inner products are z H⁻¹ zᵀ.
+        self._halves = torch.linalg.solve_triangular(hessian_factor.mT, z, upper=True, left=False)
 
     @property
-    def degrees_of_freedom(self) -> float:
+    def degrees_of_freedom(self) -> Tensor:
         """The effective number of weights that the penalty leaves: the sum of the training images' leverages."""
-        return float(torch.linalg.vector_norm(self._halves, dim=1).square() @ self._curvature)
-
-    def _halved(self, z: Tensor) -> Tensor:
-        """Vectors whose inner products are z H⁻¹ zᵀ."""
-        return torch.linalg.solve_triangular(self._hessian_factor.T, z, upper=True, left=False)
+        return (_squares(self._halves) * self._curvature).sum(-1)
 
     def scores(self, x: Tensor) -> Tensor:
-        return (x - self._whitening.mean) @ self._direction + self._intercept
+        return _product(x - self._whitening.mean[..., None, :], self._direction) + self._intercept
 
-    def change_without(self, x: Tensor, left_out: Tensor) -> Tensor:
-        """How each vector's score would change, had some training images been left out of the fit: [images].
+    def change_without(self, copies: Tensor | None = None) -> Tensor:
+        """How each image's score would change, had it been left out of the fit with its `copies`: [..., images].
 
-        `x` begins with the training vectors. `left_out` [images, most] gives training images by number, padded with -1.
-        With h = z H⁻¹ zᵀ between the images, the change is h · (I - curvature · h)⁻¹ · residual: one Newton step.
+        `copies` [..., images, most] gives other images by number, padded with -1. With h = z H⁻¹ zᵀ between the images
+        that are left out, the change is h · (I - curvature · h)⁻¹ · residual: one Newton step.
         """
-        halves = torch.cat([self._halves, self._halved(self._whitening(x[len(self._halves) :]))])
-        change = x.new_zeros(len(x))
-        sizes = (left_out >= 0).sum(1)
-        for size in filter(None, sizes.unique().tolist()):
-            rows = (sizes == size).nonzero()[:, 0]
-            group = left_out[rows, :size]
-            members = halves[group]
-            remaining = torch.eye(size, device=x.device) - self._curvature[group][..., None] * (members @ members.mT)
-            pull = torch.linalg.solve_ex(remaining, self._residual[group]).result
-            change[rows] = torch.einsum("id,igd,ig->i", halves[rows], members, pull)
+        h = _squares(self._halves)
+        change = h * self._residual / (1 - self._curvature * h)
+        if copies is None:
+            return change
+        *batch, rows = (copies[..., 0] >= 0).nonzero(as_tuple=True)
+        group = torch.cat([rows[:, None], copies[(*batch, rows)]], 1)
+        members = (*(index[:, None] for index in batch), group)
+        halves = self._halves[members] * (group >= 0)[..., None]
+        h = halves @ halves.mT
+        remaining = torch.eye(group.shape[1], device=h.device) - self._curvature[members][..., None] * h
+        pull = torch.linalg.solve_ex(remaining, self._residual[members][..., None]).result
+        change[(*batch, rows)] = (h[:, 0] * pull[..., 0]).sum(1)
         return change
 
     def left_out_scores(self, x: Tensor) -> np.ndarray:
         """The scores of the training vectors `x`, each as though that image alone had been left out."""
-        alone = torch.arange(len(x), device=x.device)[:, None]
-        return (self.scores(x) + self.change_without(x, alone)).cpu().numpy()
+        return (self.scores(x) + self.change_without()).cpu().numpy()
+
+    def line(self) -> "Line":
+        intercept = self._intercept - _dot(self._direction, self._whitening.mean)
+        return Line(self._direction, intercept, self._whitening.constant())
+
+
+@dataclass(frozen=True)
+class Line:
+    """A solve's score as direction · x + intercept, with a direction whose product with every x is about 1."""
+
+    direction: Tensor
+    intercept: Tensor
+    constant: Tensor
+
+    def __getitem__(self, number: int) -> "Line":
+        return Line(self.direction[number], self.intercept[number], self.constant[number])
 
     def outputs(self, architecture: Architecture, slope: float, bias: float) -> Tensor:
         """Output weights [rows, pooled] whose logit is slope · score + bias."""
-        weights = slope * self._direction
-        intercept = slope * self._intercept + bias - weights @ self._whitening.mean
-        constant = self._whitening.constant()
-        return architecture.linear_outputs(weights + intercept * constant, constant)
+        weights = slope * self.direction + (slope * self.intercept + bias) * self.constant
+        return architecture.linear_outputs(weights, self.constant)
+
+
+def solve_bytes(images: int, width: int) -> int:
+    """The most memory that one solve takes."""
+    return 4 * (4 * images * width + 8 * images * min(images, width))
 
 
 def _penalties(z: Tensor, penalty: float) -> Tensor:
-    return F.pad(z.new_full((z.shape[1] - 1,), penalty), (1, 0), value=_INTERCEPT_PENALTY)
+    return F.pad(z.new_full((z.shape[-1] - 1,), penalty), (1, 0), value=_INTERCEPT_PENALTY)
+
+
+def _product(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (vector[..., None, :] @ matrix.mT)[..., 0, :]
+
+
+def _weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
+    return (weights[..., None, :] @ rows)[..., 0, :]
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(-1, keepdim=True)
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1).square()
 
 
 def _gram(x: Tensor) -> Tensor:
     """The lower triangle of xᵀx, which is all that a Cholesky factor reads, in five eighths of the arithmetic."""
-    gram = x.new_zeros(x.shape[1], x.shape[1])
-    block = -(-x.shape[1] // 4)
-    for start in range(0, x.shape[1], block):
-        gram[start:, start : start + block] = x[:, start:].T @ x[:, start : start + block]
+    size = x.shape[-1]
+    gram = x.new_zeros(*x.shape[:-2], size, size)
+    block = -(-size // 4)
+    for start in range(0, size, block):
+        gram[..., start:, start : start + block] = x[..., start:].mT @ x[..., start : start + block]
     return gram
 
 
-def _cholesky(lower: Tensor, diagonal: Tensor | float) -> Tensor:
+def _cholesky(lower: Tensor, diagonal: Tensor) -> Tensor:
+    """Unlike `cholesky`, this does not wait for a GPU. A failure shows in scores that are not finite."""
     matrix = lower.clone()
-    matrix.diagonal().add_(diagonal)
-    return torch.linalg.cholesky(matrix)
+    matrix.diagonal(0, -2, -1).add_(diagonal)
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    factor.diagonal(0, -2, -1).masked_fill_(failed[..., None] > 0, torch.nan)
+    return factor
 
 
-def _minimise(z: Tensor, labels: Tensor, penalties: Tensor) -> Tensor:
+def _solve_transposed(factor: Tensor, vector: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor.mT, vector[..., None], upper=True)[..., 0]
+
+
+def _solve(factor: Tensor, vector: Tensor) -> Tensor:
+    return _solve_transposed(factor, torch.linalg.solve_triangular(factor, vector[..., None], upper=False)[..., 0])
+
+
+def _minimise(z: Tensor, labels: Tensor, weights: Tensor, penalties: Tensor) -> Tensor:
     """Newton's method, with each step found by preconditioned conjugate gradients."""
-    weights = F.pad(labels.mean().logit(1e-6)[None], (0, z.shape[1] - 1))
-    scores = z @ weights
-    mean_squares = torch.linalg.vector_norm(z, dim=0).square() / len(z)
+    prior = _dot(weights, labels) / weights.sum(-1, keepdim=True)
+    found = F.pad(prior.logit(1e-6), (0, z.shape[-1] - 1))
+    scores = _product(z, found)
+    squares = z.square()
     sizes = 2 * 0.5 ** torch.arange(_STEP_SIZES, device=z.device)[:, None]
+    signs = (1 - 2 * labels)[..., None, :]
     for _ in range(_NEWTON_STEPS):
         p = scores.sigmoid()
-        curvature = p * (1 - p)
-        diagonal = curvature.sum() * mean_squares + penalties
-        residual = (labels - p) @ z - penalties * weights
-        step = torch.zeros_like(weights)
+        curvature = weights * p * (1 - p)
+        diagonal = _weighted_sum(curvature, squares) + penalties
+        residual = _weighted_sum(weights * (labels - p), z) - penalties * found
+        step = torch.zeros_like(found)
         direction = residual / diagonal
-        length = residual @ direction
+        length = _dot(residual, direction)
         for _ in range(_CONJUGATE_STEPS):
-            product = torch.addmv(penalties * direction, z.T, curvature * (z @ direction))
-            size = length / (direction @ product).clamp(min=_TINY)
+            product = _weighted_sum(curvature * _product(z, direction), z).addcmul_(penalties, direction)
+            size = length / _dot(direction, product).clamp_(min=_TINY)
             step.addcmul_(size, direction)
             residual.addcmul_(size, product, value=-1)
             preconditioned = residual / diagonal
             previous = length.clamp(min=_TINY)
-            length = residual @ preconditioned
+            length = _dot(residual, preconditioned)
             direction = preconditioned.addcmul_(length / previous, direction)
         # A rare class has little curvature at first, so a whole step would overshoot.
-        tried_weights = weights + sizes * step
-        tried_scores = scores + sizes * (z @ step)
-        losses = F.softplus(tried_scores * (1 - 2 * labels)).sum(1) + tried_weights.square() @ penalties / 2
-        best = losses.argmin(0, keepdim=True)
-        weights = tried_weights[best][0]
-        scores = tried_scores[best][0]
-    return weights
+        moved = _product(z, step)
+        losses = _product(F.softplus((scores[..., None, :] + sizes * moved[..., None, :]) * signs), weights)
+        losses += (found[..., None, :] + sizes * step[..., None, :]).square() @ penalties / 2
+        size = 2 * 0.5 ** losses.argmin(-1, keepdim=True)
+        found = found + size * step
+        scores = scores + size * moved
+    return found
 
 
-def platt_scaling(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    """The slope and bias that turn held-out scores into log-odds, at the share of positives that `labels` has."""
-    positives = int(labels.sum())
+def platt_scaling(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
+    """The slope and bias that turn held-out scores into log-odds, at the weighed share of positives."""
+    counts = np.ones(len(labels)) if weights is None else weights
+    positives = counts @ labels
     # Platt's targets keep the slope finite where the scores separate the classes.
-    targets = np.where(labels, (positives + 1) / (positives + 2), 1 / (len(labels) - positives + 2))
-    centre, spread = float(scores.mean()), max(float(scores.std()), 1e-6)
+    targets = np.where(labels, (positives + 1) / (positives + 2), 1 / (counts.sum() - positives + 2))
+    centre = float(np.average(scores, weights=counts))
+    spread = max(float(np.average((scores - centre) ** 2, weights=counts)) ** 0.5, 1e-6)
     x = np.stack([(scores - centre) / spread, np.ones(len(scores))], 1).astype(np.float64)
 
     def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
         logits = x @ line
-        return np.sum(np.logaddexp(0, logits) - targets * logits), (expit(logits) - targets) @ x
+        return counts @ (np.logaddexp(0, logits) - targets * logits), counts * (expit(logits) - targets) @ x
 
     # Without a signal, leaving an image out moves its score away from its label. The bound keeps that out.
     slope, bias = minimize(loss, [0.0, 0.0], jac=True, bounds=[(0, None), (None, None)], tol=1e-12).x

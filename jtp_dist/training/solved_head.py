@@ -1,34 +1,33 @@
-"""Solve a candidate's output weights on all of a tag's images, and calibrate them for the library."""
+"""Solve candidates' output weights on their tags' drawn images, and calibrate them for the library."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.model.architecture import Architecture
-from jtp_dist.training.pooled import near_copies
-from jtp_dist.training.solve import LogisticSolve, platt_scaling
-from jtp_dist.training.task import TagTask
+from jtp_dist.training.batches import stacked, stacked_on
+from jtp_dist.training.screen import Draw
+from jtp_dist.training.solve import Line, LogisticSolve, platt_scaling
 
 # A query that was fitted to the labels makes the tag stand out in the pooled vectors, so smaller weights do.
 _PENALTY = 0.15
 _PENALTY_AFTER_LABELS = 2.0
-# Left-out scores flatter a weak penalty where parts of pictures recur. So one is tried only for a tag with so many
+# Left-out scores flatter a weak penalty where parts of images recur. So one is tried only for a tag with so many
 # examples of each class for each degree of freedom that its fit is far from learning them by heart.
 _WEAK_PENALTY = 0.02
 _EXAMPLES_PER_DEGREE = 5
-_PENALTY_FOR_SUSPECTS = 0.7  # `scan` refits under queries of both kinds.
-_NEGATIVES_SEARCHED = 512  # For near-copies, from the highest score down. The others affect no threshold.
 
 
 @dataclass(frozen=True)
 class SolvedHead:
-    """A solve, with scores on the tag's training and then validation images as though it had seen none of them."""
+    """A solve, with scores on the tag's drawn images as though it had seen none of them."""
 
-    solve: LogisticSolve
+    line: Line
+    degrees_of_freedom: float
     scores: np.ndarray  # As the solve gives them.
     held_out: np.ndarray  # With the image and its near-copies left out.
     slope: float
@@ -36,69 +35,89 @@ class SolvedHead:
 
     def outputs(self, architecture: Architecture, odds: float) -> Tensor:
         """Output weights for images with `odds` positives for each negative."""
-        return self.solve.outputs(architecture, self.slope, self.bias + math.log(odds))
+        return self.line.outputs(architecture, self.slope, self.bias + math.log(odds))
 
     def held_out_logits(self, odds: float) -> np.ndarray:
         return self.slope * self.held_out + self.bias + math.log(odds)
 
 
-def solve_head(
-    task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | None = None, penalty: float | None = None
-) -> SolvedHead:
-    """`x` and `even` are the pooled vectors of `task.judged`, under the candidate's query and the even one.
+@dataclass(frozen=True)
+class Problem:
+    """One candidate to solve.
 
     A query that was fitted to the training labels flatters the left-out scores. Give such a candidate `unbiased`,
     the solve of the even query, and what it gains over that on training images but not on validation is taken off.
     """
-    if penalty or not unbiased:
-        return _solve_with(penalty or _PENALTY, task, x, even, unbiased)
-    strong = _solve_with(_PENALTY_AFTER_LABELS, task, x, even, unbiased)
-    counts = task.train.counts
-    if min(counts.positive, counts.negative) < _EXAMPLES_PER_DEGREE * strong.solve.degrees_of_freedom:
-        return strong
-    weak = _solve_with(_WEAK_PENALTY, task, x, even, unbiased)
-    return min(strong, weak, key=lambda solved: library_loss(task, solved.held_out_logits(task.odds)).sum())
+
+    draw: Draw
+    x: Tensor  # The pooled vectors of the drawn images.
+    copies: Tensor  # Their `near_copies`.
+    unbiased: SolvedHead | None = None
+    penalty: float | None = None
 
 
-def _solve_with(penalty: float, task: TagTask, x: Tensor, even: Tensor, unbiased: SolvedHead | None) -> SolvedHead:
-    trained = len(task.train.images)
-    labels = task.judged.labels
-    solve = LogisticSolve(x[:trained], torch.from_numpy(task.train.labels).to(x), penalty)
-    scores = solve.scores(x).cpu().numpy()
-    negatives = np.flatnonzero(labels == 0)
-    searched = np.concatenate([np.flatnonzero(labels), negatives[np.argsort(-scores[negatives])[:_NEGATIVES_SEARCHED]]])
-    held_out = scores + solve.change_without(x, near_copies(even, trained, searched)).cpu().numpy()
-    if unbiased:
-        held_out = _without_flattery(held_out, unbiased.held_out, labels, trained)
-    slope, bias = platt_scaling(held_out[task.fair], labels[task.fair])
-    counts = task.judged.where(task.fair).counts
-    return SolvedHead(solve, scores, held_out, slope, bias - math.log(counts.positive / counts.negative))
+def solve_heads(problems: Sequence[Problem]) -> list[SolvedHead]:
+    penalties = [own.penalty or (_PENALTY_AFTER_LABELS if own.unbiased else _PENALTY) for own in problems]
+    solved: dict[int, SolvedHead] = {}
+    for penalty in sorted(set(penalties)):
+        numbers = [number for number, own in enumerate(penalties) if own == penalty]
+        solved.update(zip(numbers, _solve_with(penalty, [problems[number] for number in numbers]), strict=True))
+    if retried := [number for number, own in enumerate(problems) if _suits_weak_penalty(own, solved[number])]:
+        for number, weak in zip(retried, _solve_with(_WEAK_PENALTY, [problems[at] for at in retried]), strict=True):
+            draw = problems[number].draw
+            solved[number] = min(
+                solved[number], weak, key=lambda own: library_loss(draw, own.held_out_logits(draw.task.odds))
+            )
+    return [solved[number] for number in range(len(problems))]
 
 
-def _without_flattery(scores: np.ndarray, unbiased: np.ndarray, labels: np.ndarray, trained: int) -> np.ndarray:
+def _suits_weak_penalty(problem: Problem, strong: SolvedHead) -> bool:
+    counts = problem.draw.task.train.counts
+    plenty = min(counts.positive, counts.negative) >= _EXAMPLES_PER_DEGREE * strong.degrees_of_freedom
+    return plenty and problem.unbiased is not None and not problem.penalty
+
+
+def _solve_with(penalty: float, problems: Sequence[Problem]) -> list[SolvedHead]:
+    x = stacked([problem.x for problem in problems]).float()
+    draws = [problem.draw for problem in problems]
+    labels = stacked_on(x.device, [draw.images.labels for draw in draws])
+    weights = stacked_on(x.device, [draw.images.weights * draw.trains for draw in draws])
+    solve = LogisticSolve(x, labels, penalty, weights)
+    line = solve.line()
+    copies = stacked([problem.copies for problem in problems], padding=-1)
+    found = solve.scores(x), solve.change_without(copies), solve.degrees_of_freedom
+    scores, change, degrees = (own.cpu().numpy() for own in found)
+    solved = []
+    for number, (problem, draw) in enumerate(zip(problems, draws, strict=True)):
+        own = scores[number, : len(problem.x)]
+        held_out = own + change[number, : len(own)]
+        if not np.isfinite(held_out).all():
+            raise ArithmeticError(f"the solve of {draw.task.tag.name} gave scores that are not finite")
+        if problem.unbiased:
+            held_out = _without_optimism(held_out, problem.unbiased.held_out, draw)
+        fair = replace(draw.images, logits=held_out).where(draw.fair)
+        slope, bias = platt_scaling(fair.logits, fair.labels, fair.weights)
+        bias -= math.log(fair.counts.positive / fair.counts.negative)
+        solved.append(SolvedHead(line[number], float(degrees[number]), own, held_out, slope, bias))
+    return solved
+
+
+def _without_optimism(scores: np.ndarray, unbiased: np.ndarray, draw: Draw) -> np.ndarray:
     """Lower the training positives' scores to what the validation positives show.
 
     The unbiased scores tell how hard each image is, so that a few validation images suffice.
     """
-    positives = np.flatnonzero(labels)
-    is_trained = positives < trained
+    positives = np.flatnonzero(draw.images.labels)
+    is_trained = draw.trains[positives]
     design = np.stack([is_trained, unbiased[positives], np.ones(len(positives))], 1)
-    flattery = np.linalg.lstsq(design, scores[positives])[0][0]
+    optimism = np.linalg.lstsq(design, scores[positives])[0][0]
     corrected = scores.copy()
-    corrected[positives[is_trained]] -= max(flattery, 0)
+    corrected[positives[is_trained]] -= max(optimism, 0)
     return corrected
 
 
-def left_out_logits(x: Tensor, labels: np.ndarray) -> np.ndarray:
-    """Each image's logit from a solve on the others' pooled vectors, at the share of positives that `labels` has."""
-    solve = LogisticSolve(x, torch.from_numpy(labels).to(x), _PENALTY_FOR_SUSPECTS)
-    scores = solve.left_out_scores(x)
-    slope, bias = platt_scaling(scores, labels)
-    return slope * scores + bias
-
-
-def library_loss(task: TagTask, logits: np.ndarray) -> np.ndarray:
-    """Each fair image's share of the mean loss in the library, from logits on `task.judged`."""
-    labels = task.judged.labels[task.fair]
-    weights = metrics.class_weights(labels, task.odds, 1) / (task.odds + 1)
-    return weights * metrics.losses(logits[task.fair], labels)
+def library_loss(draw: Draw, logits: np.ndarray) -> float:
+    """The mean loss to expect in the library, from logits on the drawn images."""
+    fair = replace(draw.images, logits=logits).where(draw.fair)
+    weights = metrics.class_weights(fair.labels, draw.task.odds, 1, fair.weights)
+    return float(np.average(metrics.losses(fair.logits, fair.labels), weights=weights))

@@ -1,5 +1,6 @@
 """Where each candidate of a tag starts."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,83 +9,43 @@ from torch import Tensor
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.features.loader import FeatureLoader
+from jtp_dist.features.passes import Asked, Passes
 from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.settings import Recipe
 from jtp_dist.model.pool import Pool
+from jtp_dist.runtime import phases
 from jtp_dist.runtime.compute import upload
 from jtp_dist.training import head_files
-from jtp_dist.training.detector import sharpened
-from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.solved_head import SolvedHead, solve_head
-from jtp_dist.training.steps import optim
-from jtp_dist.training.steps.run import TagRun
+from jtp_dist.training.candidates import Candidate, TagFit
+from jtp_dist.training.detector import sharpening
+from jtp_dist.training.screen import Search
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import CandidateHistory
+
+Logits = Callable[[Tensor, Sequence[str]], np.ndarray]  # Of many heads on the same images.
 
 # Ranking thousands of built-in tags by successive halving: images of each class, and how many tags stay.
 _RANKING_ROUNDS = ((8, 256), (32, 32), (96, 16))
 
 
-def start_run(task: TagTask, vectors: PooledVectors, detector_query: Tensor | None = None) -> TagRun:
-    """A tag's run before its first step. Give `detector_query` if `task.needs_detector`."""
-    pool = vectors.pool
-    starter = _Starter(task, pool, vectors.features, detector_query)
+@phases.timed("starts")
+def start(task: TagTask, search: Search, pool: Pool, passes: Passes, logits: Logits) -> TagFit:
+    """A tag's candidates before any step or solve."""
+    starter = _Starter(task, pool, passes, logits, search.detector_query)
     loaded = [starter.load(recipe) for recipe in task.recipes]
-    starts = [starter.start(recipe, file) for recipe, file in zip(task.recipes, loaded, strict=True)]
-    heads = torch.stack([head for head, _ in starts])
-    candidates = [
-        CandidateHistory(recipe=recipe.model_dump(), start=words, stopped=not (recipe.max_epochs and task.can_validate))
-        for recipe, (_, words) in zip(task.recipes, starts, strict=True)
-    ]
-    run = TagRun.begin(task, pool.architecture, candidates, optim.initial_state(heads, pool.dtype))
-    solved = [number for number in run.active if task.recipes[number].solve]
-    for number in solved:
-        heads[number, 1:] = _solved_outputs(run, pool.exported(heads[number])[0], vectors)
-    for number in run.active:
-        if task.recipes[number].relative_lr:
-            candidates[number].lr_scale = float(heads[number, -1].square().mean().sqrt().clamp(min=1e-8))
-    run.state.copy_(optim.initial_state(heads, pool.dtype))
-    if task.tag.resume and loaded[0] and loaded[0].weights is not None:
-        run.state.weights[0] = torch.from_numpy(loaded[0].weights)
-        run.epoch = loaded[0].epoch
-        candidates[0].steps = loaded[0].steps
-    # A solved or resumed head is a result before any step. Other starts must take one epoch.
-    if ready := sorted({*solved, *(run.active[:1] if run.epoch else [])}):
-        logits = vectors.features.logits(pool, pool.exported(heads[ready]), task.epoch_validation.images).cpu().numpy()
-        for number, column in zip(ready, logits.T, strict=True):
-            run.record_validation(number, column, None)
-    return run
-
-
-def even_solve(run: TagRun, vectors: PooledVectors) -> SolvedHead:
-    if run.even_solve is None:
-        even = vectors.even(run.task.judged.images)
-        run.even_solve = solve_head(run.task, even, even)
-    return run.even_solve
-
-
-def _solved_outputs(run: TagRun, query: Tensor, vectors: PooledVectors) -> Tensor:
-    """Output weights for the ratio of classes in an epoch. Their scores pick the first hard negatives."""
-    task = run.task
-    if query.any():
-        (x,) = vectors.under([(query, task.judged.images)])
-        solved = solve_head(task, x, vectors.even(task.judged.images))
-    else:
-        solved = even_solve(run, vectors)
-    odds = task.epoch_counts.positive / task.epoch_counts.negative
-    run.last_scores[:] = solved.held_out_logits(odds)[: len(run.last_scores)]
-    return solved.outputs(run.architecture, odds)
+    candidates = [starter.candidate(recipe, file) for recipe, file in zip(task.recipes, loaded, strict=True)]
+    return TagFit(search.draw, search.detector_query, candidates, loaded[0] if task.tag.resume else None)
 
 
 class _Starter:
-    """Finds each recipe's starting head, before any solve."""
-
-    def __init__(self, task: TagTask, pool: Pool, features: FeatureLoader, detector_query: Tensor | None) -> None:
-        self._detector_query = detector_query
+    def __init__(
+        self, task: TagTask, pool: Pool, passes: Passes, logits: Logits, detector_query: Tensor | None
+    ) -> None:
         self._task = task
         self._pool = pool
-        self._features = features
+        self._passes = passes
+        self._logits = logits
+        self._detector_query = detector_query
 
     def load(self, recipe: Recipe) -> head_files.LoadedHead | None:
         path = recipe.init_from_file
@@ -95,35 +56,49 @@ class _Starter:
             raise InputError(f"{path} has changed since it was planned. Plan again.")
         return loaded
 
-    def start(self, recipe: Recipe, loaded: head_files.LoadedHead | None) -> tuple[Tensor, str]:
-        base, solved = self._pool.base, (", stepped" * bool(recipe.max_epochs) + ", solved") * recipe.solve
+    def candidate(self, recipe: Recipe, loaded: head_files.LoadedHead | None) -> Candidate:
+        head, words = self._head(recipe, loaded)
+        if recipe.solve:
+            words += ", stepped, solved" if recipe.max_epochs else ", solved"
+        stepped = bool(recipe.max_epochs and self._task.can_validate)
+        history = CandidateHistory(recipe=recipe.model_dump(), start=words, stopped=not stepped)
+        candidate = Candidate(history, head if stepped else head.bfloat16().float(), is_even=recipe.starts_even)
+        if recipe.query == "detector" and not recipe.has_start and self._detector_query is not None:
+            candidate.sharpening = sharpening(self._detector_query, recipe.sharpness)
+        return candidate
+
+    def _head(self, recipe: Recipe, loaded: head_files.LoadedHead | None) -> tuple[Tensor, str]:
+        """The recipe's starting head, and that start in words."""
+        pool = self._pool
+        labels = pool.base.labels
         if loaded and recipe.init_from_file:
-            return torch.from_numpy(loaded.head).to(self._pool.device), f"from {recipe.init_from_file.name}{solved}"
+            return upload(loaded.head, pool.device), f"from {recipe.init_from_file.name}"
         if recipe.init_from_tag or recipe.init_from_rank:
-            rank = min(recipe.init_from_rank or 1, len(base.labels))
-            number = base.labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
-            return self._pool.weights.built_in_heads[number].float(), f"from the tag {base.labels[number]}{solved}"
-        head = self._pool.architecture.random_head(self._pool, self._task.generator(0)).to(self._pool.device)
+            rank = min(recipe.init_from_rank or 1, len(labels))
+            number = labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
+            return pool.weights.built_in_heads[number].float(), f"from the tag {labels[number]}"
+        head = upload(pool.architecture.random_head(pool, self._task.generator(0)).numpy(), pool.device)
         if recipe.query == "seeking":
             head[0] = self._seeking_query()
         elif recipe.query == "detector" and self._detector_query is not None:
-            head[0] = sharpened(self._detector_query, recipe.sharpness)
+            head[0] = (self._detector_query * sharpening(self._detector_query, recipe.sharpness)[:, None]).flatten()
         elif recipe.query != "random":  # Without a detector, that candidate is neither stepped nor exported.
             head[0] = 0
-        kind = (
-            f"detector query of sharpness {recipe.sharpness:g}"
-            if recipe.query == "detector"
-            else f"{recipe.query} query"
-        )
-        return head, kind + solved
+        if recipe.query == "detector":
+            return head, f"detector query of sharpness {recipe.sharpness:g}"
+        return head, f"{recipe.query} query"
 
     def _seeking_query(self) -> Tensor:
         """In each attention head, the mean key of the positives less that of the negatives."""
-        contrast = upload(metrics.class_weights(self._task.train.labels, 1, -1).astype(np.float32), self._pool.device)
-        numbers = self._features.numbers(self._task.train.images)
-        batches = zip(contrast.split(self._features.at_once), self._features.batches(numbers), strict=True)
-        difference = sum(torch.einsum("i,ihw->hw", some, batch.mean(scaled=True)) for some, batch in batches)
-        return self._pool.rms(torch.einsum("hw,hdw->hd", difference, self._pool.keys.float()).flatten())
+        train = self._task.train
+        keys = self._pool.keys.float()
+
+        def mean_keys(asked: Asked) -> Tensor:
+            return torch.einsum("ihw,hdw->ihd", asked.batch.mean(scaled=True), keys).flatten(1)[:, None]
+
+        (found,) = self._passes.run([train.images], mean_keys, decoded=True)
+        contrast = metrics.class_weights(train.labels, 1, -1).astype(np.float32)
+        return self._pool.rms(upload(contrast, self._pool.device) @ found)
 
     @cached_property
     def _ranking(self) -> list[int]:
@@ -135,7 +110,7 @@ class _Starter:
             if len(left) > keep or (count, keep) == _RANKING_ROUNDS[-1]:
                 places = np.concatenate([order[train.labels[order] == label][:count] for label in (0, 1)])
                 images = [train.images[place] for place in places]
-                logits = self._features.logits(self._pool, heads[torch.from_numpy(left)], images)
-                areas = metrics.area_under_curve(logits.cpu().numpy(), train.labels[places])
+                logits = self._logits(heads[upload(left, self._pool.device)], images)
+                areas = metrics.area_under_curve(logits, train.labels[places])
                 left = left[np.argsort(-areas, kind="stable")[:keep]]
         return left.tolist()

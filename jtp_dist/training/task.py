@@ -4,12 +4,21 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import digest
-from jtp_dist.workspace.checkpoints import Checkpoint, Counts, LabelledImages
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Counts, LabelledImages
+
+_DRAWN = 500
+_DRAWN_PER_POSITIVE = 2
+
+
+def draw_size(positives: int) -> int:
+    """How many negatives of the library sample a tag with this many positives is solved on."""
+    return max(_DRAWN, _DRAWN_PER_POSITIVE * positives)
 
 
 def epoch_counts(tag: Tag, counts: Counts, least: int) -> Counts:
@@ -43,14 +52,17 @@ class TagTask:
         return self.train.images + self.validation.images + self.test.images
 
     @cached_property
-    def judged(self) -> LabelledImages:
-        """The training and then the validation images: all that a solved head is calibrated on."""
+    def digest(self) -> str:
+        return digest(self.images)
+
+    @cached_property
+    def train_and_validation(self) -> LabelledImages:
         return self.train + self.validation
 
     @cached_property
     def fair(self) -> np.ndarray:
-        """Which of `judged` are a fair sample of their class."""
-        return np.array([image not in self.unfair for image in self.judged.images])
+        """Which of `train_and_validation` are a fair sample of their class."""
+        return np.array([image not in self.unfair for image in self.train_and_validation.images])
 
     @property
     def can_validate(self) -> bool:
@@ -62,9 +74,22 @@ class TagTask:
         return self.can_validate and any(recipe.query == "detector" for recipe in self.recipes)
 
     @property
+    def takes_steps(self) -> bool:
+        """Only validation images can tell when to stop."""
+        return self.can_validate and any(recipe.max_epochs for recipe in self.recipes)
+
+    @property
+    def most_drawn(self) -> int:
+        """About how many training and validation images are pooled for the tag, at most."""
+        if not all(recipe.solve for recipe in self.recipes):
+            return len(self.fair)
+        positives = self.train_and_validation.counts.positive
+        return min(len(self.fair), positives + draw_size(positives) + len(self.unfair))
+
+    @property
     def odds(self) -> float:
         """The positives for each negative in the library."""
-        counts = self.library or self.judged.counts
+        counts = self.library or self.train_and_validation.counts
         return counts.positive / counts.negative
 
     @property
@@ -97,7 +122,24 @@ class TagTask:
     def saved(self, name: str) -> Checkpoint | None:
         """The checkpoint with this file name, if it is intact and was trained on the same images."""
         checkpoint = Checkpoint.read_if_intact(self.folder / name)
-        return checkpoint if checkpoint and checkpoint.record.images == digest(self.images) else None
+        return checkpoint if checkpoint and checkpoint.record.images == self.digest else None
+
+    def record(
+        self, architecture: str, candidates: list[CandidateHistory], chosen: int, **facts: Any
+    ) -> CheckpointRecord:
+        """`facts` are the record's other fields."""
+        return CheckpointRecord(
+            tag=self.tag.name,
+            key=self.key,
+            base=self.base,
+            architecture=architecture,
+            seed=self.tag.seed,
+            bits=self.bits,
+            images=self.digest,
+            candidates=candidates,
+            chosen=chosen,
+            **{"step": 0} | facts,
+        )
 
     def generator(self, *purpose: int) -> np.random.Generator:
         """A random generator that depends on the seed, the tag and `purpose` alone, and so on no rank or pack."""

@@ -13,7 +13,7 @@ from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.saved_settings import SavedSettings
 
-FORMAT = 2
+FORMAT = 3
 BUILT_IN_LOGITS = "calibration.built_in_logits"  # Those of the base's own head, if the base has the tag.
 LAST, RESULT = "last.safetensors", "result.safetensors"
 METADATA_KEY = "jtp_dist.checkpoint"
@@ -85,36 +85,53 @@ class CheckpointRecord(Document):
 
 @dataclass(frozen=True)
 class LabelledImages:
-    """Images by hash, with their 0/1 labels and, where they were scored, a head's logits."""
+    """Images by hash, with their 0/1 labels and, where they were scored, a head's logits.
+
+    Where only a draw of the negatives was scored, `weights` says how many images each stands for. An image of weight 0
+    was not drawn, and has the logit of the one that stands for it. So sums over all images are fair, and so are weighed
+    sums over the `drawn` ones, but only those have logits of their own.
+    """
 
     images: list[str]
     labels: np.ndarray
     logits: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    weights: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+
+    def __post_init__(self) -> None:
+        if not len(self.weights):
+            object.__setattr__(self, "weights", np.ones(len(self.labels), np.int32))
 
     @property
     def counts(self) -> Counts:
-        positive = int(self.labels.sum())
-        return Counts(positive=positive, negative=len(self.labels) - positive)
+        """How many images of each class these stand for."""
+        positive = int(self.weights[self.labels == 1].sum())
+        return Counts(positive=positive, negative=int(self.weights.sum()) - positive)
+
+    @property
+    def drawn(self) -> "LabelledImages":
+        return self.where(self.weights > 0)
 
     def __add__(self, other: "LabelledImages") -> "LabelledImages":
-        """Both sets of images, without logits."""
+        """Both sets of images, without logits or weights."""
         return LabelledImages(self.images + other.images, np.concatenate([self.labels, other.labels]))
 
     def where(self, mask: Sequence[bool] | np.ndarray) -> "LabelledImages":
         """The images for which `mask` is true."""
         kept = np.asarray(mask, bool)
         logits = self.logits[kept] if len(self.logits) else self.logits
-        return LabelledImages(list(compress(self.images, kept)), self.labels[kept], logits)
+        return LabelledImages(list(compress(self.images, kept.tolist())), self.labels[kept], logits, self.weights[kept])
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         packed = np.frombuffer(bytes.fromhex("".join(self.images)), np.uint8).reshape(-1, 16)
-        return {f"{split}.images": packed, f"{split}.labels": self.labels, f"{split}.logits": self.logits}
+        arrays = {f"{split}.images": packed, f"{split}.labels": self.labels, f"{split}.logits": self.logits}
+        return arrays if (self.weights == 1).all() else arrays | {f"{split}.weights": self.weights}
 
     @classmethod
     def of(cls, arrays: dict[str, np.ndarray], split: str) -> "LabelledImages":
         text = arrays[f"{split}.images"].tobytes().hex()
         images = [text[at : at + 32] for at in range(0, len(text), 32)]
-        return cls(images, arrays[f"{split}.labels"], arrays[f"{split}.logits"])
+        weights = arrays.get(f"{split}.weights", np.zeros(0, np.int32))
+        return cls(images, arrays[f"{split}.labels"], arrays[f"{split}.logits"], weights)
 
 
 @dataclass(frozen=True)

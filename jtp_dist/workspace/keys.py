@@ -10,9 +10,7 @@ from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import FrozenModel, digest
 
 # Raise it when the same inputs would train another head.
-TRAINER_VERSION = 3
-# The single-tag recipe, without a solve or a library sample, has a version of its own, so its heads outlast the others.
-PLAIN_RECIPE_VERSION = 1
+TRAINER_VERSION = 4
 
 
 def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
@@ -58,9 +56,8 @@ def tag_inputs(
     )
     if tag.library_negatives:  # It then sets the ratio within an epoch, and no longer only which images there are.
         shared["negatives_per_positive"] = tag.negatives_per_positive
-    plain = not tag.library_negatives and not any(recipe.solve for recipe in recipes)
     return TagInputs(
-        trainer=PLAIN_RECIPE_VERSION if plain else TRAINER_VERSION,
+        trainer=TRAINER_VERSION,
         features=features,
         pool=pool,
         start=digest(starts),

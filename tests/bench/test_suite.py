@@ -16,7 +16,7 @@ from tests.support import Job
 
 
 def test_each_benchmark_reports_beside_its_baseline():
-    names = ["job", "score", "step", "pack", "candidates", "extract", "decode", "loop"]
+    names = ["job", "score", "step", "pack", "candidates", "extract", "decode"]
     results = suite.run(names, "auto", suite.BASES, quick=True)
     assert {(r.name.partition("-")[0], r.base) for r in results} == {(n, base) for n in names for base in suite.BASES}
     for result, line in zip(results, suite.table(results).splitlines()[1:], strict=False):

@@ -129,13 +129,3 @@ def test_a_flush_that_fails_is_raised_and_leaves_no_draft(tmp_path, monkeypatch)
     with pytest.raises(OSError, match="Input/output"):
         write(tmp_path, [3, 4, 5])
     assert list(tmp_path.iterdir()) == []
-
-
-def test_reading_ahead_names_the_samples_bytes_and_passes_over_what_is_gone(tmp_path, monkeypatch):
-    write(tmp_path, [3, 4])
-    store, asked = FeatureStore(tmp_path), []
-    monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, size, __: asked.append((offset, size)))
-    store.read_ahead([name_of(1), name_of(7)])
-    next(tmp_path.glob("*/shard.tar")).unlink()
-    store.read_ahead([name_of(0)])
-    assert asked == [store.slot(name_of(1))[:2]]

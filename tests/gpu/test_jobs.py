@@ -3,14 +3,16 @@
 import csv
 import io
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 
 from jtp_dist.errors import Stopped
+from jtp_dist.features.store import FeatureStore
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.runtime import stop
-from jtp_dist.training import packs
+from jtp_dist.training.solve import LogisticSolve
 from jtp_dist.training.steps import optim
 from tests.faults.harness import Heads
 from tests.gpu.conftest import ON_CPU, ON_GPU, TAGS, new_process_on_a_node
@@ -85,7 +87,9 @@ def test_scan_lists_what_it_lists_on_a_cpu(first_run):
 
 def test_a_streamed_run_that_is_stopped_and_resumed_gives_the_cpus_heads(job, monkeypatch):
     job.change(train={"memory": "64KiB"})
-    monkeypatch.setattr(packs, "_SCORED_AT_ONCE", 8)  # Twice so many images are held, whatever the budget.
+    monkeypatch.setattr(
+        "jtp_dist.features.scorer._SCORED_AT_ONCE", 8
+    )  # Twice so many images are held, whatever the budget.
     with new_process_on_a_node() as node, monkeypatch.context() as patch:
 
         def check():
@@ -102,13 +106,30 @@ def test_a_streamed_run_that_is_stopped_and_resumed_gives_the_cpus_heads(job, mo
     assert Heads.of(job).logits == job.wanted
 
 
-@pytest.mark.parametrize("reloaded", [False, True])
-def test_packs_of_one_shape_share_a_graph(job, node, monkeypatch, reloaded):
-    if reloaded:  # Each tag's features then take the place of the last one's.
-        monkeypatch.setattr(packs.PackTrainer, "groups", lambda self, tasks: ([task] for task in tasks))
-    assert_clean(node, job.cli("run", "--set", "train.pack=1", *ON_GPU))
+def test_tags_that_step_in_turn_share_a_graph(job, node, monkeypatch):
+    monkeypatch.setattr("jtp_dist.training.steps.stepper._TOGETHER", 1)
+    assert_clean(node, job.cli("run", *ON_GPU))
     assert node.recordings == 1
     assert Heads.of(job).logits == job.wanted
+
+
+def test_solves_in_batches_of_tags_on_held_codes_give_the_cpus_heads(tmp_path, monkeypatch):
+    monkeypatch.setattr("jtp_dist.training.task._DRAWN", 40)
+    monkeypatch.setattr("jtp_dist.training.task._DRAWN_PER_POSITIVE", 0)
+    job = Job(tmp_path / "cpu", 150, defaults={"force": True, "precision": "fp32"})
+    job.run("--no-train", *ON_CPU)
+    on_gpu = job.copy(tmp_path / "gpu")
+    job.run(*ON_CPU)
+    reads, read = Counter(), FeatureStore.read
+    monkeypatch.setattr(FeatureStore, "read", lambda store, image: reads.update([image]) or read(store, image))
+    shapes, solve = [], LogisticSolve.__init__
+    monkeypatch.setattr(
+        LogisticSolve, "__init__", lambda self, x, *rest: shapes.append(len(x)) or solve(self, x, *rest)
+    )
+    with new_process_on_a_node() as node:
+        assert_clean(node, on_gpu.cli("run", *ON_GPU))
+    assert set(reads.values()) == {1} and max(shapes) == 3
+    assert Heads.of(on_gpu).logits == pytest.approx(Heads.of(job).logits, rel=0.03, abs=0.03)
 
 
 def test_a_failed_recording_is_announced_and_leaves_the_main_stream_current(job, node, monkeypatch):

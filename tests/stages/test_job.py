@@ -93,7 +93,7 @@ def test_webdataset_itself_reads_the_shards(job):
     for sample in samples:  # No padding is stored.
         tensors = load_tensors(sample["safetensors"])
         assert len(tensors["features"]) == len(tensors["key_scale"]) == json.loads(sample["json"])["patches"]
-        assert str(tensors["features"].dtype) == "torch.bfloat16"
+        assert str(tensors["features"].dtype) == "torch.uint8"
     assert len({json.loads(sample["json"])["patches"] for sample in samples}) > 1
 
 
@@ -127,13 +127,15 @@ def test_the_served_head_is_the_validated_one(tmp_path, name, candidates):
         {"tag": "stripes", "threshold": f"{tag['threshold'] - 0.0001:.4f}", "cti": f"{tag['cti']:.4f}"}
     ]
     assert [int(row["tp"]) for row in rows(job.current / "validation.csv")] == served.validation[:, 0].tolist()
+    if checkpoint.candidate.solved_loss is not None:  # No optimizer's state describes a solved head.
+        assert "state.weights" not in checkpoint.arrays
+        return
     trained = checkpoint.arrays["state.weights"][0, SERVED].copy()
     # Steps pass each attention head's query through RMS norm, and a client does not.
-    if name == "jtp3" and checkpoint.candidate.recipe["max_epochs"]:
+    if name == "jtp3":
         queries = trained[0].reshape(base.sizes.attention_heads, -1)
         queries /= np.sqrt(np.square(queries).mean(1, keepdims=True) + 1e-5)
-    stepped = slice(None) if checkpoint.candidate.solved_loss is None else 0  # A solve replaces the output weights.
-    assert served.head[stepped] == pytest.approx(trained[stepped], rel=2**-8)  # The rounding to bf16.
+    assert served.head == pytest.approx(trained, rel=2**-8)  # The rounding to bf16.
     if candidates == []:  # A random start is far above the norm's epsilon, so its query is served at length 1.
         assert np.square(served.head[0]).mean() == pytest.approx(1, abs=0.02)
 

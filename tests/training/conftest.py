@@ -6,10 +6,16 @@ import pytest
 import torch
 
 from jtp_dist.bench import workload
+from jtp_dist.features.passes import Passes
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
+from jtp_dist.runtime.world import LocalRank
 from jtp_dist.training.packs import PackTrainer
+from jtp_dist.training.screen import Draw, Search
+from jtp_dist.training.starts import start
+from jtp_dist.training.steps.stepper import Stepper
 
 REFERENCE = Path(__file__).parents[1] / "fixtures" / "reference"
 
@@ -22,8 +28,24 @@ class Library:
     store: FeatureStore
     images: list[str]
 
+    def scorer(self, device="cpu"):
+        scorer = Scorer(self.base, 64, LocalRank("cpu"), TrainSettings())
+        scorer.device = torch.device(device)
+        return scorer
+
     def trainer(self, budget=2**30, device="cpu"):
-        return PackTrainer(self.base, self.store, torch.device(device), 64, TrainSettings(), budget)
+        return PackTrainer(self.scorer(device), self.store, budget)
+
+    def features(self, precision="fp32", at_once=0, budget=2**30, device="cpu"):
+        return self.scorer(device).load(self.store, self.images, precision, at_once, budget)
+
+    def started(self, tasks, device="cpu"):
+        """The tasks' runs before their first step."""
+        scorer, precision = self.scorer(device), tasks[0].tag.precision
+        passes = Passes(self.store.read, scorer.layout(precision), 0)
+        stepper = Stepper(scorer, self.store, precision, 2**30, lambda _: True)
+        tags = [start(task, Search(Draw.of_all(task), None), stepper.pool, passes, stepper.logits) for task in tasks]
+        return stepper.begin(tags, passes)
 
     def task(self, folder, name="fox", first=0, count=24, **settings):
         """Trains on `count` images from `first` on, 4 at a time, and validates on the last 8."""

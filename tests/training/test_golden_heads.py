@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from jtp_dist.workspace.checkpoints import Checkpoint
-from jtp_dist.workspace.keys import PLAIN_RECIPE_VERSION, TRAINER_VERSION
+from jtp_dist.workspace.keys import TRAINER_VERSION
 from tests.support import FIXTURES, Job
 
 
@@ -23,7 +23,7 @@ def summary(path):
         "starts": [candidate.start for candidate in candidates],
         "chosen": checkpoint.record.chosen,
         "losses": [round(epoch.loss, 5) for candidate in candidates for epoch in candidate.history],
-        "logits": [round(logit, 4) for logit in checkpoint.split("validation").logits.tolist()],
+        "logits": [round(logit, 4) for logit in checkpoint.split("validation").drawn.logits.tolist()],
     }
 
 
@@ -33,11 +33,14 @@ def test_the_default_training_changes_only_with_the_trainer_version(tmp_path, mo
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # Every CPU then computes in float32.
     model = str(FIXTURES / "reference" / base / "base.safetensors")
     job = Job(tmp_path, 0, model=model, tags=["stripes"], defaults=defaults)
+    if defaults:  # The single-tag recipe is recorded once, on features as that trainer has them.
+        job.change(cache={"max_seqlen": 64, "bits": 16})
+    monkeypatch.setattr("jtp_dist.training.task._DRAWN", 150)  # So that so small a library is screened.
     for number in range(280):
         job.add(number, ["blue_square"] * (number % 3 == 0) + ["stripes"] * (number % 5 == 0))
     job.run("--device", "cpu")
     found = summary(job.current / "checkpoints" / "stripes.safetensors")
-    version = f"plain-{PLAIN_RECIPE_VERSION}" if defaults else f"trainer-{TRAINER_VERSION}"
+    version = "plain" if defaults else f"trainer-{TRAINER_VERSION}"
     recording = FIXTURES / "golden" / f"{version}-{base}.json"
     if os.environ.get("JTP_DIST_RECORD") and not recording.exists():
         recording.write_text(json.dumps(found) + "\n")

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from jtp_dist.manifest.settings import Tag
-from jtp_dist.training.solved_head import library_loss, solve_head
+from jtp_dist.training.screen import Draw
+from jtp_dist.training.solved_head import Problem, library_loss, solve_heads
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import LabelledImages
 
@@ -20,11 +21,10 @@ def loss_by_penalty(x, labels):
     task = TagTask(
         tag=Tag(name="a"), key="", base="", recipes=[], start_files={}, folder=Path(), complete=True, **splits
     )
-    # No image resembles another in these, so none is left out with another.
-    unrelated = torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
-    unbiased = solve_head(task, x, unrelated)
-    solved = (solve_head(task, x, unrelated, unbiased, penalty) for penalty in (None, 2, 0.02))
-    return [library_loss(task, own.held_out_logits(task.odds)).sum() for own in solved]
+    draw, no_copies = Draw.of_all(task), torch.full((len(x), 1), -1)
+    (unbiased,) = solve_heads([Problem(draw, x, no_copies)])
+    solved = solve_heads([Problem(draw, x, no_copies, unbiased, penalty) for penalty in (None, 2, 0.02)])
+    return [round(library_loss(draw, own.held_out_logits(task.odds)), 4) for own in solved]
 
 
 def test_a_faint_sign_among_few_directions_gets_the_weak_penalty():

@@ -8,21 +8,23 @@ import torch
 
 from jtp_dist import metrics
 from jtp_dist.bench import workload
+from jtp_dist.features.passes import Passes
 from jtp_dist.manifest.settings import Recipe
-from jtp_dist.training.choice import Finalist, choose
-from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.starts import start_run
+from jtp_dist.training.candidates import Candidate, TagFit
+from jtp_dist.training.choice import choose
+from jtp_dist.training.pooled import Queries, pooled_vectors
+from jtp_dist.training.screen import Draw
 from jtp_dist.training.steps.optim import SERVED
-from jtp_dist.workspace.checkpoints import RESULT
+from jtp_dist.workspace.checkpoints import RESULT, CandidateHistory, Epoch
 
 
 class Bench:
     """A tag whose labels are what the base's last built-in tag says."""
 
     def __init__(self, library, folder):
-        trainer = library.trainer()
-        self.pool = trainer.pool("fp32")
-        self.features = trainer.features(library.images, "fp32")
+        self.library = library
+        self.pool = library.scorer().pool("fp32")
+        self.features = library.features()
         self.teacher = self.pool.weights.built_in_heads[-1].float()
         self.task = library.task(folder, count=192)
         cut = np.median(self.logits(self.teacher, library.images))
@@ -34,9 +36,8 @@ class Bench:
         return self.features.logits(self.pool, head[None], images)[:, 0].numpy()
 
     def start(self, *recipes):
-        run = start_run(
-            replace(self.task, recipes=[Recipe(**each) for each in recipes]), PooledVectors(self.pool, self.features)
-        )
+        (run,) = self.library.started([replace(self.task, recipes=[Recipe(**each) for each in recipes])])
+        run.validate_starts(self.pool, self.features)
         return run, self.pool.exported(run.state.weights[:, SERVED])
 
 
@@ -65,11 +66,19 @@ def test_a_solved_start_is_a_result_before_any_step(each_library, tmp_path):
 def test_one_pass_gives_each_query_the_vectors_of_its_own_images(each_library, tmp_path):
     bench, images = Bench(each_library, tmp_path), each_library.images
     queries = torch.randn(3, each_library.base.sizes.pooled, generator=torch.Generator().manual_seed(0))
-    requests = [(queries[0], images[70:5:-1]), (0 * queries[1], images[3:50]), (queries[2], images[40:150:3])]
-    for (query, own), found in zip(requests, PooledVectors(bench.pool, bench.features).under(requests), strict=True):
-        batches = bench.features.batches(bench.features.numbers(own))
-        wanted = torch.cat([bench.pool.pooled(query[None, None], batch)[0, :, 0] for batch in batches])
-        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    factors = torch.tensor([0.5, 2.0])[:, None].expand(-1, each_library.base.sizes.attention_heads)
+    requests = [
+        Queries(images[70:5:-1], queries[0], factors),
+        Queries.of(images[3:50], None, bench.pool),
+        Queries(images[40:150:3], queries[1], factors / 2),
+        Queries.of(images[:9], queries[2], bench.pool),
+    ]
+    passes = Passes(each_library.store.read, bench.features.layout, 0)
+    for request, found in zip(requests, pooled_vectors(requests, bench.pool, passes), strict=True):
+        multiples = torch.stack([factor * request.query for factor in (0, *request.factors[:, 0])])
+        batches = bench.features.batches(bench.features.numbers(request.images))
+        wanted = torch.cat([bench.pool.pooled(multiples[None], batch)[0] for batch in batches])
+        torch.testing.assert_close(found, wanted.transpose(0, 1), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("better_on", "chosen"), [(1, 1), (40, 0)])
@@ -79,8 +88,13 @@ def test_a_lucky_image_does_not_unseat_the_favourite_and_a_steady_gain_does(libr
     favourite = right.copy()
     favourite[:better_on] *= -3 if better_on == 1 else 0.5
     assert metrics.losses(np.stack([right, favourite]), task.validation.labels).mean(1).argmin() == 0
-    finalists = [Finalist(0, None, right), Finalist(1, None, favourite, held_out=np.tile(favourite, 2))]
-    assert choose(task, finalists).number == chosen
+    history = CandidateHistory(
+        recipe={}, start="", history=[Epoch(epoch=1, train_loss=1, loss=1, cti=0, threshold=0.5)]
+    )
+    solved = history.model_copy(update={"solved_loss": 0.1})
+    candidates = [Candidate(history, None, validation=right), Candidate(solved, None, validation=favourite)]
+    task = replace(task, recipes=[Recipe(), Recipe(solve=True)])
+    assert choose(TagFit(Draw.of_all(task), None, candidates)) == chosen
 
 
 @pytest.mark.slow
@@ -94,15 +108,14 @@ def test_the_left_out_loss_of_a_query_that_has_learnt_noise_is_corrected(each_li
         return abs(np.log(2) - task.saved(RESULT).candidate.solved_loss)
 
     corrected = error(tmp_path / "corrected")
-    monkeypatch.setattr("jtp_dist.training.solved_head._without_flattery", lambda scores, *_: scores)
+    monkeypatch.setattr("jtp_dist.training.solved_head._without_optimism", lambda scores, *_: scores)
     assert corrected < min(0.1, error(tmp_path / "flattered") / 2)
 
 
 def test_an_epoch_has_every_positive_and_fresh_negatives_of_which_half_are_hard(library, tmp_path):
     task = library.task(tmp_path, count=192, library_negatives=5000, negatives_per_positive=2, batch=4)
     task = replace(task, train=replace(task.train, labels=(np.arange(192) < 12).astype(np.uint8)))
-    trainer = library.trainer()
-    run = start_run(task, PooledVectors(trainer.pool(), trainer.features(library.images)))
+    (run,) = library.started([task])
     run.last_scores[:] = np.where(np.arange(192) >= 186, 5, -15)
     epochs = []
     for run.epoch in range(2):

@@ -9,7 +9,7 @@ from jtp_dist.workspace.checkpoints import RESULT
 
 def features(library, budget, read=None):
     patches = {image: library.store.slot(image).patches for image in library.images}
-    return FeatureLoader(read or library.store.read, patches, library.trainer().layout("fp32"), budget, at_once=4)
+    return FeatureLoader(read or library.store.read, patches, library.scorer().layout("fp32"), budget, at_once=4)
 
 
 @pytest.mark.parametrize(("budget", "resident"), [(2**30, True), (2**19, False), (1, False)])
@@ -23,7 +23,7 @@ def test_a_batch_holds_its_images_as_they_are_stored(library, budget, resident):
 
 
 def test_streamed_features_stay_within_the_budget(library):
-    held, layout = features(library, 2**19), library.trainer().layout("fp32")
+    held, layout = features(library, 2**19), library.scorer().layout("fp32")
     buffers = {(len(b.ragged.x), b.ragged.x.data_ptr()) for b in held.batches(np.arange(200))}
     ((rows, _),) = buffers
     assert (rows - layout.longest) * layout.patch_bytes <= 2**19
@@ -51,21 +51,7 @@ def test_streamed_features_give_the_same_head_as_resident_ones(each_library, eac
     for budget, resident in ((2**30, True), (1, False)):
         trainer = each_library.trainer(budget)
         task = each_library.task(tmp_path / str(budget), count=192, batch=16, max_epochs=2)
-        assert trainer.features(task.images, "fp32").resident == resident
+        assert each_library.features(budget=budget).resident == resident
         assert trainer.train([task], lambda _: True) == {}
         states.append(task.saved(RESULT).arrays)
     np.testing.assert_equal(*states)
-
-
-def test_the_next_group_reads_only_its_new_images(library, tmp_path, monkeypatch):
-    trainer = library.trainer()
-    first = library.task(tmp_path, "first", 0, 100, max_epochs=1)
-    second, fresh = (library.task(tmp_path / folder, "second", 70, 50, max_epochs=1) for folder in "ab")
-    assert library.trainer().train([fresh], lambda _: True) == {}
-    read = []
-    monkeypatch.setattr(library.store, "read", lambda image, real=library.store.read: read.append(image) or real(image))
-    assert trainer.train([first], lambda _: True) == {}
-    read.clear()
-    assert trainer.train([second], lambda _: True) == {}
-    assert read == library.images[100:120]
-    assert np.array_equal(second.saved(RESULT).head, fresh.saved(RESULT).head)

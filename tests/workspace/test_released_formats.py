@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from jtp_dist.model.trunk import Trunk
 from jtp_dist.storage import documents, tensorfile
-from jtp_dist.training.steps import loop
+from jtp_dist.training.steps.run import TagRun
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import FIXTURES, Job, cli, statuses
 
@@ -58,7 +58,7 @@ def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch):
     manifest, workspace = stored
     before, plan = snapshot(workspace / "current" / "extensions"), unfinished_plan(workspace)
     monkeypatch.setattr(Trunk, "load", never)
-    monkeypatch.setattr(loop, "start_run", never)
+    monkeypatch.setattr(TagRun, "begin", never)
     for stage in ("extract", "train"):
         assert cli(stage, manifest, "--plan", plan, "--part", 0).status == 0
     result = cli("gather", manifest, "--plan", plan, "--json")

@@ -171,7 +171,7 @@ class _Scan:
                 # A head has learnt its training images' wrong labels too, so it would vouch for them.
                 checkpoint = self._published.checkpoint(tag.name)
                 trained_on = set(checkpoint.split("train").images)
-                scored = checkpoint.calibration
+                scored = checkpoint.calibration.drawn  # It has not learnt from the others.
                 left_out = scored.where([image in trained_on for image in scored.images])
                 if not left_out.images:
                     unsolved.append(tag.name)

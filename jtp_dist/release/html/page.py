@@ -76,7 +76,7 @@ def head_details(tag: TagReport, head: Checkpoint) -> dict[str, Any]:
     sample = head_metrics.measured_sample(head, tag.prevalence)
     tp, fp, _, _ = sample.table_at(metrics.thresholds(THRESHOLDS)).round(2).T.tolist()
     # Metrics without test images may also count training images, whose files a release does not name.
-    held_out = head.fair("test") if tag.measured_on == "test" else head.split("validation")
+    held_out = head.fair("test") if tag.measured_on == "test" else head.split("validation").drawn
     return {
         "library": sample.library.model_dump(),
         "tp": tp,

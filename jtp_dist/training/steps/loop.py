@@ -1,7 +1,4 @@
-"""The training loop. A pack's tags start, step together an epoch at a time, and are solved and written out.
-
-A tag trains several candidates, which are heads with different starts or settings, on the same batches.
-"""
+"""The training loop. Tags step together an epoch at a time, each with all its candidates on the same batches."""
 
 import itertools
 import time
@@ -14,47 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jtp_dist.errors import InputError, Stopped
+from jtp_dist.errors import Stopped
 from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import phases, stop
 from jtp_dist.runtime.compute import upload
-from jtp_dist.training import choice
-from jtp_dist.training.detector import detector_queries
-from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.starts import start_run
 from jtp_dist.training.steps import optim
 from jtp_dist.training.steps.cuda_graphs import Step, replayed
 from jtp_dist.training.steps.optim import LOSS_SCALE, LOSS_SUM, SERVED, OptimizerState, Y
 from jtp_dist.training.steps.run import TagRun
-from jtp_dist.training.task import TagTask
-from jtp_dist.workspace.checkpoints import LAST, RESULT
+from jtp_dist.workspace.checkpoints import LAST
+
+Watch = Callable[[TagRun], bool]  # Called for each tag after each epoch. Returning False ends the steps.
 
 # Checkpoints are written at the end of an epoch, but only so often that they take this share of the time.
 _CHECKPOINT_SHARE = 0.02
 
 
-def train_pack(
-    tasks: Sequence[TagTask], vectors: PooledVectors, take_step: Step, watch: Callable[[TagRun], bool]
-) -> dict[str, str]:
-    """Train tags that share `batch` and `accumulate`, and write their results. Returns why any tag failed."""
-    pool, features = vectors.pool, vectors.features
-    runs = []
-    failures = {}
-    began = time.monotonic()
-    with phases.timed("starts"):
-        saved = {task.tag.name: task.saved(LAST) for task in tasks}
-        searching = [task for task in tasks if task.needs_detector and not saved[task.tag.name]]
-        queries = dict(zip((task.tag.name for task in searching), detector_queries(searching, vectors), strict=True))
-        for task in tasks:
-            name = task.tag.name
-            try:
-                last = saved[name]
-                runs.append(TagRun.resume(task, last, pool) if last else start_run(task, vectors, queries.get(name)))
-            except InputError as error:
-                failures[name] = str(error)
-    _share_time(runs, began)
-
+def train_together(runs: Sequence[TagRun], pool: Pool, features: FeatureLoader, take_step: Step, watch: Watch) -> None:
+    """Step tags that share `batch` and `accumulate`, until all their candidates have stopped."""
     next_save = 0.0
     try:
         while unfinished := [run for run in runs if run.active]:
@@ -73,18 +48,6 @@ def train_pack(
         _save(runs, pool)
         raise
     _save(runs, pool)
-
-    began = time.monotonic()
-    finalists = choice.finalists_of(runs, vectors)
-    _share_time(runs, began)
-    for run, own in zip(runs, finalists, strict=True):
-        try:
-            result = choice.result_of(run, choice.choose(run.task, own), vectors)
-            with phases.timed("saving"):
-                result.write(run.task.folder / RESULT)
-        except InputError as error:
-            failures[run.task.tag.name] = str(error)
-    return failures
 
 
 @phases.timed("steps")

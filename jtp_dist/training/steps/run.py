@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from jtp_dist import metrics
+from jtp_dist.features.loader import FeatureLoader
 from jtp_dist.model.architecture import Architecture
 from jtp_dist.model.pool import Pool
-from jtp_dist.storage.documents import digest
-from jtp_dist.training.solved_head import SolvedHead
 from jtp_dist.training.steps import optim
 from jtp_dist.training.steps.optim import LOSS_SUM, SERVED, OptimizerState
 from jtp_dist.training.task import TagTask
-from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Epoch
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, Epoch
 
 _RUNNERS = 256
 _STORED_PARTS = ("weights", "tallies")  # What checkpoints call the fields of an OptimizerState.
@@ -32,7 +31,6 @@ class TagRun:
     step: int = 0  # Steps into the next epoch.
     seconds: float = 0.0
     unsaved: bool = False  # Whether it has changed since its last checkpoint.
-    even_solve: SolvedHead | None = None  # Kept from the start for the end. A resumed run solves it again.
 
     @classmethod
     def begin(
@@ -60,17 +58,13 @@ class TagRun:
     def active(self) -> list[int]:
         return [number for number, candidate in enumerate(self.candidates) if not candidate.stopped]
 
-    @property
-    def usable(self) -> list[int]:
-        """The candidates that can be exported: those with a validated epoch, and solved ones that need none."""
-        recipes = self.task.recipes
-        fair_solve = [recipe.solve and (self.task.can_validate or not recipe.start_sees_labels) for recipe in recipes]
-        return [number for number, candidate in enumerate(self.candidates) if candidate.history or fair_solve[number]]
-
     def best_head(self, number: int, pool: Pool) -> Tensor:
-        """A candidate at its best epoch, as it is exported. Only a query that is trained goes through JTP-3's norm."""
+        """A candidate at its best epoch, as it is exported."""
         weights = self.best.weights[number, SERVED]
-        return pool.exported(weights) if self.task.recipes[number].max_epochs else weights.bfloat16().float()
+        best = self.candidates[number].best
+        # Only a query that is trained goes through JTP-3's norm. A resumed head that no epoch beat stays as it was.
+        as_loaded = best and best.epoch == 0 and not self.task.recipes[number].solve
+        return weights.bfloat16().float() if as_loaded else pool.exported(weights)
 
     def hard_negatives(self) -> np.ndarray:
         """Half of this epoch's negatives, drawn by their last scores, as places in the training images.
@@ -107,6 +101,16 @@ class TagRun:
         scaled = recipe.model_copy(update={"lr": recipe.lr * candidate.lr_scale})
         return optim.coefficients(scaled, candidate.steps, count, total, gain)
 
+    def validate_starts(self, pool: Pool, features: FeatureLoader) -> None:
+        """A solved or resumed head is a result before any step. Other starts must take one epoch."""
+        for number in self.active:
+            solved = self.task.recipes[number].solve
+            if solved or (number == 0 and self.task.tag.resume and self.task.recipes[0].init_from_file):
+                weights = self.state.weights[number, SERVED]
+                head = pool.exported(weights) if solved or self.epoch else weights.bfloat16().float()
+                logits = features.logits(pool, head[None], self.task.epoch_validation.images)
+                self.record_validation(number, logits[:, 0].cpu().numpy(), None)
+
     def end_epoch(self, logits: np.ndarray) -> None:
         """`logits` are the active candidates', on the validation images: [images, candidates]."""
         train_losses = (self.state.counters[:, LOSS_SUM] / self.task.epoch_steps).tolist()
@@ -135,25 +139,6 @@ class TagRun:
         stale = self.epoch - candidate.best.epoch
         candidate.stopped = self.epoch >= self.task.last_epoch(recipe) or 0 < recipe.patience <= stale
 
-    def record(self, pool: Pool, chosen: int) -> CheckpointRecord:
-        task = self.task
-        return CheckpointRecord(
-            tag=task.tag.name,
-            key=task.key,
-            base=task.base,
-            architecture=pool.architecture.name,
-            seed=task.tag.seed,
-            bits=task.bits,
-            images=digest(task.images),
-            final=False,
-            epoch=self.epoch,
-            step=self.step,
-            candidates=self.candidates,
-            chosen=chosen,
-            steps=self.candidates[chosen].steps,
-            seconds=round(self.seconds, 3),
-        )
-
     def checkpoint(self, pool: Pool) -> Checkpoint:
         """All candidates as they are now. The checkpoint's `head` is that of the lowest last validation loss."""
         last = [
@@ -165,9 +150,17 @@ class TagRun:
             "head": pool.exported(self.state.weights[chosen, SERVED]).cpu().numpy(),
             "train.last_scores": self.last_scores,
         }
-        return Checkpoint(
-            self.record(pool, chosen), arrays | state_arrays("state", self.state) | state_arrays("best", self.best)
+        record = self.task.record(
+            pool.architecture.name,
+            self.candidates,
+            chosen,
+            final=False,
+            epoch=self.epoch,
+            step=self.step,
+            steps=self.candidates[chosen].steps,
+            seconds=round(self.seconds, 3),
         )
+        return Checkpoint(record, arrays | state_arrays("state", self.state) | state_arrays("best", self.best))
 
 
 def state_arrays(name: str, state: OptimizerState) -> dict[str, np.ndarray]:

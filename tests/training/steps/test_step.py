@@ -4,8 +4,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jtp_dist.bench import baselines
-from jtp_dist.training.pooled import PooledVectors
-from jtp_dist.training.starts import start_run
 from jtp_dist.training.steps import loop
 from jtp_dist.training.steps.optim import LOSS_SUM, SERVED, OptimizerState
 
@@ -14,10 +12,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def begin(library, tasks, device="cpu", budget=2**30):
     """The tasks' runs before their first step, with what steps them."""
-    trainer = library.trainer(budget, device)
-    pool = trainer.pool(precision := tasks[0].tag.precision)
-    features = trainer.features(library.images, precision, len(tasks) * tasks[0].step_images)
-    return [start_run(task, PooledVectors(pool, features)) for task in tasks], loop.make_step(pool, features), features
+    pool = library.scorer(device).pool(precision := tasks[0].tag.precision)
+    features = library.features(precision, len(tasks) * tasks[0].step_images, budget, device)
+    return library.started(tasks, device), loop.make_step(pool, features), features
 
 
 def after_an_epoch(library, tasks, device="cpu"):
@@ -75,9 +72,8 @@ def waits_in_an_epoch(library, folder, budget=2**30, **settings):
     runs, *_ = begin(library, tasks)
     for run in runs:
         run.state = OptimizerState(*(part.to("meta") for part in run.state))
-    trainer = library.trainer(budget, "meta")
-    pool = trainer.pool(precision := tasks[0].tag.precision)
-    features = trainer.features(library.images, precision)
+    pool = library.scorer("meta").pool(precision := tasks[0].tag.precision)
+    features = library.features(precision, 0, budget, "meta")
     take_step = loop.make_step(pool, features)
     with Waits() as waits:
         loop.train_epoch(runs, take_step, features)
