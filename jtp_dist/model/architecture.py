@@ -6,14 +6,12 @@ Planning reads a base's shapes and must not import torch, so those modules impor
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
 import numpy as np
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from jtp_dist.model.pool import Pool
 
 EPS = 1e-5  # Of every LayerNorm and RMS norm.
 Shapes = dict[str, tuple[int, ...]]
@@ -70,6 +68,16 @@ class OutputTensor:
         )
 
 
+class Layers(Protocol):
+    """A pool's frozen layers, which an architecture puts together. model/pool.py has their arithmetic."""
+
+    def linear(self, name: str, x: "Tensor") -> "Tensor": ...
+
+    def feed_forward(self, layer: FeedForward, x: "Tensor") -> "Tensor": ...
+
+    def rms(self, x: "Tensor") -> "Tensor": ...
+
+
 class Architecture(ABC):
     """A head is [1 + output_rows, pooled]: the query in row 0, and then the output weights."""
 
@@ -87,7 +95,7 @@ class Architecture(ABC):
         """The pool's frozen layers under `attn_pool.`, apart from the keys and values."""
 
     @abstractmethod
-    def before_last_layer(self, pool: "Pool", x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+    def before_last_layer(self, layers: Layers, x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
         """From the first attention's output x to `last_feed_forward`. `attend` takes queries to such an output."""
 
     @abstractmethod
@@ -99,9 +107,9 @@ class Architecture(ABC):
         """Output weights [rows, pooled] whose logit is about `weights` · x, given that `constant` · x is about 1."""
 
     @abstractmethod
-    def random_head(self, pool: "Pool", generator: np.random.Generator) -> "Tensor":
+    def random_head(self, layers: Layers, shape: tuple[int, int], generator: np.random.Generator) -> "Tensor":
         """A new tag's trainable weights on the CPU, drawn as the single-tag trainer draws them."""
 
-    def served(self, pool: "Pool", trained: "Tensor") -> "Tensor":
+    def served(self, layers: Layers, trained: "Tensor") -> "Tensor":
         """The head that a client computes with, from the trainable weights [..., 1 + rows, pooled]."""
         return trained

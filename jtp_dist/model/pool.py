@@ -104,6 +104,9 @@ class Pool:
         x = self.architecture.before_last_layer(self, x, attend)
         return self.feed_forward(self.architecture.last_feed_forward, x)
 
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return self.linears[name](x)
+
     def feed_forward(self, layer: FeedForward, x: Tensor) -> Tensor:
         return x + self.linears[layer.down](self._hidden(layer, x))
 

@@ -77,7 +77,9 @@ class _Starter:
             rank = min(recipe.init_from_rank or 1, len(labels))
             number = labels.index(recipe.init_from_tag) if recipe.init_from_tag else self._ranking[rank - 1]
             return pool.weights.built_in_heads[number].float(), f"from the tag {labels[number]}"
-        head = upload(pool.architecture.random_head(pool, self._task.generator(0)).numpy(), pool.device)
+        head = upload(
+            pool.architecture.random_head(pool, pool.base.head_shape, self._task.generator(0)).numpy(), pool.device
+        )
         if recipe.query == "seeking":
             head[0] = self._seeking_query()
         elif recipe.query == "detector" and self._detector_query is not None:

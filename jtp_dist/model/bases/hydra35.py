@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jtp_dist.model.architecture import Architecture, FeedForward, OutputTensor, Shapes, Sizes
+from jtp_dist.model.architecture import Architecture, FeedForward, Layers, OutputTensor, Shapes, Sizes
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from jtp_dist.model.pool import Pool
 
 _FIRST = FeedForward(up="ff.proj_in", down="ff.proj_out", activation="softplus")
 _SECOND = FeedForward(up="mid_blocks.0.ff.proj_in", down="mid_blocks.0.ff.proj_out", activation="softplus")
@@ -30,10 +28,10 @@ class Hydra35(Architecture):
         projections: Shapes = {f"{name}.weight": (sizes.pooled, sizes.pooled) for name in (_Q_PROJ, _O_PROJ)}
         return projections | _FIRST.shapes(sizes) | _SECOND.shapes(sizes)
 
-    def before_last_layer(self, pool: "Pool", x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
-        x = pool.feed_forward(_FIRST, x)
-        second_queries = pool.rms(pool.linears[_Q_PROJ](x).float())
-        return x + pool.linears[_O_PROJ](attend(second_queries))
+    def before_last_layer(self, layers: Layers, x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        x = layers.feed_forward(_FIRST, x)
+        second_queries = layers.rms(layers.linear(_Q_PROJ, x).float())
+        return x + layers.linear(_O_PROJ, attend(second_queries))
 
     def logit(self, projections: "Tensor") -> "Tensor":
         return projections[..., 0]
@@ -41,11 +39,11 @@ class Hydra35(Architecture):
     def linear_outputs(self, weights: "Tensor", constant: "Tensor") -> "Tensor":
         return weights[None]
 
-    def random_head(self, pool: "Pool", generator: np.random.Generator) -> "Tensor":
+    def random_head(self, layers: Layers, shape: tuple[int, int], generator: np.random.Generator) -> "Tensor":
         import torch
 
-        query, outputs = torch.from_numpy(generator.standard_normal(pool.base.head_shape, np.float32))
-        return torch.stack([pool.rms(query), outputs / outputs.norm()])
+        query, outputs = torch.from_numpy(generator.standard_normal(shape, np.float32))
+        return torch.stack([layers.rms(query), outputs / outputs.norm()])
 
 
 ARCHITECTURE = Hydra35()

@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jtp_dist.model.architecture import EPS, Architecture, FeedForward, OutputTensor, Shapes, Sizes
+from jtp_dist.model.architecture import EPS, Architecture, FeedForward, Layers, OutputTensor, Shapes, Sizes
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from jtp_dist.model.pool import Pool
 
 _OPEN_GATE = 4.0  # SiLU is nearly linear here.
 
@@ -32,7 +30,7 @@ class Jtp3(Architecture):
         # The norm comes first, since the demo base draws its weights in this order.
         return dict(sorted(shapes.items(), key=lambda item: len(item[1])))
 
-    def before_last_layer(self, pool: "Pool", x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+    def before_last_layer(self, layers: Layers, x: "Tensor", attend: Callable[["Tensor"], "Tensor"]) -> "Tensor":
         return x
 
     def logit(self, projections: "Tensor") -> "Tensor":
@@ -46,19 +44,19 @@ class Jtp3(Architecture):
         gate = torch.nn.functional.silu(weights.new_tensor(_OPEN_GATE))
         return torch.stack([_OPEN_GATE * constant, weights / gate])
 
-    def random_head(self, pool: "Pool", generator: np.random.Generator) -> "Tensor":
+    def random_head(self, layers: Layers, shape: tuple[int, int], generator: np.random.Generator) -> "Tensor":
         import torch
 
-        rows, pooled = pool.base.head_shape
+        rows, pooled = shape
         head = torch.from_numpy(generator.standard_normal((rows, pooled), np.float32))
         head[1:] = torch.from_numpy(generator.uniform(-1, 1, (rows - 1, pooled))) / pooled**0.5
         return head
 
-    def served(self, pool: "Pool", trained: "Tensor") -> "Tensor":
+    def served(self, layers: Layers, trained: "Tensor") -> "Tensor":
         """The query is trained through an RMS norm, and stored normalised."""
         import torch
 
-        return torch.cat([pool.rms(trained[..., :1, :]), trained[..., 1:, :]], -2)
+        return torch.cat([layers.rms(trained[..., :1, :]), trained[..., 1:, :]], -2)
 
 
 ARCHITECTURE = Jtp3()
