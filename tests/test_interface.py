@@ -21,6 +21,8 @@ from tests.support import FIXTURES, TAGS, Job
 REMOVED = (
     r"flag (?!run |plan |submit |single )\S+ --(allow-shrink|force|no-train|rebuild-cache)",
     r"flag plan --no-train",
+    r"flag bench --job",
+    r"field \S+\.precision_at_prevalence(_interval)?",
     r"flag (plan|status|prune|rollback) --device",
     r"flag (extract|train|gather|status|prune) --tags",
     r"field evaluate\.(release|max_seqlen|seqlens|tags)\b.*",

@@ -63,7 +63,6 @@ def measure(sample: Sample, threshold: float) -> Metrics:
         "false_positive_rate": fp / library.negative,
         "false_positive_rate_interval": metrics.interval(false_alarms / unit, scored.counts.negative / unit),
     }
-    found |= {"precision_at_prevalence": precision, "precision_at_prevalence_interval": found["precision_interval"]}
     enough = min(scored.counts.positive, scored.counts.negative) >= _FEW_TO_JUDGE
     return Metrics(
         **{name: np.round(value, 6).tolist() for name, value in found.items()},

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from jtp_dist.errors import Damaged
 from jtp_dist.runtime.phases import PHASES
@@ -37,8 +37,6 @@ class Metrics(FrozenModel):
     false_positive_rate: float | None = None
     false_positive_rate_interval: Interval | None = None
     prevalence: float | None = None
-    precision_at_prevalence: float | None = None
-    precision_at_prevalence_interval: Interval | None = None
 
 
 class Change(FrozenModel):
@@ -84,6 +82,12 @@ class TagReport(Metrics):
     waiting: int = 0  # Changes to its positives since its last training.
     history: list[HistoryEntry] = []
     warnings: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_precision_at_prevalence(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """The reports of formats 1 and 3 have two such fields, which nothing reads."""
+        return {name: value for name, value in stored.items() if not name.startswith("precision_at_prevalence")}
 
     @property
     def badge(self) -> str:

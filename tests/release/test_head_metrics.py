@@ -40,7 +40,7 @@ def test_no_false_positive_among_20_still_allows_14_percent():
 def test_precision_falls_with_prevalence():
     found = measure(side([3] * 18 + [-3] * 2, [3] * 2 + [-3] * 18))
     assert found.recall == 0.9
-    assert found.precision == found.precision_at_prevalence == pytest.approx(0.009 / (0.009 + 0.099), abs=1e-5)
+    assert found.precision == pytest.approx(0.009 / (0.009 + 0.099), abs=1e-5)
     assert found.recall_interval == pytest.approx((0.6830, 0.9877), abs=1e-4)  # Clopper and Pearson, 18 of 20.
 
 
