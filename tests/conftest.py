@@ -15,6 +15,7 @@ torch.set_num_threads(1)
 # A test is also marked slow if it uses the fault harness, or if its ID holds one of these.
 SLOW = (
     "tests/bench/",
+    "tests/benchmarks/",
     "tests/sources/test_limits.py",
     "tests/inference/test_evaluate.py",
     "tests/inference/test_scan.py",

@@ -53,9 +53,6 @@ class BenchOptions:
     bases: tuple[str, ...]
     quick: bool  # Whether to use tiny sizes, whose timings mean nothing.
     folder: Path  # Scratch space, shared by the benchmarks of one run and removed after it.
-    manifest: Path | None  # The job that `quality` and `ranks` run in place of their own.
-    libraries: Path  # Where `quality` keeps its libraries and their cache from one run to the next.
-    model: Path | None  # The base that `quality` uses in place of the stand-in.
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -19,58 +19,20 @@ BENCHMARKS = {
     "candidates": "jtp_dist.bench.steps:candidates",
     "extract": "jtp_dist.bench.extract:extract",
     "decode": "jtp_dist.bench.extract:decode",
-    "memory": "jtp_dist.bench.memory:memory",
-    "refresh": "jtp_dist.bench.refresh:refresh",
-    "plan": "jtp_dist.bench.scale:plan",
-    "balance": "jtp_dist.bench.scale:balance",
-    "quality": "jtp_dist.bench.quality:quality",
-    "nights": "jtp_dist.bench.nights:nights",
-    "bits": "jtp_dist.bench.bits:bits",
-    "review": "jtp_dist.bench.review:review",
-    "ranking": "jtp_dist.bench.review:ranking",
-    "ranks": "jtp_dist.bench.ranks:ranks",
-    "scale": "jtp_dist.bench.scale:scale",
-    "rules": "jtp_dist.bench.scale:rules",
-    "store": "jtp_dist.bench.store:store",
 }
 NAMES = tuple(BENCHMARKS)
-USUAL = (
-    "job",
-    "score",
-    "step",
-    "pack",
-    "candidates",
-    "extract",
-    "refresh",
-)  # The others take longer, or need a real job.
-LIBRARIES = Path("workspace/quality")
+USUAL = ("job", "score", "step", "pack", "candidates", "extract")
 BASES = ("jtp3", "hydra35")
 COLUMNS = ("benchmark", "base", "ratio", "rate (slowest-fastest)", "baseline", "unit", "of limit")
 
 
-def run(
-    names: Sequence[str],
-    device: str = "auto",
-    bases: Sequence[str] = BASES,
-    quick: bool = False,
-    manifest: Path | None = None,
-    libraries: Path = LIBRARIES,
-    model: Path | None = None,
-) -> list[Result]:
+def run(names: Sequence[str], device: str = "auto", bases: Sequence[str] = BASES, quick: bool = False) -> list[Result]:
     """Run the named benchmarks on the named bases. The defaults are the USUAL benchmarks and both bases."""
     for kind, asked, known in (("benchmark", names, NAMES), ("base", bases, BASES)):
         if unknown := [name for name in asked if name not in known]:
             raise InputError(f'bench: unknown {kind} "{unknown[0]}". Give any of {", ".join(known)}.')
     with tempfile.TemporaryDirectory(prefix="jtp-dist-bench-") as folder:
-        options = BenchOptions(
-            device=device,
-            bases=tuple(bases or BASES),
-            quick=quick,
-            folder=Path(folder),
-            manifest=manifest,
-            libraries=libraries.absolute(),
-            model=model and model.absolute(),
-        )
+        options = BenchOptions(device=device, bases=tuple(bases or BASES), quick=quick, folder=Path(folder))
         return [result for name in names or USUAL for result in pkgutil.resolve_name(BENCHMARKS[name])(options)]
 
 

@@ -1,5 +1,4 @@
 import argparse
-from pathlib import Path
 
 from jtp_dist.bench import suite
 from jtp_dist.cli import flags, output
@@ -17,26 +16,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--base", action="append", default=[], choices=suite.BASES, help="use this base's shapes (default: both bases)"
     )
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
-    parser.add_argument(
-        "--job",
-        type=Path,
-        metavar="MANIFEST",
-        help="a job of your own, for quality and ranks (default: the clipart libraries, and manifests/clipart.yaml)",
-    )
-    parser.add_argument(
-        "--libraries",
-        type=Path,
-        default=suite.LIBRARIES,
-        metavar="DIR",
-        help="where quality and nights keep the clipart libraries and their cache (default: %(default)s)",
-    )
-    parser.add_argument("--model", type=Path, metavar="FILE", help="the base for those libraries (default: a stand-in)")
     parser.add_argument("--quick", action="store_true", help="use tiny sizes, only to check that the benchmarks run")
     flags.add_json(parser)
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    results = suite.run(args.names, args.device, args.base, args.quick, args.job, args.libraries, args.model)
+    results = suite.run(args.names, args.device, args.base, args.quick)
     if args.json:
         output.document({"benchmarks": [result.model_dump() for result in results]})
     else:

@@ -1,6 +1,6 @@
 """Keep benchmark results beside the docs, and make the docs' tables from them.
 
-    jtp-dist bench job --json | python -m jtp_dist.bench.record docs
+    jtp-dist bench job --json | python -m benchmarks.record docs
 
 A page asks for a table with `<!-- rates: job score -->` or `<!-- details: job -->`, on the line above the table.
 """

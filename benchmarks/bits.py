@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from jtp_dist.bench import clipart
-from jtp_dist.bench.quality import SEEDS, Outcome, Trial, clipart_job
-from jtp_dist.bench.result import BenchOptions, Result
+from benchmarks import clipart
+from benchmarks.options import StudyOptions
+from benchmarks.quality import SEEDS, Outcome, Trial, clipart_job
+from jtp_dist.bench.result import Result
 from jtp_dist.features.samples import FULL, WIDTHS
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
@@ -23,7 +24,7 @@ from jtp_dist.sources.base import Source
 from jtp_dist.workspace.releases import StoredRelease
 
 
-def bits(options: BenchOptions) -> Iterator[Result]:
+def bits(options: StudyOptions) -> Iterator[Result]:
     seeds = SEEDS[:1] if options.quick else SEEDS
     if options.manifest:
         yield from compare_widths(options, "bits", load_manifest(options.manifest), None, seeds)
@@ -33,7 +34,7 @@ def bits(options: BenchOptions) -> Iterator[Result]:
 
 
 def compare_widths(
-    options: BenchOptions, name: str, manifest: Manifest, unseen: Source | None, seeds: Sequence[int]
+    options: StudyOptions, name: str, manifest: Manifest, unseen: Source | None, seeds: Sequence[int]
 ) -> Iterator[Result]:
     """A result for each width. Its ratio is its mAP over that of 16 bits."""
     trial = Trial(options, _at(manifest, FULL), unseen)

@@ -1,6 +1,6 @@
 """Ten nights on which the clipart library grows by 1%, and what the label guard makes of sound and of broken labels.
 
-The library's features come from the cache of `bench quality`. New pictures get new bytes, so that they are extracted.
+The library's features come from the cache of `quality`. New pictures get new bytes, so that they are extracted.
 """
 
 import random
@@ -11,8 +11,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from jtp_dist.bench import clipart, quality
-from jtp_dist.bench.result import BenchOptions, Result
+from benchmarks import clipart, quality
+from benchmarks.options import StudyOptions
+from jtp_dist.bench.result import Result
 from jtp_dist.errors import InputError
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.library.hashes import hash_file
@@ -37,7 +38,7 @@ _SOLVE_ONLY: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0, 
 class _Job:
     """The library's pictures in a scratch folder, labelled by a table."""
 
-    def __init__(self, options: BenchOptions, manifest: Manifest, tags: tuple[str, ...]) -> None:
+    def __init__(self, options: StudyOptions, manifest: Manifest, tags: tuple[str, ...]) -> None:
         self._options = options
         self._pictures = options.folder / "nights"
         self._pictures.mkdir()
@@ -84,7 +85,7 @@ class _Job:
         return record.seconds / len(record.extracted)
 
 
-def nights(options: BenchOptions) -> Iterator[Result]:
+def nights(options: StudyOptions) -> Iterator[Result]:
     library = clipart.LIBRARIES[0]
     manifest, unseen = quality.clipart_job(options, library, library.tags)
     trial = quality.Trial(options, manifest, unseen)

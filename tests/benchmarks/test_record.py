@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from jtp_dist.bench import record
+from benchmarks import record
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS = record.parse((DOCS / record.RESULTS).read_text(encoding="utf-8"))

@@ -58,7 +58,7 @@ def build(folder: Path, clipart: Path = CLIPART) -> None:
     if all((folder / library.name).exists() for library in LIBRARIES):
         return
     if not clipart.is_dir():
-        raise InputError(f"bench quality needs {clipart}. Install Debian's package openclipart-png.")
+        raise InputError(f"the clipart libraries need {clipart}. Install Debian's package openclipart-png.")
     with files.draft(folder) as draft:
         _write_scenes(draft / "scenes", _write_whole(draft / "whole", clipart))
         for library in LIBRARIES:

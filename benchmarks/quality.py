@@ -18,9 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks import clipart
+from benchmarks.options import StudyOptions
 from jtp_dist import metrics
-from jtp_dist.bench import clipart
-from jtp_dist.bench.result import BenchOptions, Result
+from jtp_dist.bench.result import Result
 from jtp_dist.errors import JtpDistError
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.features.upload import upload_sample
@@ -77,7 +78,7 @@ class Outcome:
 class Trial:
     """Ways to train a manifest's tags. All share its cache, so each picture is extracted once."""
 
-    def __init__(self, options: BenchOptions, manifest: Manifest, unseen: Source | None) -> None:
+    def __init__(self, options: StudyOptions, manifest: Manifest, unseen: Source | None) -> None:
         self._options = options
         shared = manifest.cache.model_copy(update={"path": Workspace.of(manifest).cache})
         self.manifest = manifest.model_copy(update={"cache": shared})
@@ -91,7 +92,7 @@ class Trial:
         opened, report = self.run(METHODS[method] | {"seed": seed} | ({} if self._unseen else _HELD_OUT))
         assert report
         if report.failed:
-            raise JtpDistError(f"bench quality: {report.failed[0]} failed: {report.tags[report.failed[0]].reason}")
+            raise JtpDistError(f"quality: {report.failed[0]} failed: {report.tags[report.failed[0]].reason}")
         return opened, self.outcomes(opened, report), report.parts[0].train_seconds
 
     def outcomes(self, opened: OpenedPlan, report: Report, without: Collection[str] = ()) -> dict[str, Outcome]:
@@ -139,7 +140,7 @@ class Trial:
         return run_job(manifest, PlanOptions(force=True), World(), device=self._options.device, no_train=no_train)
 
 
-def quality(options: BenchOptions) -> Iterator[Result]:
+def quality(options: StudyOptions) -> Iterator[Result]:
     for name, manifest, unseen, tuned_on in _jobs(options):
         trial = Trial(options, manifest, unseen)
         runs: dict[str, list[tuple[dict[str, Outcome], float]]] = {"default": [], "recipe": [], "regression": []}
@@ -161,7 +162,7 @@ def quality(options: BenchOptions) -> Iterator[Result]:
         yield options.result(name, base=Path(manifest.model).stem, ratio=ratio, sizes=sizes, extra=extra)
 
 
-def _jobs(options: BenchOptions) -> Iterator[tuple[str, Manifest, Source | None, Sequence[str]]]:
+def _jobs(options: StudyOptions) -> Iterator[tuple[str, Manifest, Source | None, Sequence[str]]]:
     """Each job's name, its manifest, its unseen library, and the tags that our defaults were chosen on."""
     if options.manifest:
         yield "quality", load_manifest(options.manifest), None, ()
@@ -171,7 +172,7 @@ def _jobs(options: BenchOptions) -> Iterator[tuple[str, Manifest, Source | None,
         yield f"quality {library.name}", manifest, unseen, library.other_tags
 
 
-def clipart_job(options: BenchOptions, library: clipart.Library, tags: Sequence[str]) -> tuple[Manifest, Source]:
+def clipart_job(options: StudyOptions, library: clipart.Library, tags: Sequence[str]) -> tuple[Manifest, Source]:
     """A manifest for the library's seen pictures, and the source of its unseen ones."""
     clipart.build(options.libraries)
     model = options.model or options.libraries / "siglip-standin.safetensors"

@@ -1,4 +1,4 @@
-"""How planning, a rank's start and gather grow with images and tags, and how evenly the work is shared out."""
+"""How planning, a rank's start and gather grow with images and tags."""
 
 import io
 import itertools
@@ -18,7 +18,6 @@ from PIL import Image
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result, peak_host_memory
 from jtp_dist.errors import JtpDistError
-from jtp_dist.features.costs import extraction_costs, patch_counts
 from jtp_dist.features.index import ROW, SlotTable
 from jtp_dist.features.shards import TAR
 from jtp_dist.library import hashes
@@ -33,12 +32,9 @@ from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.stages.train import train
 from jtp_dist.workspace.checkpoints import Checkpoint, CheckpointRecord
 from jtp_dist.workspace.local import LocalSettings
-from jtp_dist.workspace.plans import decode_numbers
 from jtp_dist.workspace.releases import CHECKPOINTS, STATE, Decision, ReleaseState, checkpoint_name
 
 _SHAPES = ((60, 60), (100, 100), (133, 133), (280, 197), (438, 438), (744, 1052))
-_ROUNDS = 3
-_RANKS = (8, 64, 512)
 _PARTS = 8
 _SHARD_IMAGES = 215  # As many as 512 MiB hold of the published bases' features at 1,024 patches.
 
@@ -199,70 +195,6 @@ def _combinations_job(folder: Path, images: int, tags: int) -> Path:
     return folder / "tags.yaml"
 
 
-def plan(options: BenchOptions) -> Iterator[Result]:
-    images, tags = _sizes(options)
-    libraries = {
-        "table": _library(options, images, tags, "table"),
-        "captions": _library(options, images, tags, "captions"),
-        "a_tenth_of_the_images": _library(options, images // 10, tags, "table"),
-        "a_tenth_of_the_tags": _library(options, images, tags // 10, "table"),
-    }
-    for manifest in libraries.values():
-        _in_a_process("plan", manifest)  # Hashes the images.
-    rounds = [
-        [(cost.seconds, cost.peak) for cost in (_in_a_process("plan", path) for path in libraries.values())]
-        for _ in range(1 if options.quick else _ROUNDS)
-    ]
-    measured = dict(zip(libraries, np.array(rounds).transpose(1, 2, 0), strict=True))  # Seconds, and peaks.
-    seconds = {name: float(np.median(times)) for name, (times, _) in measured.items()}
-    yield options.result(
-        "plan",
-        unit="images/s",
-        rate=Rate.of(images, measured["table"][0].tolist()),
-        peak_memory=int(max(peaks.max() for _, peaks in measured.values())),
-        sizes={"images": images, "tags": tags},
-        extra={f"{name}_seconds": taken for name, taken in seconds.items()}
-        | {f"{name}_peak_MiB": int(peaks.max()) >> 20 for name, (_, peaks) in measured.items()}
-        | {f"cost_of_ten_times_the_{x}": seconds["table"] / seconds[f"a_tenth_of_the_{x}"] for x in ("images", "tags")},
-    )
-
-
-def balance(options: BenchOptions) -> Iterator[Result]:
-    """The largest part's cost over the mean, and for training the least that the largest tag allows."""
-    images, tags = _sizes(options)
-    manifest, extra = load_manifest(_library(options, images, tags, "table")), dict[str, float]()
-    for ranks in _RANKS:
-        opened = planning.plan(manifest, ranks, planning.PlanOptions(force=True))
-        shapes = [_SHAPES[int(Path(opened.paths[image]).stem) % len(_SHAPES)] for image in opened.selection.images]
-        costs = extraction_costs(patch_counts(shapes, opened.plan.max_seqlen), opened.base.sizes.width)
-        extracting = np.array([costs[decode_numbers(part)].sum() for part in opened.plan.extract])
-        by_part = [[planned.cost for planned in opened.plan.tags_of(part)] for part in range(ranks)]
-        training, each = np.array([sum(part) for part in by_part]), [cost for part in by_part for cost in part]
-        extra |= {
-            f"extract_at_{ranks}": float(extracting.max() / extracting.mean()),
-            f"train_at_{ranks}": float(training.max() / training.mean()),
-            f"least_for_train_at_{ranks}": max(1.0, float(max(each) / training.mean())),
-            "largest_tag_over_smallest": max(each) / min(each),
-        }
-    yield options.result("balance", sizes={"images": images, "tags": tags}, extra=extra)
-
-
-def _sizes(options: BenchOptions) -> tuple[int, int]:
-    return (600, 20) if options.quick else (100_000, 1000)
-
-
-def _library(options: BenchOptions, images: int, tags: int, kind: str) -> Path:
-    """A manifest over small distinct files. Its tags have from 0.1% to 10% of the images, spread evenly in ratio."""
-    folder, names = options.folder / f"library-{images}", [f"tag_{number}" for number in range(_sizes(options)[1])]
-    if not folder.exists():
-        _write_library(folder, _captions(images, np.geomspace(0.001, 0.1, len(names))))
-    source = {"path": "labels.csv", "images": "pictures"} if kind == "table" else {"path": "pictures"}
-    settings = {"model": "builtin:demo", "sources": [{"kind": kind} | source], "tags": names[:: len(names) // tags]}
-    manifest = folder / f"{kind}-{tags}.yaml"
-    manifest.write_text(json.dumps(settings | {"workspace": f"{kind}.workspace"}))
-    return manifest
-
-
 def _captions(images: int, shares: np.ndarray) -> Iterator[str]:
     """Each image's labels, when tag_N is on that share of the images."""
     generator = np.random.default_rng(0)
@@ -299,12 +231,12 @@ def _in_a_process(*words: str | Path) -> _Cost:
 
 
 class _Started(BaseException):
-    """A rank is about to load features. Their buffer follows the memory budget, and not the size of the job."""
+    """A rank is about to load features. What they take follows the memory budget, and not the size of the job."""
 
 
 def _start_a_rank(manifest: str, plan_id: str) -> str:
     opened = OpenedPlan.open(LocalSettings.of(load_manifest(manifest)), plan_id, part=0)
-    with mock.patch("jtp_dist.features.loader.FeatureLoader.__init__", side_effect=_Started):
+    with mock.patch("jtp_dist.features.passes.Passes.run", side_effect=_Started):
         try:
             train(opened, 0, LocalRank("cpu"))
         except _Started:

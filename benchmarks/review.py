@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from jtp_dist.bench import clipart, workload
-from jtp_dist.bench.quality import Trial, clipart_job
-from jtp_dist.bench.result import BenchOptions, Rate, Result
+from benchmarks import clipart
+from benchmarks.options import StudyOptions
+from benchmarks.quality import Trial, clipart_job
+from jtp_dist.bench import workload
+from jtp_dist.bench.result import Rate, Result
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review.library import AnswerChange
@@ -32,7 +34,7 @@ _PREVALENCE = 0.05
 _VECTORS_IN_A_FILE = 4096
 
 
-def review(options: BenchOptions) -> Iterator[Result]:
+def review(options: StudyOptions) -> Iterator[Result]:
     """The library's labels stand in for a person. Each head is published by a run, and judged on unseen pictures."""
     library = clipart.LIBRARIES[0]
     manifest, unseen = clipart_job(options, library, library.tags[:1] if options.quick else library.tags)
@@ -83,7 +85,7 @@ def _answer(session: Review, tag: Tag, images: Collection[str], positives: Colle
     session.reviewed.save(tag, changes)
 
 
-def ranking(options: BenchOptions) -> Iterator[Result]:
+def ranking(options: StudyOptions) -> Iterator[Result]:
     """From a page's answers to the next page, at the published pooled width. Both bases have the same."""
     size = 300 if options.quick else _LIBRARY_SIZE
     tag = Tag(name="tag")
