@@ -70,7 +70,7 @@ def test_a_sound_release_passes_on_a_device_that_rounds_otherwise(tmp_path, monk
     def prefer(name):
         monkeypatch.setattr(compute, "choose_dtype", lambda *_: compute.DTYPES[name])
 
-    job = Job(tmp_path, tags=["blue_square"])
+    job = Job(tmp_path, tags=["blue_square"], cache={"max_seqlen": 64, "bits": 16})
     prefer(extracted)
     job.run("--set", "defaults.solve=true")
     same = job.cli("verify", "--json").json
