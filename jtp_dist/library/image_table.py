@@ -39,14 +39,21 @@ class HashSearch:
         wanted = _strings(hashes)
         if not len(self._sorted):
             return np.full(len(wanted), -1)
+        firsts, seconds = self._halves
+        wanted_firsts, wanted_seconds = _halves(wanted)
         shift, starts = self._starts
-        at = starts.take((_first_halves(wanted) >> shift).view(np.int64)).astype(np.int64)
-        missed = np.flatnonzero(~self._equal(at, wanted))
-        at[missed] = self._sorted.searchsorted(wanted[missed])
-        missed = missed[~self._equal(at[missed], wanted[missed])]
-        rows = at if self._order is None else self._order.take(at, mode="clip")
-        rows[missed] = -1
-        return rows
+        at = starts.take((wanted_firsts >> shift).view(np.int64)).astype(np.int64)
+        later = np.flatnonzero(firsts.take(at, mode="clip") != wanted_firsts)
+        at[later] = firsts.searchsorted(wanted_firsts[later])
+        found = firsts.take(at, mode="clip") == wanted_firsts
+        alike = np.flatnonzero(found & (seconds.take(at, mode="clip") != wanted_seconds))  # In the first half only.
+        at[alike] = self._sorted.searchsorted(wanted[alike])
+        found[alike] = self._sorted.take(at[alike], mode="clip") == wanted[alike]
+        return np.where(found, at if self._order is None else self._order.take(at, mode="clip"), -1)
+
+    @cached_property
+    def _halves(self) -> np.ndarray:
+        return _halves(self._sorted)
 
     @cached_property
     def _starts(self) -> tuple[np.uint64, np.ndarray]:
@@ -56,12 +63,7 @@ class HashSearch:
         """
         bits = len(self._sorted).bit_length() + 1
         shift = np.uint64(64 - bits)
-        least = np.arange(2**bits, dtype=np.uint64) << shift
-        return shift, _first_halves(self._sorted).searchsorted(least).astype(np.int32)
-
-    def _equal(self, at: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        same = self._sorted.take(at, mode="clip").view(np.uint64) == wanted.view(np.uint64)
-        return same[::2] & same[1::2]
+        return shift, self._halves[0].searchsorted(np.arange(2**bits, dtype=np.uint64) << shift).astype(np.int32)
 
 
 def _strings(hashes: np.ndarray) -> np.ndarray:
@@ -69,8 +71,9 @@ def _strings(hashes: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(hashes).view(f"S{_HASH_BYTES}").ravel()
 
 
-def _first_halves(strings: np.ndarray) -> np.ndarray:
-    return strings.view(">u8")[::2].astype(np.uint64)
+def _halves(strings: np.ndarray) -> np.ndarray:
+    """Hashes as uint64 [2, images], which sort as the hashes do, and much faster."""
+    return strings.view(">u8").reshape(-1, 2).T.astype(np.uint64, order="C")
 
 
 @dataclass(frozen=True, eq=False)

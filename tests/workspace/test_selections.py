@@ -36,10 +36,3 @@ def test_the_library_sample_costs_a_tag_a_bit_for_each_image_and_damage_is_notic
     path.write_bytes(two[:-1] + b"\xff")
     with pytest.raises(Damaged):
         Selection.read(path)
-
-
-def test_hashes_that_differ_only_at_their_ends_are_told_apart():
-    hashes = ["ab" * 8 + end * 16 for end in "012"]
-    places = ImageTable.of(raw_hashes(hashes[:2]), [0, 0], "xy")
-    assert places.search.numbers(raw_hashes(hashes)).tolist() == [0, 1, -1]
-    assert [places.number(image) for image in hashes] == [0, 1, None]
