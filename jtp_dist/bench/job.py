@@ -39,20 +39,20 @@ class _Shape:
     patches: int
 
 
-_USUAL = _Shape(tags=48, positives=120, images=5000, patches=1024)
-_QUICK = _Shape(tags=2, positives=50, images=150, patches=64)
+USUAL = _Shape(tags=48, positives=120, images=5000, patches=1024)
+QUICK = _Shape(tags=2, positives=50, images=150, patches=64)
 
 
 def job(options: BenchOptions) -> Iterator[Result]:
     """With all defaults, and then within the memory of a small GPU."""
     runs = {"job": [], "job-4GiB": ["--set", "train.memory=4GiB"]}
     for base in options.bases:
-        yield from _measure(options, base, _QUICK if options.quick else _USUAL, runs)
+        yield from _measure(options, base, QUICK if options.quick else USUAL, runs)
 
 
 def job_scale(options: BenchOptions) -> Iterator[Result]:
     """With ten times the tags, and with one tag that has more positives than it will use."""
-    usual = _QUICK if options.quick else _USUAL
+    usual = QUICK if options.quick else USUAL
     common = replace(usual, tags=1, positives=100, images=300) if options.quick else _Shape(1, 50_000, 150_000, 1024)
     for base in options.bases:
         yield from _measure(options, base, replace(usual, tags=10 * usual.tags), {"job-tags": []})
