@@ -10,11 +10,14 @@ from pathlib import Path
 
 import torch
 
-from jtp_dist import api
 from jtp_dist.bench import job, suite, workload
 from jtp_dist.bench.result import BenchOptions
+from jtp_dist.launchers.torchrun import run_job
+from jtp_dist.manifest.load import load_manifest
 from jtp_dist.runtime import machine
 from jtp_dist.runtime.compute import choose_device
+from jtp_dist.runtime.world import World
+from jtp_dist.stages.refresh import PlanOptions
 
 _OPERATORS = 30  # In each table.
 
@@ -25,8 +28,9 @@ def print_profile(options: BenchOptions) -> None:
     manifest = job.cached_library(options.folder, base, job.QUICK if options.quick else job.USUAL)
     with torch.profiler.profile() as profiler:
         began = time.perf_counter()
-        report = api.run(api.load_manifest(manifest), device=options.device, force=True).report
+        _, report = run_job(load_manifest(manifest), PlanOptions(force=True), World(), device=options.device)
         seconds = time.perf_counter() - began
+        assert report
         phases = ", ".join(f"{phase} {taken:.1f}" for phase, taken in report.phases.items())
         # Summing the operators can take longer than the job, so this comes first.
         print(f"{len(report.tags)} tags took {seconds:.1f} s under the profiler: {phases}.", flush=True)
