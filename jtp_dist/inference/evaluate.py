@@ -24,9 +24,8 @@ from jtp_dist.sources import layout
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
 from jtp_dist.workspace.library import read_library
-from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.releases import StoredRelease, listed_tags
 from jtp_dist.workspace.report import BadImage, Metrics
 
 log = logging.getLogger(__name__)

@@ -25,9 +25,8 @@ from jtp_dist.sources.reading import read_image
 from jtp_dist.sources.tree import TreeSource
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.library import read_library
-from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.releases import StoredRelease, listed_tags
 
 Given = Literal["1", "0", "skip"] | None  # None is no answer.
 

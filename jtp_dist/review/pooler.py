@@ -18,9 +18,9 @@ from jtp_dist.model.locate import choose_base, identify
 from jtp_dist.review.vectors import Vectors, write_vectors
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.documents import digest
-from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import last_base
 
 _AT_ONCE = 64
 _MOST_IN_A_FILE = 4096

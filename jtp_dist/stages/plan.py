@@ -34,7 +34,6 @@ from jtp_dist.stages.rules import RuledTags, apply_rules
 from jtp_dist.storage import files
 from jtp_dist.storage.arrays import content_id
 from jtp_dist.training.task import draw_size, epoch_counts
-from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import open_workspace, read_and_choose_tags
 from jtp_dist.workspace.local import LocalSettings
@@ -48,7 +47,7 @@ from jtp_dist.workspace.plans import (
     PlanningRecord,
     encode_numbers,
 )
-from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.releases import StoredRelease, last_base
 from jtp_dist.workspace.selections import Selection
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,8 @@ from jtp_dist.library.labelling import ChooseTags, Library, label_images
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.sources import read_source
 from jtp_dist.sources.relations import Relations
-from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.releases import StoredRelease, listed_tags
 
 
 def read_library(manifest: Manifest, tags: Sequence[Tag] = ()) -> Library:

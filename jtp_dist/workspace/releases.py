@@ -8,14 +8,15 @@ from typing import Any
 
 from jtp_dist.errors import InputError
 from jtp_dist.library.labelling import SourceCount
-from jtp_dist.manifest.settings import About
+from jtp_dist.manifest.settings import About, Manifest, Tag
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.locate import BaseId
+from jtp_dist.sources.labels import normalise
 from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.keys import TagInputs, slug
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import ExportSettings
+from jtp_dist.workspace.plans import ExportSettings, Plan, PlanFolder
 from jtp_dist.workspace.report import HistoryEntry, Report, Standing
 
 log = logging.getLogger(__name__)
@@ -130,8 +131,8 @@ class StoredRelease:
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        places = ImagePaths.read_if_intact(self.path / IMAGE_PATHS)
-        return places.paths if places else {}
+        stored = ImagePaths.read_if_intact(self.path / IMAGE_PATHS)
+        return stored.paths if stored else {}
 
     def report(self) -> Report:
         return Report.read(self.path / REPORT)
@@ -152,10 +153,32 @@ class StoredRelease:
         """The result of the tag's last training, even if it was held or rolled back. Failing that, the served head."""
         decision = self.state.tags.get(tag)
         if decision and decision.decided and decision.decided.key != decision.head:
-            return Checkpoint.read_if_intact(self.workspace.run(tag, decision.decided.key) / RESULT) or self.checkpoint(
-                tag
-            )
+            result = Checkpoint.read_if_intact(self.workspace.run(tag, decision.decided.key) / RESULT)
+            return result or self.checkpoint(tag)
         return self.checkpoint(tag)
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         return {tag: checkpoint for tag in self.state.heads if (checkpoint := self.checkpoint(tag))}
+
+
+def last_base(workspace: Workspace) -> BaseId | None:
+    """The current release's base or, before the first release, the newest plan's."""
+    if release := StoredRelease.current(workspace):
+        return release.state.base
+    plans = (Plan.read_if_intact(folder.plan) for folder in reversed(PlanFolder.all(workspace.root)))
+    return next((plan.base for plan in plans if plan), None)
+
+
+def listed_tags(manifest: Manifest, release: StoredRelease | None) -> dict[str, Tag]:
+    """The named tags, and those of the release that a rule chose and still takes, each with today's settings.
+
+    This serves the commands that read no sources first, and so cannot apply the rules to today's labels.
+    """
+    tags = {tag.name: tag for tag in manifest.tags}
+    if release is None:
+        return tags
+    for name, min_images in release.state.by_rule.items():
+        fitting = [rule for rule in manifest.rules if rule.fits(normalise(name), release.state.listed[name].built_in)]
+        if fitting and name not in tags:
+            tags[name] = next((rule for rule in fitting if rule.min_images <= min_images), fitting[0]).tag(name)
+    return tags

@@ -4,9 +4,8 @@ import pytest
 
 from jtp_dist.errors import InputError
 from jtp_dist.manifest.load import load_manifest
-from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.releases import StoredRelease, listed_tags
 from tests.stages.nights import UNCHANGED
 from tests.support import TAGS, statuses
 

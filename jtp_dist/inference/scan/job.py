@@ -27,10 +27,9 @@ from jtp_dist.stages.checks import check_disk
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.storage.documents import FrozenModel, digest
 from jtp_dist.workspace.library import read_library
-from jtp_dist.workspace.listed_tags import listed_tags
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.records import ScanRecord, TagFindings
-from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.releases import StoredRelease, listed_tags
 from jtp_dist.workspace.report import BadImage
 
 log = logging.getLogger(__name__)

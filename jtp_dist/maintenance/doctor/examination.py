@@ -30,8 +30,8 @@ from jtp_dist.runtime import compute, gpu, logs, machine, stop
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.sources import read_source
 from jtp_dist.training.rehearsal import rehearse
-from jtp_dist.workspace.bases import last_base
 from jtp_dist.workspace.library import open_workspace
+from jtp_dist.workspace.releases import last_base
 
 log = logging.getLogger(__name__)
 
