@@ -94,12 +94,12 @@ class Hashes:
         for path in self._rehash_markers.values():
             path.unlink(missing_ok=True)
 
-    def identify(self, listing: Listing, kind: str) -> HashedFiles:
+    def identify(self, listing: Listing) -> HashedFiles:
         """Return the hash and shape of each entry, reading only new and changed files.
 
         For a file that has vanished or may not be read, a warning is added to the listing.
         """
-        folder = self._folder / digest(kind, listing.root)
+        folder = self._folder / digest(listing.kind, listing.root)
         keys = _rows(_key(*entry[:3]) for entry in listing.entries)
         _convert_format_1(folder, listing, keys)
         store = _Store(folder, keys, self._rehash_markers)

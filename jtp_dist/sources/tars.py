@@ -19,14 +19,12 @@ import numpy as np
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
+from jtp_dist.sources.sidecars import MAX_BYTES, is_sidecar
 from jtp_dist.sources.walk import Stamp, stamp_of
 from jtp_dist.storage import arrays, files
 from jtp_dist.storage.documents import digest
 
 log = logging.getLogger(__name__)
-
-TEXT_SUFFIXES = (".txt", ".caption", ".json")
-MAX_TEXT_BYTES = 2**20
 
 _FORMAT = 1
 _MAX_NAME_BYTES = 1024  # An index pads every name to its longest.
@@ -81,10 +79,8 @@ class Tar:
         return offset, size
 
     def texts(self, hashes_folder: Path | None) -> dict[str, bytes]:
-        """Return the members that may hold labels. One past MAX_TEXT_BYTES is cut a byte later, and stays too long."""
-        wanted = {
-            name: min(size, MAX_TEXT_BYTES + 1) for name, size in self.members() if name.lower().endswith(TEXT_SUFFIXES)
-        }
+        """Return the members that may hold labels. One past MAX_BYTES is cut a byte later, and stays too long."""
+        wanted = {name: min(size, MAX_BYTES + 1) for name, size in self.members() if is_sidecar(name)}
 
         def read() -> arrays.Arrays:
             with self.path.open("rb", buffering=0) as file:

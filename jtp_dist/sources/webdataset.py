@@ -13,7 +13,7 @@ from jtp_dist.sources.base import Recognised, Survey, TextSource, unlabelled
 from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.reading import folders_in_tars, tars_in
-from jtp_dist.sources.sidecars import label_from_sidecars, sidecars_of
+from jtp_dist.sources.sidecars import MAX_BYTES, is_sidecar, label_from_sidecars, sidecars_of
 from jtp_dist.sources.table import Columns, TableSource, label_tables
 from jtp_dist.sources.walk import OTHER_FILES, Folder, walk
 from jtp_dist.storage.decoding import NotText
@@ -62,7 +62,7 @@ class WebDatasetSource(TextSource):
     ) -> None:
         renamed = {name: member for folder in folders for name, member in _sidecars_by_key(folder).items()}
         others = [*renamed, *(folder.prefix + name for folder in folders for name in folder.others)]
-        if not any(name.lower().endswith(tars.TEXT_SUFFIXES) for name in others):
+        if not any(map(is_sidecar, others)):
             raise InputError(
                 f"the tars in {self.path} have no .txt or .json members beside their images, such as "
                 f'{listing.entries[0].path}. Set "table" on the source to the table of their labels.'
@@ -78,8 +78,8 @@ class WebDatasetSource(TextSource):
             while path[:end] not in paths:
                 end = path.index("/", end + 1)
             content = texts_of(path[:end])[path[end + 1 :]]
-            if len(content) > tars.MAX_TEXT_BYTES:
-                raise NotText(f"{listing.root}/{path} is larger than {tars.MAX_TEXT_BYTES >> 20} MiB, the limit.")
+            if len(content) > MAX_BYTES:
+                raise NotText(f"{listing.root}/{path} is larger than {MAX_BYTES >> 20} MiB, the limit.")
             return content
 
         label_from_sidecars(listing, others, self, tag_names, read)
@@ -142,9 +142,9 @@ def _sidecars_by_key(folder: Folder) -> dict[str, str]:
     if all(name.count(".") <= 1 for name in (*folder.others, *(file.name for file in folder.images))):
         return {}
     images = [file.name for file in folder.images]
-    plainly = sidecars_of(images, folder.others)
+    with_sidecars = sidecars_of(images, folder.others)
     sharing = Counter(name.partition(".")[0] for name in images)
-    bare = {name.partition(".")[0]: name for name in images if name not in plainly}
+    bare = {name.partition(".")[0]: name for name in images if name not in with_sidecars}
     texts: dict[str, list[str]] = {}
     for name in folder.others:
         if (found := _SAMPLE_TEXT.fullmatch(name)) and found[1] in bare and sharing[found[1]] == 1:

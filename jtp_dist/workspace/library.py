@@ -48,7 +48,7 @@ def read_and_choose_tags(manifest: Manifest, choose_tags: ChooseTags, share_out:
     labels = sorted({label for tag in entries for label in (*tag.positive, *tag.ignore, *tag.hard_negatives)})
     listings = [read_source(source, names, workspace.demo, labels, workspace.hashes) for source in manifest.sources]
     hashes = Hashes(workspace.hashes, share_out)
-    sources = [HashedListing(listing, hashes.identify(listing, listing.kind)) for listing in listings]
+    sources = [HashedListing(listing, hashes.identify(listing)) for listing in listings]
     hashes.clear_rehash_markers()
     return label_images(sources, workspace.written, corrections, relations, choose_tags)
 

@@ -47,7 +47,7 @@ def snapshot(folder):
 def labels(job):
     """Each picture's labels and unknown labels, as the next plan gets them."""
     listing = read_source(jtp_dist.load_manifest(job.manifest).sources[0], [], job.root)
-    hashed = Hashes(job.workspace / "hashes").identify(listing, "captions")
+    hashed = Hashes(job.workspace / "hashes").identify(listing)
     set_aside_written_tags(listing, hashed, job.workspace / "written")
     return {entry.path: (entry.labels, entry.unknown) for entry in listing.entries}
 

@@ -35,13 +35,13 @@ class Library:
         (self.root / name).write_bytes(file.getvalue())
 
     def listing(self):
-        return Listing(self.root, entries=[Entry(*file, None) for file in walk(self.root)[0][0].images])
+        return Listing(self.root, "tree", entries=[Entry(*file, None) for file in walk(self.root)[0][0].images])
 
     def identify(self):
         """Check every hash, and return the names of the files that were read for it."""
         self.read.clear()
         listing = self.listing()
-        hashed = Hashes(self.hashes).identify(listing, "tree")
+        hashed = Hashes(self.hashes).identify(listing)
         wanted = [hash_bytes((self.root / entry.path).read_bytes()) for entry in listing.entries]
         assert [row.tobytes().hex() for row in hashed.hashes] == wanted and hashed.found.all()
         assert len(list(self.store.iterdir())) == 1
@@ -82,7 +82,7 @@ def test_an_upgrade_reads_only_what_had_changed_and_then_notices_a_swap(library)
     library.draw("1.bmp", 77)
     os.utime(library.root / "1.bmp", (5, 5))
     assert library.identify() == ["1.bmp"]
-    assert Hashes(library.hashes).identify(library.listing(), "tree").shapes.tolist() == [[30, 20]] * 10
+    assert Hashes(library.hashes).identify(library.listing()).shapes.tolist() == [[30, 20]] * 10
     library.swap("2.bmp")
     assert library.identify() == ["2.bmp"]
 
@@ -126,5 +126,5 @@ def test_empty_and_oversized_files_are_hashed_and_one_that_vanished_is_named(lib
     library.draw("gone.bmp", 50)
     listing = library.listing()
     (library.root / "gone.bmp").unlink()
-    assert Hashes(library.hashes).identify(listing, "tree").found.tolist() == [True] * 11 + [False]
+    assert Hashes(library.hashes).identify(listing).found.tolist() == [True] * 11 + [False]
     assert listing.warnings == [f"{library.root}/gone.bmp is left out: No such file or directory"]

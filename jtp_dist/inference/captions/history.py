@@ -68,7 +68,7 @@ def _own_labels(manifest: Manifest, wanted: set[str]) -> dict[str, tuple[str, ..
     for source in manifest.sources:
         if isinstance(source, CaptionsSource):
             listing = read_source(source, names, workspace.demo, hashes_folder=workspace.hashes)
-            hashed = Hashes(workspace.hashes).identify(listing, source.kind)
+            hashed = Hashes(workspace.hashes).identify(listing)
             set_aside_written_tags(listing, hashed, workspace.written)
             for entry, row, found in zip(listing.entries, hashed.hashes, hashed.found, strict=True):
                 if found and (labels := wanted.intersection(entry.labels or ())):

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from jtp_dist.sources import nested
-from jtp_dist.sources.labels import NAMESPACES, normalise, without_entities
+from jtp_dist.sources.labels import NAMESPACES, distinct, normalise, without_entities
 from jtp_dist.sources.listing import Parsed
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.text import emphasis, prose, styles
@@ -112,8 +112,8 @@ class ListParser:
         """Return the labels of a text, or of a list's items."""
         if not isinstance(written, str):
             if self._marks or self._given:
-                return Parsed(_distinct(map(normalise, chain.from_iterable(map(self._split_item, written)))))
-            return Parsed(_distinct(map(normalise, written)))
+                return Parsed(distinct(chain.from_iterable(map(self._split_item, written))))
+            return Parsed(distinct(written))
         if not self._given:
             pieces = written.split({"commas": ",", "spaces": " ", "lines": "\n"}[self._style])
             labels = dict.fromkeys(map(self._plain.__getitem__, pieces))
