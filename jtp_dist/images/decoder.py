@@ -9,20 +9,17 @@ import PIL
 import pyvips
 
 from jtp_dist.images import formats, linear_light, loaders
-from jtp_dist.images.formats import MAX_FILE_BYTES, MAX_PIXELS, DoesNotFit, check_file_size, measure
+from jtp_dist.images.formats import MAX_FILE_BYTES, MAX_PIXELS, DoesNotFit, measure
 from jtp_dist.images.grid import PATCH, grid
 from jtp_dist.images.loaders import Rejected
 
 __all__ = [
     "BACKGROUNDS",
-    "MAX_FILE_BYTES",
-    "MAX_PIXELS",
     "PREPROCESSING_VERSION",
     "RESIZES",
     "DoesNotFit",
     "Preprocessing",
     "Rejected",
-    "check_file_size",
     "decode",
     "decoder_version",
     "is_blank",

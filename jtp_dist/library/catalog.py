@@ -97,12 +97,6 @@ class Catalog:
     def hashes(self) -> list[str]:
         return hex_hashes(self.images.hashes)
 
-    def mask(self, index: LabelIndex, labels: Iterable[str]) -> np.ndarray:
-        """Return bool [images], which is true where `index` lists an image under any of `labels`."""
-        found = np.zeros(len(self.images), bool)
-        found[index.any_of(labels)] = True
-        return found
-
 
 @dataclass(frozen=True)
 class HashedListing:

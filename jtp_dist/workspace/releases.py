@@ -157,9 +157,6 @@ class StoredRelease:
             return result or self.checkpoint(tag)
         return self.checkpoint(tag)
 
-    def checkpoints(self) -> dict[str, Checkpoint]:
-        return {tag: checkpoint for tag in self.state.heads if (checkpoint := self.checkpoint(tag))}
-
 
 def last_base(workspace: Workspace) -> BaseId | None:
     """The current release's base or, before the first release, the newest plan's."""

@@ -279,9 +279,9 @@ def test_a_thumbnail_is_small_upright_and_on_white():
 
 
 def test_a_file_over_the_size_limit_is_rejected_with_the_numbers():
-    decoder.check_file_size(decoder.MAX_FILE_BYTES)
+    formats.check_file_size(formats.MAX_FILE_BYTES)
     with pytest.raises(Rejected, match=r"536,870,913 bytes.*512 MiB"):
-        decoder.check_file_size(decoder.MAX_FILE_BYTES + 1)
+        formats.check_file_size(formats.MAX_FILE_BYTES + 1)
 
 
 def test_new_limits_make_a_new_decoder_version(monkeypatch):
