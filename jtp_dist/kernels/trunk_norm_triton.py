@@ -28,5 +28,6 @@ def add_and_norm_in_one_launch(
     patches, width = x.shape
     out = torch.empty_like(x, dtype=dtype)
     sizes = {"WIDTH": width, "TILE": triton.next_power_of_2(width)}
-    add_and_norm_kernel[(patches,)](x, update.contiguous(), weight, bias, out, eps, **sizes)
+    with torch.cuda.device_of(x):  # Triton launches on the thread's current GPU, wherever the tensors are.
+        add_and_norm_kernel[(patches,)](x, update.contiguous(), weight, bias, out, eps, **sizes)
     return out
