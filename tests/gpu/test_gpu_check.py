@@ -15,8 +15,8 @@ PARTS = ["doctor", "kernels", "torchrun", "verify", "profile", "job", "extract"]
 TROUBLED_PYTHON = """#!/bin/sh
 case $* in
 *device_count*) echo 4 ;;
-*doctor*) echo "started in $TMPDIR."; exec sleep 1000 ;;
-*pytest*) echo "a kernel is wrong" >&2; exit 7 ;;
+"-m jtp_dist doctor"*) echo "started in $TMPDIR."; exec sleep 1000 ;;
+"-m pytest "*) echo "a kernel is wrong" >&2; exit 7 ;;
 esac
 """
 
