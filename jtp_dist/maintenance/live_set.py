@@ -67,11 +67,6 @@ def live_set_of(workspace: Workspace, keep: int, pinned: Collection[int] = (), b
         _add_heads(live, current)
     _add_plans(live, workspace, current)
     _add_scan(live, workspace, current)
-    if bits and live.bits > bits:
-        live.problems.append(
-            f"the cache keeps {live.bits} bits, since the last plan, or one that is queued, has that width. "
-            f"To narrow it to cache.bits: {bits}, run `jtp-dist plan` once those have ended, and then prune again."
-        )
     return live
 
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from jtp_dist.errors import Damaged, InputError, explained
 from jtp_dist.features.index import INDEX, SlotTable, hash_keys
-from jtp_dist.features.samples import FULL
 from jtp_dist.features.shards import TAR, ShardWriter, read_sample
 from jtp_dist.features.store import shard_names
 from jtp_dist.maintenance.live_set import RUN_AGAIN, LiveSet, live_set_of, readable
+from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.runtime import machine, stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import FrozenModel
@@ -49,12 +49,13 @@ class Garbage(FrozenModel):
 
 
 def prune(
-    workspace: Workspace, keep: int = KEEP, delete: bool = False, pinned: Collection[int] = (), bits: int = FULL
+    workspace: Workspace, keep: int, delete: bool, pinned: Collection[int], cache: CacheSettings
 ) -> list[Garbage]:
-    """List what can be deleted while keeping `keep` releases, the `pinned` ones, and features at the manifest's `bits`.
+    """List what can be deleted while keeping `keep` releases, the `pinned` ones, and features at `cache.bits`.
 
     Only `delete` writes anything.
     """
+    narrows = "bits" in cache.model_fields_set  # Narrowing cannot be undone, so the default never asks for it.
     if not workspace.marker.exists():
         raise InputError(
             f"{workspace.marker} is missing: the folder is not a workspace yet, or has lost that file. {RUN_AGAIN}."
@@ -64,10 +65,17 @@ def prune(
             locks.enter_context(files.locked(workspace.run_lock, f"the workspace {workspace.root}", wait=0))
             locks.enter_context(workspace.locked())
             locks.enter_context(workspace.cache_locked())
-        live_set = live_set_of(workspace, keep, pinned, bits)
+        live_set = live_set_of(workspace, keep, pinned, cache.bits)
         for problem in live_set.problems:
             log.warning("%s", problem)
-        garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set), *_drafts(workspace)]
+        if narrows and live_set.bits > cache.bits:
+            log.warning(
+                "the cache keeps %d bits, since the last plan, or one that is queued, has that width. "
+                "To narrow it to cache.bits: %d, run `jtp-dist plan` once those have ended, and then prune again.",
+                live_set.bits,
+                cache.bits,
+            )
+        garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set, narrows), *_drafts(workspace)]
         if delete:
             _delete(garbage)
     return garbage
@@ -81,7 +89,7 @@ def _in_workspace(workspace: Workspace, live_set: LiveSet) -> Iterator[Garbage]:
                 yield Garbage(kind=kind, path=path, bytes=_bytes_freed(path, links))
 
 
-def _in_cache(workspace: Workspace, own: LiveSet) -> Iterator[Garbage]:
+def _in_cache(workspace: Workspace, own: LiveSet, narrows: bool) -> Iterator[Garbage]:
     keys = [name for name in files.names_in(workspace.cache) if re.fullmatch(r"[0-9a-f]{16}", name)]
     if not keys or "cache" in own.spared:
         return
@@ -96,15 +104,15 @@ def _in_cache(workspace: Workspace, own: LiveSet) -> Iterator[Garbage]:
     for key in keys:
         folder = workspace.features(key)
         if users := sorted((user for user in live_sets if key in user.images), key=lambda user: user.bits):
-            yield from _shards(folder, {image: user.bits for user in users for image in user.images[key]})
+            yield from _shards(folder, {image: user.bits for user in users for image in user.images[key]}, narrows)
         else:
             yield Garbage(kind="cache", path=folder, bytes=_bytes_freed(folder, Counter()))
 
 
-def _shards(folder: Path, needed: dict[str, int]) -> Iterator[Garbage]:
-    """The shards that are mostly unused, or wider than any user needs. `needed` has each image's width, and is used up.
+def _shards(folder: Path, needed: dict[str, int], narrows: bool) -> Iterator[Garbage]:
+    """The shards that are mostly unused and, with `narrows`, those that are wider than any user needs.
 
-    This reads the indexes itself, since a FeatureStore repairs what it opens.
+    `needed` has each image's width, and is used up. This reads the indexes itself, since a FeatureStore repairs them.
     """
     shards = []
     for shard in (folder / name for name in shard_names(folder)):
@@ -122,13 +130,24 @@ def _shards(folder: Path, needed: dict[str, int]) -> Iterator[Garbage]:
     # An image without such a copy keeps its widest, in case cache.bits goes back down.
     for _, shard, _, table in sorted(shards, key=lambda entry: -entry[3].bits) if needed else ():
         live[shard] |= {i: table.bits for i in table.images if needed.pop(i, None)}
+    spare_bytes = 0
     for _, shard, size, table in shards:
         images = live[shard]
         bits = max(images.values(), default=table.bits)
         sizes = table.rows["size"][np.isin(table.rows["image"], hash_keys(list(images)))]
+        if not narrows:
+            spare_bytes += int(sizes.sum()) * (table.bits - bits) // table.bits
+            bits = table.bits
         used = int(sizes.sum()) * bits // table.bits + len(sizes) * _SAMPLE_OVERHEAD
         if not images or bits < table.bits or used < _LIVE_SHARE * (size - _TAR_PADDING):
             yield Garbage(kind="shard", path=shard, bytes=max(size - used, 0), live=sorted(images), bits=bits)
+    if spare_bytes:
+        log.warning(
+            "%s has more bits than training reads, and keeps them because the manifest does not set cache.bits. "
+            "With `cache: {bits: 8}`, prune would narrow it for good, which frees %.1f MiB and speeds up training.",
+            folder,
+            spare_bytes / 2**20,
+        )
 
 
 def _other_users(workspace: Workspace) -> Iterator[LiveSet]:

@@ -62,6 +62,15 @@ def test_fewer_bits_extract_and_train_nothing_and_prune_then_shrinks_the_cache(j
     assert job.run("--set", "defaults.seed=1")["images"]["extracted"] == 0
 
 
+def test_prune_narrows_only_when_the_manifest_or_a_flag_sets_the_bits(job):
+    job.change(cache={"max_seqlen": 64})
+    job.plan()
+    assert "speeds up training" in job.cli("prune", "--yes").stderr
+    assert widths(job.root) == [16]
+    assert "speeds up training" not in job.cli("prune", "--yes", "--set", "cache.bits=8").stderr
+    assert widths(job.root) == [8]
+
+
 def test_a_head_is_the_same_whichever_way_its_cache_came_to_4_bits(job, tmp_path):
     fresh = job_at(tmp_path / "fresh", 4)
     fresh.run()

@@ -24,7 +24,7 @@ def main(args: argparse.Namespace, world: World) -> int:
     manifest = flags.manifest(args)
     with logs.collected() as warnings:
         pinned = {entry.pin for entry in (*manifest.tags, *manifest.rules) if entry.pin}
-        garbage = prune(Workspace.of(manifest), args.keep, args.yes, pinned, manifest.cache.bits)
+        garbage = prune(Workspace.of(manifest), args.keep, args.yes, pinned, manifest.cache)
     total = sum(item.bytes for item in garbage)
     if args.json:
         items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in garbage]
