@@ -15,7 +15,7 @@ from jtp_dist.features.loader import FeatureLayout
 from jtp_dist.features.samples import Sample
 from jtp_dist.features.upload import decode_samples, upload_samples
 from jtp_dist.kernels.pool_attention import Batch
-from jtp_dist.kernels.pool_attention_codes import CodedBatch
+from jtp_dist.kernels.pool_attention_codes import CodedBatch, Codes
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.compute import upload
 
@@ -52,6 +52,7 @@ def in_parallel(
     if device.type != "cpu" or threads == 1:
         yield from map(work, items)
         return
+    torch.set_num_threads(1)  # Or what the caller does with each result would wake more threads than there are cores.
     try:
         yield from prefetch(alone, items, min(threads, most or threads), 2 * threads)
     finally:
@@ -138,7 +139,7 @@ class Passes:
     def _batch(self, samples: Sequence[Sample], decoded: bool) -> Batch:
         layout = self._layout
         if layout.by_image and not decoded and samples[0].stored_bits == 8:
-            return CodedBatch([list(sample.arrays.values()) for sample in samples], layout.dtype)
+            return CodedBatch([Codes(**sample.arrays) for sample in samples], layout.dtype)
         x, key_scale = (F.pad(rows, (0, 0, 0, layout.longest)) for rows in decode_samples(samples))
         lengths = np.array([len(sample.features) for sample in samples])
         spans = upload(np.stack([lengths.cumsum() - lengths, lengths]), self.device)

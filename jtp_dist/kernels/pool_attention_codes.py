@@ -1,93 +1,133 @@
-"""The pool's attention on a CPU, straight from 8-bit codes, one image at a time.
+"""The pool's attention on a CPU, straight from 8-bit codes.
 
 A patch is x = step · (code + 0.5) · spread + mean, with a step for each patch and a mean and a spread for each channel.
 Both products of attention are linear in x, so those terms are applied to their small operands and results. Decoding the
 features first would cost several times as much as a detector's products.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from jtp_dist.kernels.pool_attention import Batch
+from jtp_dist.kernels.products import multiplies_8_bits
+
+_QUERIES_AT_ONCE = 4  # Their scores stay in the processor's cache.
 
 
-class CodedImage:
-    """The products run in the compute type `dtype`."""
+class Codes(NamedTuple):
+    """One image, as a sample of 8 bits holds it."""
 
-    def __init__(self, codes: Tensor, patch_scale: Tensor, channels: Tensor, dtype: torch.dtype) -> None:
-        """`codes` is uint8 [patches, width], `patch_scale` [patches, 1], and `channels` [2, width]."""
-        self._codes = (codes ^ 128).view(torch.int8).to(dtype)  # Exact in every type, and centred on zero.
-        self._step = patch_scale[:, 0] / 128
-        self._mean, self._spread = channels.float()
+    features: Tensor
+    key_scale: Tensor
+    channels: Tensor
+    patch_scale: Tensor
+
+
+class _Products:
+    """The two products for some images. All but the products themselves is one operator for all the images.
+
+    They run in the compute type `dtype`, or in place of bf16 in int8, where that is native. Rounding the queries and
+    the weights to 8 bits adds about as much noise as the features' own rounding does.
+    """
+
+    def __init__(self, images: Sequence[Codes], dtype: torch.dtype) -> None:
+        self._dtype = torch.int8 if dtype == torch.bfloat16 and multiplies_8_bits() else dtype
+        self._images = images
+        self._centred: dict[int, Tensor] = {}
+        self._lengths = [len(image.features) for image in images]
+        self._step = pad_sequence([image.patch_scale for image in images], batch_first=True).mT / 128
+        self._mean, self._spread = torch.stack([image.channels for image in images]).float().split(1, 1)
+        self.inside = self._step > 0  # False in the padding: [images, 1, longest].
 
     def scores(self, w: Tensor) -> Tensor:
-        """The patches' products with w [m, width], less the mean patch's, which no softmax sees: [m, patches]."""
-        w = w * self._spread.to(w.dtype)
-        return torch.addmm(w.sum(1, keepdim=True) / 2, w, self._codes.T).float().mul_(self._step)
+        """The patches' products with w [images, m, width]: float32 [images, m, longest], and -inf in the padding."""
+        w = w.float()
+        scores = self._product(w * self._spread, transposed=True)
+        torch.addcmul(w @ self._mean.mT, scores, self._step, out=scores)
+        return scores if len(set(self._lengths)) == 1 else scores.masked_fill_(~self.inside, -torch.inf)
 
-    def offset(self, w: Tensor) -> Tensor:
-        """What `scores` leaves out: float32 [m, 1]."""
-        return (w * self._mean).sum(1, keepdim=True)
+    def pool(self, p: Tensor) -> Tensor:
+        """The sums of the patches with the weights p [images, m, longest], whose rows sum to 1. It overwrites p."""
+        sums = self._product(p.mul_(self._step), transposed=False)
+        return torch.addcmul(self._mean, sums, self._spread, out=sums)
 
-    def pool(self, p: Tensor, out: Tensor) -> None:
-        """Write the sums of the patches with the weights p [m, patches] to `out`. Each row of p sums to 1."""
-        p = p.mul_(self._step)
-        sums = torch.addmm((p.sum(1, keepdim=True) / 2).to(self._codes.dtype), p.to(self._codes.dtype), self._codes)
-        torch.addcmul(self._mean.to(out.dtype), sums.to(out.dtype), self._spread.to(out.dtype), out=out)
+    def _product(self, left: Tensor, transposed: bool) -> Tensor:
+        """left · (codes + 0.5), or with the codes transposed. It overwrites `left`."""
+        halves = left.sum(2, keepdim=True).div_(2)
+        unit = left.new_ones(())
+        if self._dtype == torch.int8:
+            unit = left.abs().amax(2, keepdim=True).clamp_(min=1e-30).div_(127)
+            left = left.div_(unit).round_()
+        multiply = torch._int_mm if self._dtype == torch.int8 else torch.mm
+        longest = self._step.shape[2]
+        products = []
+        for number, (own, length) in enumerate(zip(left.to(self._dtype), self._lengths, strict=True)):
+            codes = self._codes(number)
+            if transposed:
+                product = multiply(own, codes.T)
+                products.append(product if length == longest else F.pad(product, (0, longest - length)))
+            else:
+                products.append(multiply(own if length == longest else own[:, :length].contiguous(), codes))
+        found = (torch.stack(products) if len(products) > 1 else products[0][None]).float()
+        return torch.addcmul(halves, found, unit, out=found)
 
-    def patches_at(self, rows: Tensor) -> Tensor:
-        return torch.addcmul(self._mean, (self._codes[rows].float() + 0.5) * self._step[rows, None], self._spread)
+    def _codes(self, number: int) -> Tensor:
+        """Centred on zero, they are exact in every type."""
+        if number not in self._centred:
+            centred = (self._images[number].features.numpy() ^ 128).view(np.int8)
+            self._centred[number] = torch.from_numpy(centred).to(self._dtype)
+        return self._centred[number]
 
 
 class CodedBatch(Batch):
-    """What a solve asks of a `Batch`. Nothing here has a gradient."""
+    """What the detector, the screen and the solves ask of a `Batch`. Nothing here has a gradient."""
 
-    def __init__(self, images: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> None:
-        """Each image is its codes, key scales, channels and patch scales."""
+    def __init__(self, images: Sequence[Codes], dtype: torch.dtype) -> None:
         self._images = images
         self._dtype = dtype
-        self._width = images[0][0].shape[1]
         self.count = len(images)
-
-    def _each(self) -> Iterator[tuple[CodedImage, Tensor]]:
-        for codes, key_scale, channels, patch_scale in self._images:
-            yield CodedImage(codes, patch_scale, channels, self._dtype), key_scale
 
     def attend(self, u: Tensor) -> Tensor:
         return self.attend_sharpened(u, torch.ones(*u.shape[:2], 1, u.shape[2]))[:, :, 0]
 
     def attend_sharpened(self, u: Tensor, factors: Tensor) -> Tensor:
-        out = u.new_empty(*factors.shape, self._width)
-        for (image, key_scale), queries, own, result in zip(self._each(), u, factors, out, strict=True):
-            w = queries.flatten(0, 1)
-            scores = image.scores(w).add_(image.offset(w)).unflatten(0, queries.shape[:2]).mul_(key_scale.T.float())
-            image.pool((scores[:, None] * own[..., None]).flatten(0, 2).softmax(1), result.flatten(0, 2))
+        out = u.new_empty(*factors.shape, u.shape[3])
+        for image, *own in zip(self._images, u, factors, out, strict=True):
+            products = _Products([image], self._dtype)
+            key_scale = image.key_scale.T.contiguous().float()
+            for queries, multiples, result in zip(*(tensor.split(_QUERIES_AT_ONCE) for tensor in own), strict=True):
+                scores = products.scores(queries.flatten(0, 1)[None]).view(len(queries), 1, *key_scale.shape)
+                weights = (scores.mul_(key_scale) * multiples[..., None]).softmax(3)
+                result.copy_(products.pool(weights.flatten(0, 2)[None]).view_as(result))
         return out
 
     def attend_plainly(self, w: Tensor) -> Tensor:
-        out = torch.empty(w.shape)
-        for (image, _), own, result in zip(self._each(), w, out, strict=True):
-            image.pool(image.scores(own).softmax(1), result)
-        return out
+        products = _Products(self._images, self._dtype)
+        return products.pool(products.scores(w).softmax(2))
 
     def mean_and_peak(self, w: Tensor) -> Tensor:
-        found = []
-        for (image, _), own in zip(self._each(), w, strict=True):
-            scores = image.scores(own).add_(image.offset(own))
-            found.append(torch.stack([scores.mean(1), (scores.softmax(1) * scores).sum(1)], 1))
-        return torch.stack(found)
+        products = _Products(self._images, self._dtype)
+        scores = products.scores(w)
+        peaks = (scores.softmax(2) * scores.where(products.inside, 0)).sum(2)
+        return torch.stack([(w.float() * self.mean()).sum(2), peaks], 2)
 
     def mean(self, scaled: bool = False) -> Tensor:
-        assert not scaled, "only the steps' loader has the scaled mean"
+        assert not scaled, "the scaled mean needs decoded features"
         # The codes were standardised by each channel's mean over this very image.
-        return torch.stack([channels[:1] for _, _, channels, _ in self._images]).float()
+        return torch.stack([image.channels for image in self._images])[:, :1].float()
 
     def patches_at(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        found = []
-        for (image, key_scale), own in zip(self._each(), places, strict=True):
-            rows = (own * len(key_scale)).long().clamp(max=len(key_scale) - 1)
-            found.append((image.patches_at(rows), key_scale[rows].float()))
-        x, key_scales = zip(*found, strict=True)
+        x = []
+        key_scales = []
+        for (codes, key_scale, channels, patch_scale), own in zip(self._images, places, strict=True):
+            rows = (own * len(codes)).long().clamp(max=len(codes) - 1)
+            mean, spread = channels.float()
+            x.append((codes[rows] - 127.5) * (patch_scale[rows] / 128) * spread + mean)
+            key_scales.append(key_scale[rows].float())
         return torch.cat(x), torch.cat(key_scales)

@@ -5,12 +5,14 @@ tensor is larger than one image's scores.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jtp_dist.kernels.pool_attention import Batch, softmax_backward
+from jtp_dist.kernels.products import inner_products
 from jtp_dist.kernels.ragged import ROW_MULTIPLE, Ragged, TorchRagged
 
 _MIN_ELEMENTS = 200_000  # In the longest image. For smaller images, one gather and batched products cost less.
@@ -24,7 +26,7 @@ def suits(backend: type[Ragged], device: torch.device, longest: int, width: int)
 
 class BatchByImage(Batch):
     def attend(self, u: Tensor) -> Tensor:
-        return _Attend.apply(u, self._views(u.dtype), torch.is_grad_enabled() and u.requires_grad)
+        return _Attend.apply(u, self._views(u.dtype), self.count, torch.is_grad_enabled() and u.requires_grad)
 
     def mean(self, scaled: bool = False) -> Tensor:
         means = []
@@ -35,40 +37,42 @@ class BatchByImage(Batch):
             means.append(image.pool(weights).sum(0))
         return torch.stack(means)
 
-    def _views(self, dtype: torch.dtype) -> list["_Image"]:
+    def _views(self, dtype: torch.dtype) -> Iterator["_Image"]:
         # With 32 columns, a float32 product is faster with a chunk of patches for each thread than with BLAS's split.
         chunks = math.gcd(torch.get_num_threads(), _MAX_CHUNKS) if dtype == torch.float32 else 1
-        images = []
         for start, length in zip(self.ragged.starts.tolist(), self.ragged.lengths.tolist(), strict=True):
             # Pad with the following rows, to get equal chunks and few shapes: oneDNN compiles a kernel for each.
             rows = slice(start, start + length + -length % ROW_MULTIPLE)
             x = self.ragged.x[rows].unflatten(0, (chunks, -1))
-            images.append(_Image(x, self.key_scale[rows, None], length, dtype))
-        return images
+            yield _Image(x, self.key_scale[rows, None], length, dtype)
 
 
 class _Image:
     def __init__(self, x: Tensor, scale: Tensor, length: int, dtype: torch.dtype) -> None:
         """x is [chunks, rows / chunks, width], and `scale` is [rows, 1, heads]. Rows from `length` on are padding."""
-        self._x = x
+        self._x = x.to(dtype)
         self.scale = scale
         self.length = length
         self._dtype = dtype
 
     def scores(self, columns: Tensor) -> Tensor:
         """Multiply the patches by `columns` [width, candidates × heads], giving float32 [rows, candidates, heads]."""
-        scores = torch.bmm(self._x.to(self._dtype), columns.expand(len(self._x), -1, -1))
+        scores = _product(self._x, columns.expand(len(self._x), -1, -1))
         return scores.float().view(len(self.scale), -1, self.scale.shape[2])
 
     def pool(self, p: Tensor, total: Tensor | None = None) -> Tensor:
         """Sum each chunk's patches with the weights p [rows, ...]: [chunks, m, width], added to `total` if given."""
         left = p.to(self._dtype).view(*self._x.shape[:2], -1).mT
-        x = self._x.to(self._dtype)
+        x = self._x
         if self._dtype != torch.float32:
             left = left.contiguous()  # oneDNN's bf16 product is a fifth slower on a transposed matrix.
         if total is None:
-            return torch.bmm(left, x)
+            return _product(left, x)
         return total.baddbmm_(left, x) if self._dtype == total.dtype else total.add_(torch.bmm(left, x))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return inner_products(left, right.mT) if left.dtype == torch.float32 else torch.bmm(left, right)
 
 
 def _sum_chunks(chunks: Tensor, out: Tensor) -> None:
@@ -77,12 +81,12 @@ def _sum_chunks(chunks: Tensor, out: Tensor) -> None:
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, u: Tensor, images: list[_Image], training: bool) -> Tensor:
-        ctx.images = images
+    def forward(ctx: Any, u: Tensor, images: Iterator[_Image], count: int, training: bool) -> Tensor:
+        ctx.images = []
         ctx.weights = []
-        ctx.group_size = len(images) // len(u)
+        ctx.group_size = count // len(u)
         columns = u.flatten(1, 2).mT.contiguous()
-        out = u.new_empty(len(images), *u.shape[1:])
+        out = u.new_empty(count, *u.shape[1:])
         for number, (image, result) in enumerate(zip(images, out.flatten(1, 2), strict=True)):
             scores = image.scores(columns[number // ctx.group_size]).mul_(image.scale)
             if image.length < len(scores):
@@ -90,11 +94,12 @@ class _Attend(torch.autograd.Function):
             p = scores.softmax(0)
             _sum_chunks(image.pool(p), result)
             if training:
+                ctx.images.append(image)
                 ctx.weights.append(p)
         return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         out = gradient.new_empty(len(gradient) // ctx.group_size, *gradient.shape[1:])
         for group, result in enumerate(out.flatten(1, 2)):
             total = None
@@ -107,4 +112,4 @@ class _Attend(torch.autograd.Function):
                 total = image.pool(score_gradient, total).float()
             assert total is not None
             _sum_chunks(total, result)
-        return out, None, None
+        return out, None, None, None

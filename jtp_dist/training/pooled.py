@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jtp_dist.features.passes import Asked, Passes
+from jtp_dist.kernels.products import inner_products
 from jtp_dist.model.pool import Pool
 from jtp_dist.runtime import phases
 
@@ -64,9 +65,12 @@ def near_copies(vectors: Tensor, trained: int) -> Tensor:
     The result is [images, most], nearest first and padded with -1.
     """
     centred = vectors.float() - vectors.float().mean(0)
+    squares = centred.square().sum(1)
     found = []
     for start in range(0, len(centred), _ROWS_AT_ONCE):
-        distances = torch.cdist(centred[start : start + _ROWS_AT_ONCE], centred[:trained])
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        distances = squares[rows, None] + squares[:trained] - 2 * inner_products(centred[rows], centred[:trained])
+        distances.clamp_(min=0).sqrt_()
         distances.diagonal(start).fill_(torch.inf)
         found.append(distances.topk(min(_MOST_COPIES, max(trained - 1, 1)), largest=False))
     distances, nearest = (torch.cat(parts) for parts in zip(*found, strict=True))

@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, logit
 from torch import Tensor
 
+from jtp_dist.kernels.products import inner_products
 from jtp_dist.model.architecture import Architecture
 
 # The penalty is on wᵀ(C + shrinkage · v · I)w, where C is the vectors' covariance and v their mean variance. So it
@@ -25,6 +25,7 @@ _JITTER = 1e-4  # Of each vector's squared length. Copies would make the vectors
 _NEWTON_STEPS = 7
 _CONJUGATE_STEPS = 6
 _STEP_SIZES = 12  # Tried for each step of Newton's method, from 2 down by halves.
+_PLATT_STEPS = 100  # At most, of Newton's method.
 _TINY = 1e-30
 
 
@@ -37,7 +38,7 @@ class _Span:
 
     @classmethod
     def of(cls, vectors: Tensor) -> Self:
-        gram = _gram(vectors.mT)
+        gram = _gram(vectors)
         return cls(vectors, _cholesky(gram, _JITTER * gram.diagonal(0, -2, -1) + 1e-12))
 
     def lifted(self, weights: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ class _Whitening:
         if x.shape[-2] < x.shape[-1]:
             span = _Span.of(torch.cat([centred, mean[..., None, :]], -2))
             centred = span.coordinates[..., :-1, :]
-        covariance = _gram(centred * shares.sqrt()[..., None])
+        covariance = _gram(centred.mT * shares.sqrt()[..., None, :])
         covariance /= covariance.diagonal(0, -2, -1).sum(-1).clamp(min=1e-12)[..., None, None]
         factor = _cholesky(covariance, shrinkage / count.clamp(max=x.shape[-1]))
         z = torch.linalg.solve_triangular(factor.mT, centred, upper=True, left=False)
@@ -108,7 +109,7 @@ class LogisticSolve:
         # One exact step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
         p = _product(z, found).sigmoid()
         self._curvature = weights * p * (1 - p)
-        hessian_factor = _cholesky(_gram(z * self._curvature.sqrt()[..., None]), penalties)
+        hessian_factor = _cholesky(_gram(z.mT * self._curvature.sqrt()[..., None, :]), penalties)
         found = found - _solve(hessian_factor, _weighted_sum(weights * (p - labels), z) + penalties * found)
         self._residual = weights * (_product(z, found).sigmoid() - labels)
         self._direction = self._whitening.direction(found)
@@ -195,13 +196,16 @@ def _squares(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1).square()
 
 
-def _gram(x: Tensor) -> Tensor:
-    """The lower triangle of xᵀx, which is all that a Cholesky factor reads, in five eighths of the arithmetic."""
-    size = x.shape[-1]
-    gram = x.new_zeros(*x.shape[:-2], size, size)
+def _gram(rows: Tensor) -> Tensor:
+    """The lower triangle of the rows' inner products, which is all that a Cholesky factor reads."""
+    rows = rows.contiguous()
+    size = rows.shape[-2]
+    gram = rows.new_zeros(*rows.shape[:-2], size, size)
     block = -(-size // 4)
     for start in range(0, size, block):
-        gram[..., start:, start : start + block] = x[..., start:].mT @ x[..., start : start + block]
+        gram[..., start:, start : start + block] = inner_products(
+            rows[..., start:, :], rows[..., start : start + block, :]
+        )
     return gram
 
 
@@ -267,10 +271,21 @@ def platt_scaling(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | 
     spread = max(float(np.average((scores - centre) ** 2, weights=counts)) ** 0.5, 1e-6)
     x = np.stack([(scores - centre) / spread, np.ones(len(scores))], 1).astype(np.float64)
 
-    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(line: np.ndarray) -> float:
         logits = x @ line
-        return counts @ (np.logaddexp(0, logits) - targets * logits), counts * (expit(logits) - targets) @ x
+        return counts @ (np.logaddexp(0, logits) - targets * logits)
 
-    # Without a signal, leaving an image out moves its score away from its label. The bound keeps that out.
-    slope, bias = minimize(loss, [0.0, 0.0], jac=True, bounds=[(0, None), (None, None)], tol=1e-12).x
+    prior = logit(np.average(targets, weights=counts))
+    line = np.array([0, prior])
+    for _ in range(_PLATT_STEPS):
+        p = expit(x @ line)
+        step = np.linalg.solve(x.T * (counts * p * (1 - p)) @ x + 1e-9 * np.eye(2), counts * (targets - p) @ x)
+        before = loss(line)
+        while loss(line + step) > before and abs(step).max() > 1e-7:
+            step /= 2
+        line += step
+        if abs(step).max() < 1e-6:
+            break
+    # Without a signal, leaving an image out moves its score away from its label. That slope must not count.
+    slope, bias = line if line[0] > 0 else (0, prior)
     return float(slope / spread), float(bias - slope * centre / spread)
