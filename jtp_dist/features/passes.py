@@ -23,7 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # A batch's most images, and its most pairs of an image and a request. A GPU's operators must outlast their launches.
-_BATCH_LIMITS = {"cpu": (16, 96), "cuda": (64, 512)}
+_BATCH_LIMITS = {"cpu": (16, 96), "cuda": (32, 512)}
 _READERS = 4  # Threads that read ahead of a GPU.
 
 
@@ -91,14 +91,16 @@ class Passes:
         owners = np.repeat(np.arange(len(requests)), counts)
         batches = list(self._batches([image for images in requests for image in images], light))
 
-        def load(batch: tuple[list[str], np.ndarray]) -> Asked:
-            images, rows = batch
-            return Asked(self._batch(self._samples(images), decoded), images, upload(owners[rows], self.device))
+        def load(batch: tuple[list[str], np.ndarray]) -> tuple[list[str], np.ndarray, list[Sample]]:
+            return *batch, self._samples(batch[0])
+
+        def compute(images: list[str], rows: np.ndarray, samples: list[Sample]) -> Tensor:
+            return work(Asked(self._batch(samples, decoded), images, upload(owners[rows], self.device)))
 
         if self.device.type == "cuda":
-            found = (work(asked) for asked in prefetch(load, batches, _READERS, _READERS, self.device))
+            found = (compute(*loaded) for loaded in prefetch(load, batches, _READERS, _READERS, self.device))
         else:
-            found = in_parallel(lambda batch: work(load(batch)), batches, self.device)
+            found = in_parallel(lambda batch: compute(*load(batch)), batches, self.device)
         results = None
         with closing(found):
             for (_, rows), own in zip(batches, found, strict=True):
