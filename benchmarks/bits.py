@@ -1,7 +1,7 @@
 """What training on 8 and 4 bits costs: the default job at each width, with the same seeds.
 
 The cache has 16 bits, which a narrower job rounds to just what it would have cached. Every head is judged on unseen
-pictures at 16 bits, since a client never rounds its features.
+images at 16 bits, since a client never rounds its features.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Two labelled libraries, made from Debian's openclipart-png, each with a third that no training sees.
 
-In `whole` a tag is the subject of the picture. In `scenes` it is one small thing among six, as most booru tags are.
-A picture's labels are the folders that the Open Clip Art Library's contributors sorted it into.
+In `whole` a tag is the subject of the image. In `scenes` it is one small thing among six, as most booru tags are.
+An image's labels are the folders that the Open Clip Art Library's contributors sorted it into.
 """
 
 import random
@@ -54,7 +54,7 @@ LIBRARIES = (
 
 
 def build(folder: Path, clipart: Path = CLIPART) -> None:
-    """Write `whole` and `scenes`, each a `seen` and an `unseen` folder of captioned pictures, unless they are there."""
+    """Write `whole` and `scenes`, each a `seen` and an `unseen` folder of captioned images, unless they are there."""
     if all((folder / library.name).exists() for library in LIBRARIES):
         return
     if not clipart.is_dir():
@@ -67,18 +67,18 @@ def build(folder: Path, clipart: Path = CLIPART) -> None:
 
 
 def _write_whole(folder: Path, clipart: Path) -> dict[Path, set[str]]:
-    """Each distinct picture, shrunk onto white. Returns the files' labels."""
+    """Each distinct image, shrunk onto white. Returns the files' labels."""
     copies = defaultdict[str, list[Path]](list)
     for path in sorted(clipart.rglob("*.png")):
         height, width = decoder.measure(path.read_bytes())
         if height * width in _PIXELS:
             copies[hash_file(path)].append(path)
-    pictures = [copies[image] for image in sorted(copies)]
-    random.Random(1).shuffle(pictures)
+    images = [copies[image] for image in sorted(copies)]
+    random.Random(1).shuffle(images)
     written: dict[Path, set[str]] = {}
     stars = 0
     number = -1
-    for paths in pictures:
+    for paths in images:
         stop.check()
         labels = {name for path in paths for name in path.parent.relative_to(clipart).parts}
         stars += "stars" in labels
@@ -99,7 +99,7 @@ def _write_whole(folder: Path, clipart: Path) -> dict[Path, set[str]]:
 
 
 def _write_scenes(folder: Path, whole: dict[Path, set[str]]) -> None:
-    """A picture recurs in about three scenes, as near-copies do in real libraries, but never in both thirds."""
+    """An image recurs in about three scenes, as near-copies do in real libraries, but never in both thirds."""
     generator = random.Random(2)
     for third, count in _SCENES.items():
         stock = [path for path in whole if path.parent.name == third]
@@ -117,6 +117,6 @@ def _write_scenes(folder: Path, whole: dict[Path, set[str]]) -> None:
             scene.save(folder / third / f"{number}.png", compress_level=1)
 
 
-def _write_caption(picture: Path, labels: set[str]) -> None:
-    picture.parent.mkdir(parents=True, exist_ok=True)
-    picture.with_suffix(".txt").write_text(", ".join(sorted(labels)) or "misc")
+def _write_caption(path: Path, labels: set[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".txt").write_text(", ".join(sorted(labels)) or "misc")

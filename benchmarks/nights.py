@@ -1,6 +1,6 @@
 """Ten nights on which the clipart library grows by 1%, and what the label guard makes of sound and of broken labels.
 
-The library's features come from the cache of `quality`. New pictures get new bytes, so that they are extracted.
+The library's features come from the cache of `quality`. New images get new bytes, so that they are extracted.
 """
 
 import random
@@ -30,32 +30,32 @@ Labels = dict[str, set[str]]  # By file name.
 
 _NIGHTS = 10
 _GROWTH = 0.01
-_TIMED_PICTURES = 150
+_TIMED_IMAGES = 150
 _TRIALS = 3
 _SOLVE_ONLY: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0, "candidates": ()}
 
 
 class _Job:
-    """The library's pictures in a scratch folder, labelled by a table."""
+    """The library's images in a scratch folder, labelled by a table."""
 
     def __init__(self, options: StudyOptions, manifest: Manifest, tags: tuple[str, ...]) -> None:
         self._options = options
-        self._pictures = options.folder / "nights"
-        self._pictures.mkdir()
-        self._table = TableSource(path=options.folder / "nights.csv", images=self._pictures, style="commas")
+        self._images = options.folder / "nights"
+        self._images.mkdir()
+        self._table = TableSource(path=options.folder / "nights.csv", images=self._images, style="commas")
         self._manifest = manifest
         self.tags = tags
 
-    def add(self, pictures: list[Path], as_new: bool) -> Labels:
+    def add(self, images: list[Path], as_new: bool) -> Labels:
         labels = {}
-        for path in pictures:
+        for path in images:
             name = f"{uuid.uuid4().hex}.png" if as_new else path.name
-            (self._pictures / name).write_bytes(path.read_bytes() + (name.encode() if as_new else b""))
+            (self._images / name).write_bytes(path.read_bytes() + (name.encode() if as_new else b""))
             labels[name] = set(path.with_suffix(".txt").read_text().split(", "))
         return labels
 
     def manifest(self, workspace: str, labels: Labels, **settings: Any) -> Manifest:
-        rows = [(name, ", ".join(sorted({"picture", *own}))) for name, own in labels.items()]
+        rows = [(name, ", ".join(sorted({"image", *own}))) for name, own in labels.items()]
         self._table.path.write_bytes(spreadsheet.dumps([("path", "tags"), *rows], for_people=False))
         tags = tuple(Tag(name=name, force=True, **settings) for name in self.tags)
         changes = {"workspace": self._options.folder / workspace, "sources": (self._table,), "tags": tags}
@@ -76,9 +76,9 @@ class _Job:
             return 1.0
         return fmean(planned.action == "refuse" for planned in opened.plan.tags.values())
 
-    def seconds_to_extract(self, pictures: list[Path]) -> float:
-        """For each picture."""
-        labels = {name: set(self.tags * (at % 2)) for at, name in enumerate(self.add(pictures, as_new=True))}
+    def seconds_to_extract(self, images: list[Path]) -> float:
+        """For each image."""
+        labels = {name: set(self.tags * (at % 2)) for at, name in enumerate(self.add(images, as_new=True))}
         manifest = self.manifest("nights-timed", labels)
         opened, _ = run_job(manifest, PlanOptions(), World(), device=self._options.device, no_train=True)
         record = opened.folder.record("extract", 0)
@@ -93,7 +93,7 @@ def nights(options: StudyOptions) -> Iterator[Result]:
     seen, spare = (sorted((options.libraries / library.name / third).glob("*.png")) for third in ("seen", "unseen"))
     labels = job.add(seen, as_new=False)
     _, first, cold = job.run("nights-grown", labels)
-    cold += first.images.cached * job.seconds_to_extract(seen[:_TIMED_PICTURES])
+    cold += first.images.cached * job.seconds_to_extract(seen[:_TIMED_IMAGES])
 
     random.Random(0).shuffle(spare)
     seconds, trained, added = [], [], set[str]()

@@ -1,6 +1,6 @@
 """How good the heads are in a library: our default, the single-tag recipe, and a logistic regression.
 
-Each job runs as a user's would. Its extension files are then judged on unseen pictures, at natural prevalence and at
+Each job runs as a user's would. Its extension files are then judged on unseen images, at natural prevalence and at
 the threshold that a client takes from the file.
 """
 
@@ -52,7 +52,7 @@ _PENALTIES = (0.03, 0.1, 0.3)
 
 @dataclass(frozen=True)
 class Outcome:
-    """One head on pictures that it has not seen."""
+    """One head on images that it has not seen."""
 
     unseen: LabelledImages
     threshold: float
@@ -76,7 +76,7 @@ class Outcome:
 
 
 class Trial:
-    """Ways to train a manifest's tags. All share its cache, so each picture is extracted once."""
+    """Ways to train a manifest's tags. All share its cache, so each image is extracted once."""
 
     def __init__(self, options: StudyOptions, manifest: Manifest, unseen: Source | None) -> None:
         self._options = options
@@ -96,7 +96,7 @@ class Trial:
         return opened, self.outcomes(opened, report), report.parts[0].train_seconds
 
     def outcomes(self, opened: OpenedPlan, report: Report, without: Collection[str] = ()) -> dict[str, Outcome]:
-        """Judge the current release's extension files on the unseen pictures, apart from those in `without`."""
+        """Judge the current release's extension files on the unseen images, apart from those in `without`."""
         scorer = opened.scorer(LocalRank(self._options.device))
         store = opened.store()
         unseen = {tag: self._unseen_of(opened, tag, store) for tag in report.tags}
@@ -173,7 +173,7 @@ def _jobs(options: StudyOptions) -> Iterator[tuple[str, Manifest, Source | None,
 
 
 def clipart_job(options: StudyOptions, library: clipart.Library, tags: Sequence[str]) -> tuple[Manifest, Source]:
-    """A manifest for the library's seen pictures, and the source of its unseen ones."""
+    """A manifest for the library's seen images, and the source of its unseen ones."""
     clipart.build(options.libraries)
     model = options.model or options.libraries / "siglip-standin.safetensors"
     if not options.model and not model.exists():
@@ -190,7 +190,7 @@ def clipart_job(options: StudyOptions, library: clipart.Library, tags: Sequence[
 
 
 def _summary(by_tag: Sequence[Sequence[Outcome]]) -> dict[str, float]:
-    """Means over tags and seeds. `flipped` is the share of tagged pictures on which two seeds disagree."""
+    """Means over tags and seeds. `flipped` is the share of tagged images on which two seeds disagree."""
     scores = [outcome.scores() for outcomes in by_tag for outcome in outcomes]
     summary = {key: fmean(score[key] for score in scores) for key in (scores[0] if scores else ())}
     pairs = [pair for outcomes in by_tag for pair in itertools.combinations(outcomes, 2)]

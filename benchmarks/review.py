@@ -1,4 +1,4 @@
-"""The review loop: how good a head it grows from ten examples, and how long a page of pictures takes."""
+"""The review loop: how good a head it grows from ten examples, and how long a page of images takes."""
 
 import io
 import statistics
@@ -28,14 +28,14 @@ EXAMPLES = 10
 ANSWERS = 200
 _SEED = 1
 # With this setting a tag takes no positive from the captions, as though nobody had used it yet.
-_UNUSED = {"positive": ("a label that no picture has",)}
+_UNUSED = {"positive": ("a label that no image has",)}
 _LIBRARY_SIZE = 20_000
 _PREVALENCE = 0.05
 _VECTORS_IN_A_FILE = 4096
 
 
 def review(options: StudyOptions) -> Iterator[Result]:
-    """The library's labels stand in for a person. Each head is published by a run, and judged on unseen pictures."""
+    """The library's labels stand in for a person. Each head is published by a run, and judged on unseen images."""
     library = clipart.LIBRARIES[0]
     manifest, unseen = clipart_job(options, library, library.tags[:1] if options.quick else library.tags)
     trial = Trial(options, manifest, unseen)
@@ -96,12 +96,12 @@ def ranking(options: StudyOptions) -> Iterator[Result]:
         sources=(CaptionsSource(path=options.folder / "ranked", style="commas"),),
         tags=(tag,),
     )
-    _write_pictures(options.folder / "ranked", size)
+    _write_images(options.folder / "ranked", size)
     local = LocalRank("cpu")
     reviewed = Review(manifest, local).reviewed
     images = reviewed.library.catalog.hashes
     generator = torch.Generator().manual_seed(_SEED)
-    # Twice as many pictures show the tag as have its label.
+    # Twice as many images show the tag as have its label.
     shown = torch.from_numpy(reviewed.labels(tag, {}).positive) | (torch.rand(size, generator=generator) < _PREVALENCE)
     pooler = Pooler(manifest, local)
     pooled = _vectors(shown, pooler.base.sizes.pooled, generator)
@@ -132,7 +132,7 @@ def ranking(options: StudyOptions) -> Iterator[Result]:
     yield options.result("ranking", unit="pages/s", rate=Rate.of(1, seconds), type="float32", sizes=sizes, extra=extra)
 
 
-def _write_pictures(folder: Path, count: int) -> None:
+def _write_images(folder: Path, count: int) -> None:
     folder.mkdir()
     content = io.BytesIO()
     Image.new("RGB", (16, 16)).save(content, "png")

@@ -67,15 +67,15 @@ def _scale(options: BenchOptions, images: int, tags: int) -> Result:
     for number, caption in enumerate(_captions(images, 4.4 / (np.arange(tags) + 11))):
         name = f"{number // 1000}/{number}.png"
         if number % 1000 == 0:
-            original = folder / "pictures" / name
+            original = folder / "images" / name
             original.parent.mkdir(parents=True)
             original.write_bytes(b"never read")
         else:  # Links spare the disk four gigabytes.
-            os.link(original, f"{folder}/pictures/{name}")
+            os.link(original, f"{folder}/images/{name}")
         table.append(f"{name},{caption}\n")
     (folder / "labels.csv").write_text("".join(table[: images * 99 // 100]))
     manifest = folder / "tags.yaml"
-    source = {"kind": "table", "path": "labels.csv", "images": "pictures"}
+    source = {"kind": "table", "path": "labels.csv", "images": "images"}
     rule = {"match": "tag_*", "min_images": 100}
     manifest.write_text(json.dumps({"model": "builtin:demo", "sources": [source], "tags": [rule]}))
     first = _in_a_process("plan-unread", manifest)
@@ -174,22 +174,22 @@ def rules(options: BenchOptions) -> Iterator[Result]:
 
 
 def _combinations_job(folder: Path, images: int, tags: int) -> Path:
-    """Demo pictures. Each tag says of four of the demo's tags whether they are shown, and so fits one in 16."""
+    """Demo images. Each tag says of four of the demo's tags whether they are shown, and so fits one in 16."""
     chance = random.Random(0)
     fours = itertools.combinations(demo.TAGS, 4)
     meanings = [dict(zip(four, shown, strict=True)) for four in fours for shown in itertools.product((0, 1), repeat=4)]
-    (folder / "pictures").mkdir(parents=True)
+    (folder / "images").mkdir(parents=True)
     for number in range(images):
         shown = tuple(tag for tag in demo.TAGS if chance.random() < 0.5)
         own = [at for at, meaning in enumerate(meanings[:tags]) if all((t in shown) == meaning[t] for t in meaning)]
-        (folder / "pictures" / f"{number}.png").write_bytes(demo.draw(shown, chance))
-        (folder / "pictures" / f"{number}.txt").write_text(", ".join(["picture", *(f"tag_{at}" for at in own)]))
+        (folder / "images" / f"{number}.png").write_bytes(demo.draw(shown, chance))
+        (folder / "images" / f"{number}.txt").write_text(", ".join(["drawing", *(f"tag_{at}" for at in own)]))
     cheap = {"solve": True, "query": "even", "max_epochs": 0, "candidates": [], "validation_samples": 5, "force": True}
     settings = {
         "model": "builtin:demo",
-        "sources": [{"kind": "captions", "path": "pictures"}],
+        "sources": [{"kind": "captions", "path": "images"}],
         "cache": {"max_seqlen": 64},
-        "tags": [{"match": "*", "exclude": "picture", "min_images": 10} | cheap],
+        "tags": [{"match": "*", "exclude": "drawing", "min_images": 10} | cheap],
     }
     (folder / "tags.yaml").write_text(json.dumps(settings))
     return folder / "tags.yaml"
@@ -202,23 +202,23 @@ def _captions(images: int, shares: np.ndarray) -> Iterator[str]:
     pairs = np.sort(np.concatenate([own * len(shares) + tag for tag, own in enumerate(having)]))
     names = np.array([f"tag_{tag}" for tag in range(len(shares))], object)
     for start, end in itertools.pairwise(pairs.searchsorted(np.arange(images + 1) * len(shares)).tolist()):
-        yield " ".join(["picture", *names[pairs[start:end] % len(shares)]])
+        yield " ".join(["drawing", *names[pairs[start:end] % len(shares)]])
 
 
 def _write_library(folder: Path, captions: Iterable[str]) -> None:
-    """Small distinct pictures, with their captions in a table and in a file beside each."""
+    """Small distinct images, with their captions in a table and in a file beside each."""
     blanks = [io.BytesIO() for _ in _SHAPES]
     for shape, file in zip(_SHAPES, blanks, strict=True):
         Image.new("1", shape[::-1]).save(file, "PNG")
     for subfolder in range(256):
-        (folder / "pictures" / f"{subfolder:02x}").mkdir(parents=True)
+        (folder / "images" / f"{subfolder:02x}").mkdir(parents=True)
     with (folder / "labels.csv").open("w") as table:
         table.write("path,tags\n")
         for number, caption in enumerate(captions):
             name = f"{number % 256:02x}/{number}"
-            with open(f"{folder}/pictures/{name}.png", "wb") as picture:
-                picture.write(blanks[number % len(blanks)].getvalue() + str(number).encode())
-            (folder / "pictures" / f"{name}.txt").write_text(caption)
+            with open(f"{folder}/images/{name}.png", "wb") as image:
+                image.write(blanks[number % len(blanks)].getvalue() + str(number).encode())
+            (folder / "images" / f"{name}.txt").write_text(caption)
             table.write(f"{name}.png,{caption}\n")
 
 

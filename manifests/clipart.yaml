@@ -1,5 +1,5 @@
-# Real pictures on a stand-in base. launch/clipart.sh gets both and runs this.
-# The pictures are the Open Clip Art Library's, in the public domain, labelled by the folders that it sorted them into.
+# Real images on a stand-in base. launch/clipart.sh gets both and runs this.
+# The images are the Open Clip Art Library's, in the public domain, labelled by the folders that it sorted them into.
 
 model: ../models/siglip-standin.safetensors
 workspace: ../workspace/clipart

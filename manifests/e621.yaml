@@ -1,5 +1,5 @@
 # A template for the published Hydra 3.5, with labels from e621's database export (https://e621.net/db_export/).
-# Set E621_DATA to the folder that holds the exports and the pictures, list your tags, and run:
+# Set E621_DATA to the folder that holds the exports and the images, list your tags, and run:
 #
 #   jtp-dist plan manifests/e621.yaml
 #   torchrun --nproc-per-node 8 -m jtp_dist manifests/e621.yaml

@@ -1,4 +1,4 @@
-# The demo: eight tags, learnt offline from drawn pictures on a tiny base.
+# The demo: eight tags, learnt offline from drawn images on a tiny base.
 #
 #   torchrun --nproc-per-node 8 -m jtp_dist THIS_FILE      or, in one process:  jtp-dist THIS_FILE
 #

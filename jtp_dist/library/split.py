@@ -139,7 +139,7 @@ class Splitter:
                 splits, unfair = self._draw(tag, labels, layout, union(topped_up, too_few))
         without_tag = fair_counts[1] + len(chosen_negatives)
         answers = [corrected.positives, corrected.negatives, corrected.skipped] if len(corrected.images) else []
-        warnings = [_NO_TEST] * bool(tag.test_fraction and found and not len(splits[TEST][0]))
+        warnings = [_NO_TEST] if tag.test_fraction and found and not len(splits[TEST][0]) else []
         warnings += [
             f"its metrics may mislead: it has under {_FEWEST_FAIR} {name} but for its corrections, so these count too, "
             "although they are no fair sample of the library"
@@ -228,7 +228,7 @@ class Splitter:
             fair, hard = map(np.sort, _draw_negatives(by_draw.images.take(ranks), count, labels.hard, most_hard))
             added = without(without(corrected_negatives[number], fair), given)
             splits.append((own, union(given, fair, hard, added)))
-            # Beside a sample of the library, a folder's negatives are pictures that somebody chose.
+            # Beside a sample of the library, a folder's negatives are images that somebody chose.
             unfair += [added, hard, given] if len(fair) >= _FEWEST_FAIR else [without(added, hard)]
         return splits, unfair
 

@@ -198,7 +198,7 @@ def _resize_positions(positions: np.ndarray, class_tokens: int) -> np.ndarray:
     """[..., class tokens + side², width] to [1, 16, 16, width]."""
     side = math.isqrt(max(1, positions.shape[-2] - class_tokens)) if positions.ndim > 1 else 0
     if positions.shape[:-1] not in ((class_tokens + side * side,), (1, class_tokens + side * side)):
-        wanted = "a class token and " * class_tokens + "a square of patches"
+        wanted = "a class token and a square of patches" if class_tokens else "a square of patches"
         raise ValueError(f"its position embedding, {positions.shape}, is not {wanted}")
     square = torch.from_numpy(positions[..., class_tokens:, :]).reshape(1, side, side, -1).permute(0, 3, 1, 2)
     # A ViT's are always antialiased, as in the stand-ins that users have cached features of.

@@ -25,7 +25,7 @@ from jtp_dist.workspace.releases import (
     StoredRelease,
     extension_folder,
 )
-from jtp_dist.workspace.report import Change, HistoryEntry, Report, TagReport
+from jtp_dist.workspace.report import HistoryEntry, MetricsChange, Report, TagReport
 
 _HISTORY_METRICS = {"precision", "recall", "average_precision", "cti"}
 _LONGEST_HISTORY = 100
@@ -143,6 +143,8 @@ def _with_metrics(
     if head and tag.status == "promoted" and before and (replaced := before.checkpoint(name)):
         sample = head_metrics.measured_sample(replaced, decision.prevalence)
         old = head_metrics.measure(sample, calibrate(replaced, export).threshold)
-        change = Change(**{key: round(getattr(tag, key) - getattr(old, key), 6) for key in Change.model_fields})
+        change = MetricsChange(
+            **{key: round(getattr(tag, key) - getattr(old, key), 6) for key in MetricsChange.model_fields}
+        )
         return tag.model_copy(update={"change": change})
     return tag

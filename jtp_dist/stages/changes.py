@@ -66,7 +66,7 @@ class LabelChanges:
 
     def __str__(self) -> str:
         def counted(sign: str, count: int, noun: str) -> list[str]:
-            return [f"{sign}{count:,} {noun}{'s' * (count != 1)}"] if count else []
+            return [f"{sign}{count:,} {noun}{'' if count == 1 else 's'}"] if count else []
 
         turned = self.gained + self.lost + self.corrected
         corrected = [f"{turned:,} corrected"] if turned else []
@@ -159,6 +159,6 @@ def _labels(flags: np.ndarray) -> np.ndarray:
 def _average_precisions(then: Checkpoint, flags: np.ndarray) -> list[tuple[float, float]]:
     """Under the labels of then and of today, each with what chance gives, on the images that sources still label."""
     now = _labels(flags)
-    judged = (now >= 0) & (flags & _CORRECTED == 0)
-    logits, labels = (then.arrays[f"{then.calibration_name}.{part}"][judged] for part in ("logits", "labels"))
-    return [(metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[judged])]
+    comparable = (now >= 0) & (flags & _CORRECTED == 0)
+    logits, labels = (then.arrays[f"{then.calibration_name}.{part}"][comparable] for part in ("logits", "labels"))
+    return [(metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[comparable])]

@@ -101,7 +101,7 @@ def setting_warnings(tag: Tag, validation: Counts) -> list[str]:
 def built_in_warning(tag: Tag, base: Base) -> list[str]:
     if tag.name not in base.labels:
         return []
-    older = ", and the older client gets no file for it" * (1 in base.architecture.extension_outputs)
+    older = ", and the older client gets no file for it" if 1 in base.architecture.extension_outputs else ""
     return [
         f"the base has this tag: clients use our weights with the base's threshold, category and implications{older}. "
         'To avoid that, give the tag another name and set "positive"'

@@ -85,8 +85,8 @@ class Refresh:
     ) -> dict[str, str]:
         """Why each tag's labels look broken. If most tags' do, no tag whose labels are new or changed is trusted."""
         faults = {}
-        judged = [planned for planned in tags if not self._changed_settings(planned) & DEFINITION]
-        for name in (planned.tag.name for planned in judged):
+        same_meaning = [planned for planned in tags if not self._changed_settings(planned) & DEFINITION]
+        for name in (planned.tag.name for planned in same_meaning):
             own = changes[name]
             if (
                 own
@@ -94,7 +94,7 @@ class Refresh:
                 and not self._suits_restored_head(name, splits[name])
             ):
                 faults[name] = fault
-        with_heads = sum(bool(self._decision(planned.tag.name).head) for planned in judged)
+        with_heads = sum(bool(self._decision(planned.tag.name).head) for planned in same_meaning)
         if len(faults) > max(1, with_heads / 2):
             general = f"those of {len(faults)} of the {with_heads} tags with a head do, such as {min(faults)}"
             for name in (planned.tag.name for planned in tags):

@@ -5,7 +5,7 @@ it scores highest. Each attention head's query is the regression of that score o
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -26,9 +26,10 @@ _PENALTY_ON_MEANS = 2.0
 _PENALTY = 4.0
 _SHRINKAGE = 4.0
 _NEGATIVES = 400
+_MOST_STOOD_FOR = 4  # By each of them.
 _MOST_POSITIVES = 2000
 _SAMPLED_IMAGES = 256
-_SAMPLED_PATCHES = 16  # Of each.
+_SAMPLED_PATCHES = 8  # Of each.
 _RIDGE = 0.01  # Of a key's mean variance.
 _LONGEST = 4.0  # A query's root mean square. A longer one would magnify the rounding of the clients' bf16 keys.
 
@@ -88,7 +89,9 @@ def detector_images(task: TagTask) -> LabelledImages:
     """The first training images of each class, and those that somebody chose for the tag."""
     labels = task.train.labels.astype(bool)
     first = np.where(labels, labels.cumsum() <= _MOST_POSITIVES, (~labels).cumsum() <= _NEGATIVES)
-    return task.train.where(first | ~task.fair[: len(labels)])
+    fair = task.fair[: len(labels)]
+    stood_for = np.clip(np.count_nonzero(~labels & fair) // _NEGATIVES, 1, _MOST_STOOD_FOR)
+    return replace(task.train, weights=np.where(~labels & fair, stood_for, 1)).where(first | ~fair)
 
 
 def detector_bytes(task: TagTask, layout: FeatureLayout) -> int:

@@ -42,7 +42,7 @@ class TagInputs(FrozenModel):
             "start": "its starting weights changed",
         }
         changes = [text for name, text in words.items() if getattr(self, name) != getattr(earlier, name)]
-        return changes + ["cache.bits was raised"] * (self.bits > earlier.bits)
+        return [*changes, "cache.bits was raised"] if self.bits > earlier.bits else changes
 
 
 def tag_inputs(

@@ -39,7 +39,7 @@ class Metrics(FrozenModel):
     prevalence: float | None = None
 
 
-class Change(FrozenModel):
+class MetricsChange(FrozenModel):
     """The new head's metrics less those of the head that it replaces."""
 
     cti: float
@@ -75,7 +75,7 @@ class TagReport(Metrics):
     epoch: int | None = None
     start: str | None = None
     seconds: float = 0.0  # Of training, for this release.
-    change: Change | None = None
+    change: MetricsChange | None = None
     standing: Standing | None = None
     head_release: int | None = None  # The release that first published the served head.
     head_reason: str | None = None  # Why that head is served.

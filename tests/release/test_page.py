@@ -17,8 +17,8 @@ def page_of(job):
     return (job.current / "report.html").read_bytes()
 
 
-def pictures_in(page):
-    return json.loads(re.search(rb'id="pictures">(.*?)</script>', page)[1])
+def thumbnails_in(page):
+    return json.loads(re.search(rb'id="thumbnails">(.*?)</script>', page)[1])
 
 
 def test_a_quiet_nights_page_is_the_last_ones_byte_for_byte_and_a_busy_ones_is_not(tmp_path):
@@ -55,10 +55,10 @@ def test_with_thumbnails_off_no_picture_is_stored_and_turning_them_on_trains_not
     for caption in sorted(job.pictures.glob("*.txt"))[::3]:  # No head can learn this, so it has mistakes to show.
         caption.write_text("arbitrary")
     job.run()
-    assert pictures_in(page_of(job)) is None
+    assert thumbnails_in(page_of(job)) is None
     assert not (job.workspace / "thumbnails").exists()
     assert job.run("--set", "report.thumbnails=true")["tags"]["arbitrary"]["status"] == "unchanged"
-    pictures = pictures_in(page_of(job))
+    pictures = thumbnails_in(page_of(job))
     assert pictures
     job.run()
     assert not any(picture.encode() in page_of(job) for picture in pictures.values())

@@ -20,7 +20,7 @@ from jtp_dist.workspace.report import Metrics, Report, TagReport
 
 # Each tag shows this many false positives and as many misses. The more tags, the fewer, to bound the page's size.
 _MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
-_MOST_PICTURED = 1000  # Tags whose mistakes have thumbnails.
+_MOST_ILLUSTRATED = 1000  # Tags whose mistakes have thumbnails.
 _ROWS_AT_ONCE = 500  # A browser takes seconds to lay out a table of 10,000 rows.
 _MOST_LISTED = 1000  # Files of one kind. report.json has them all.
 _SLOWEST = 10
@@ -40,14 +40,14 @@ def render(
     `thumbnails` is where they are kept, or None to show none.
     """
     most = min(_MOST_MISTAKES, max(_FEWEST_MISTAKES, _MISTAKES_IN_ALL // max(len(heads), 1)))
-    pictured = _pictured(report) if thumbnails else set()
+    illustrated = _illustrated(report) if thumbnails else set()
     details: list[dict[str, Any]] = [
-        _details(tag, heads.get(name), paths, most) | {"pictured": name in pictured}
+        _details(tag, heads.get(name), paths, most) | {"illustrated": name in illustrated}
         for name, tag in report.tags.items()
     ]
-    kinds = (kind for tag in details if tag["pictured"] for kind in tag.get("mistakes", ()))
+    kinds = (kind for tag in details if tag["illustrated"] for kind in tag.get("mistakes", ()))
     shown = {mistake["image"] for kind in kinds for mistake in kind["worst"]}
-    pictures = thumbnails_of({image: paths[image] for image in sorted(shown)}, thumbnails) if thumbnails else {}
+    made = thumbnails_of({image: paths[image] for image in sorted(shown)}, thumbnails) if thumbnails else {}
     timed = [(name, tag.seconds) for name, tag in report.tags.items() if tag.seconds]
     errors = [f"part {number} did not finish: {part.error}" for number, part in enumerate(report.parts) if part.error]
     page = _template().render(
@@ -61,8 +61,8 @@ def render(
         slowest=sorted(timed, key=lambda entry: -entry[1])[:_SLOWEST],
         machines=Counter((part.device, part.dtype, part.backend) for part in report.parts if part.device),
         details=details,
-        pictures={image: base64.b64encode(content).decode() for image, content in pictures.items()},
-        with_pictures=thumbnails is not None,
+        thumbnails={image: base64.b64encode(content).decode() for image, content in made.items()},
+        with_thumbnails=thumbnails is not None,
         most_listed=_MOST_LISTED,
         rows_at_once=_ROWS_AT_ONCE,
     )
@@ -87,10 +87,10 @@ def head_details(tag: TagReport, head: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _pictured(report: Report) -> set[str]:
+def _illustrated(report: Report) -> set[str]:
     """The tags that a reader is most likely to open: those that this run changed, and then those that rank worst."""
     served = [(t.status == "unchanged", t.average_precision, name) for name, t in report.tags.items() if t.extension]
-    return {name for *_, name in sorted(served)[:_MOST_PICTURED]}
+    return {name for *_, name in sorted(served)[:_MOST_ILLUSTRATED]}
 
 
 def _is_quiet(report: Report, changed_in: int) -> bool:
@@ -134,7 +134,7 @@ def _candidate(candidate: CandidateHistory, candidates: list[CandidateHistory]) 
     # Without steps, the one entry of its history holds `solved_loss`, which is on another scale than the curves.
     epochs = candidate.history if candidate.steps or candidate.solved_loss is None else []
     return {
-        "name": _showable(name + " (diverged)" * candidate.diverged),
+        "name": _showable(f"{name} (diverged)" if candidate.diverged else name),
         "kept": candidate.best and (candidate.best.epoch, _rounded(candidate.best.loss)),
         "solved_loss": _rounded(candidate.solved_loss),
         "history": [(epoch.epoch, _rounded(epoch.loss), _rounded(epoch.train_loss)) for epoch in epochs],

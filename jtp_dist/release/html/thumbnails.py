@@ -1,4 +1,4 @@
-"""Small pictures for report.html, kept in the workspace by image hash."""
+"""Thumbnails for report.html, kept in the workspace by image hash."""
 
 import logging
 from collections.abc import Mapping

@@ -15,7 +15,7 @@ const listed = (rows) =>
   html("dl", {}, rows.filter(([, value]) => value).flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 
 const ACCENT = "var(--accent)", SECOND = "var(--second)", OTHER_COLOURS = 5;
-let pictures;  // By image hash, or null if thumbnails are off.
+let thumbnails;  // By image hash, or null if thumbnails are off.
 
 function metricsCard(tag) {
   const ranged = (name) => [`${fixed(tag[name])} `, html("small", {}, tag[`${name}_interval`].map((end) => fixed(end)).join("–"))];
@@ -125,15 +125,15 @@ function thresholdsCard(tag) {
   return card("Thresholds", "as expected in the library", chart.node, slider, legend, counts);
 }
 
-function mistakesCard(title, labelled, { count, of, worst }, pictured) {
-  if (pictures === undefined) pictures = stored("pictures");
+function mistakesCard(title, labelled, { count, of, worst }, illustrated) {
+  if (thumbnails === undefined) thumbnails = stored("thumbnails");
   const path = html("code", { class: "path" });
   const tiles = worst.map((mistake) => {
-    const name = mistake.path.split("/").at(-1) || mistake.image, picture = pictures?.[mistake.image];
+    const name = mistake.path.split("/").at(-1) || mistake.image, thumbnail = thumbnails?.[mistake.image];
     const tile = html(
       "button", { title: mistake.path },
-      picture && html("img", { src: `data:image/webp;base64,${picture}`, alt: name }),
-      pictured && !picture && html("div", { class: "absent" }, "gone or changed"),
+      thumbnail && html("img", { src: `data:image/webp;base64,${thumbnail}`, alt: name }),
+      illustrated && !thumbnail && html("div", { class: "absent" }, "gone or changed"),
       html("b", {}, fixed(mistake.probability, 3)),
       html("span", { class: "faint" }, name),
     );
@@ -171,8 +171,8 @@ function panel(number) {
       html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${tag.measured_on} images alone.`),
       html(
         "div", { class: "columns" },
-        mistakesCard("Tagged wrongly", `${tag.measured_on} negatives`, tag.mistakes[0], tag.pictured),
-        mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1], tag.pictured),
+        mistakesCard("Tagged wrongly", `${tag.measured_on} negatives`, tag.mistakes[0], tag.illustrated),
+        mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1], tag.illustrated),
       ),
       historyCard(tag),
       html("small", {}, html("code", {}, tag.extension)),
