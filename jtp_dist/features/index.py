@@ -1,7 +1,7 @@
 """A shard's index: where each sample lies in the tar. It is one array, which opens without an object for each image."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jtp_dist.features.samples import FULL
-from jtp_dist.library.image_table import hex_hashes, raw_hashes
+from jtp_dist.library.image_table import hex_hashes
 from jtp_dist.storage import arrays
 from jtp_dist.storage.documents import Document
 
@@ -20,8 +20,6 @@ ROW = np.dtype(
     [("image", "S16"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8"), ("patches", "<u4"), ("blank", "?")]
 )
 _FORMAT = 2
-
-Images = Sequence[str] | np.ndarray  # Hashes in hex, or raw as S16 or as uint8 [images, 16].
 
 
 class Slot(NamedTuple):
@@ -85,9 +83,3 @@ class SlotTable:
 
     def write(self, folder: Path) -> None:
         arrays.write(folder / INDEX, _FORMAT, {"slots": self.rows.view(np.uint8), "bits": np.array(self.bits)})
-
-
-def hash_keys(images: Images) -> np.ndarray:
-    """Hashes as an index's rows hold them: S16 [images]."""
-    raw = images if isinstance(images, np.ndarray) else raw_hashes(images)
-    return np.ascontiguousarray(raw).view("S16").ravel()

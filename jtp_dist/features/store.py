@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from jtp_dist.errors import Damaged
-from jtp_dist.features.index import INDEX, ROW, Images, Slot, SlotTable, hash_keys
+from jtp_dist.features.index import INDEX, ROW, Slot, SlotTable
 from jtp_dist.features.samples import FULL, Sample
 from jtp_dist.features.shards import TAR, read_sample, rebuild_index
 from jtp_dist.images.decoder import decoder_version
-from jtp_dist.library.image_table import HashSearch
+from jtp_dist.library.image_table import HashSearch, Images, hash_keys
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document
@@ -183,7 +183,7 @@ class _Directory:
 
     def search(self, images: Images) -> np.ndarray:
         """Each image's row in the tables end to end, or -1."""
-        return self._search.numbers(hash_keys(images))
+        return self._search.numbers(images)
 
     def column(self, name: str, images: Images) -> np.ndarray:
         rows = self.search(images)

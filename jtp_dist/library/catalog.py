@@ -11,7 +11,7 @@ import numpy as np
 
 from jtp_dist.library.corrections import Answer
 from jtp_dist.library.hashes import HashedFiles
-from jtp_dist.library.image_table import ImageTable, hex_hashes
+from jtp_dist.library.image_table import ImageTable, hash_keys, hex_hashes
 from jtp_dist.runtime import stop
 from jtp_dist.sources.listing import Entry, Listing
 from jtp_dist.sources.relations import Relations
@@ -166,7 +166,7 @@ def _distinct_images(sources: Sequence[HashedListing]) -> tuple[ImageTable, np.n
     shapes = np.concatenate([source.files.shapes[source.files.found] for source in sources])
     owners = np.repeat(np.arange(len(sources)), [source.files.found.sum() for source in sources])
     paths = [path for source in sources for path in source.paths()]
-    _, first, numbers = np.unique(hashes.view("S16").ravel(), return_index=True, return_inverse=True)
+    _, first, numbers = np.unique(hash_keys(hashes), return_index=True, return_inverse=True)
     for copy in np.flatnonzero(first[numbers] != np.arange(len(paths))).tolist():
         kept = first[numbers[copy]]
         if owners[copy] == owners[kept] and paths[copy] < paths[kept]:

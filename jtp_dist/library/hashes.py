@@ -155,7 +155,7 @@ class _Store:
             rows = HashSearch(stored["keys"]).numbers(keys)
             self._fill(rows >= 0, stored["hashes"][rows[rows >= 0]], stored["shapes"][rows[rows >= 0]])
         if images := [image for image in doubted if re.fullmatch("[0-9a-f]{32}", image)]:
-            self.hashed.found[HashSearch(raw_hashes(images)).numbers(self.hashed.hashes) >= 0] = False
+            self.hashed.found[HashSearch(images).numbers(self.hashed.hashes) >= 0] = False
 
     def add(self, row: int, image: bytes, shape: tuple[int, int]) -> None:
         self._unsaved.append((row, image, shape))

@@ -1,12 +1,14 @@
 """Images by hash with the paths of their files, as arrays, since a million of them as objects take half a gigabyte."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 _HASH_BYTES = 16
+
+Images = Sequence[str] | np.ndarray  # In hex, or raw as S16 or as uint8 [images, 16].
 
 
 def raw_hashes(images: Iterable[str]) -> np.ndarray:
@@ -18,11 +20,17 @@ def hex_hashes(raw: np.ndarray) -> list[str]:
     return raw.tobytes().hex(" ", _HASH_BYTES).split()
 
 
-class HashSearch:
-    """Finds the rows of hashes among `hashes`, which are uint8 [rows, 16] or S16. Of equal rows, the first is found."""
+def hash_keys(images: Images) -> np.ndarray:
+    """Each hash as one value, which NumPy can sort and search: S16 [images]."""
+    raw = images if isinstance(images, np.ndarray) else raw_hashes(images)
+    return np.ascontiguousarray(raw).view(f"S{_HASH_BYTES}").ravel()
 
-    def __init__(self, hashes: np.ndarray, is_sorted: bool = False) -> None:
-        strings = _strings(hashes)
+
+class HashSearch:
+    """Finds the rows of hashes among `hashes`. Of equal rows, the first is found."""
+
+    def __init__(self, hashes: Images, is_sorted: bool = False) -> None:
+        strings = hash_keys(hashes)
         self._order = None if is_sorted else np.argsort(strings, kind="stable")
         self._sorted = strings if is_sorted else strings[self._order]
 
@@ -34,17 +42,16 @@ class HashSearch:
             return None
         return at if self._order is None else int(self._order[at])
 
-    def numbers(self, hashes: np.ndarray) -> np.ndarray:
+    def numbers(self, hashes: Images) -> np.ndarray:
         """The row of each of `hashes`, or -1."""
-        wanted = _strings(hashes)
+        wanted = hash_keys(hashes)
         if not len(self._sorted):
             return np.full(len(wanted), -1)
         firsts, seconds = self._halves
         wanted_firsts, wanted_seconds = _halves(wanted)
-        shift, starts = self._starts
-        at = starts.take((wanted_firsts >> shift).view(np.int64)).astype(np.int64)
-        later = np.flatnonzero(firsts.take(at, mode="clip") != wanted_firsts)
-        at[later] = firsts.searchsorted(wanted_firsts[later])
+        in_order = np.argsort(wanted_firsts)  # Searching in order misses the cache far less.
+        at = np.empty(len(wanted), np.int64)
+        at[in_order] = firsts.searchsorted(wanted_firsts[in_order])
         found = firsts.take(at, mode="clip") == wanted_firsts
         alike = np.flatnonzero(found & (seconds.take(at, mode="clip") != wanted_seconds))  # In the first half only.
         at[alike] = self._sorted.searchsorted(wanted[alike])
@@ -54,21 +61,6 @@ class HashSearch:
     @cached_property
     def _halves(self) -> np.ndarray:
         return _halves(self._sorted)
-
-    @cached_property
-    def _starts(self) -> tuple[np.uint64, np.ndarray]:
-        """A shift that leaves a hash's first bits, and where the hashes with those bits begin.
-
-        Hashes are spread evenly, so this finds most of them in one step. A binary search misses the cache far more.
-        """
-        bits = len(self._sorted).bit_length() + 1
-        shift = np.uint64(64 - bits)
-        return shift, self._halves[0].searchsorted(np.arange(2**bits, dtype=np.uint64) << shift).astype(np.int32)
-
-
-def _strings(hashes: np.ndarray) -> np.ndarray:
-    """View each hash as one value, which NumPy can sort and search."""
-    return np.ascontiguousarray(hashes).view(f"S{_HASH_BYTES}").ravel()
 
 
 def _halves(strings: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from jtp_dist.library.catalog import NO_IMAGES, Catalog, among, union, without
-from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.sources.labels import folder_label, normalise
 from jtp_dist.sources.relations import Relations
@@ -36,7 +35,7 @@ class Corrected:
     def of(cls, tag: str, catalog: Catalog) -> "Corrected":
         if not (answers := catalog.corrections.get(tag)):
             return cls(NO_IMAGES, NO_IMAGES, NO_IMAGES)
-        images = catalog.images.search.numbers(raw_hashes(answers)).astype(np.int32)
+        images = catalog.images.search.numbers(list(answers)).astype(np.int32)
         labels = np.array(list(answers.values()))
         return cls(*(np.sort(images[(labels == answer) & (images >= 0)]) for answer in ("1", "0", "skip")))
 
