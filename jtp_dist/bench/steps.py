@@ -44,7 +44,8 @@ class Steps:
     def __init__(self, scorer: Scorer, store: FeatureStore, tags: int, candidates: int) -> None:
         pool = scorer.pool()
         layout = scorer.layout()
-        patches = {image: store.slot(image).patches for image in workload.image_names(_IMAGES)}
+        names = workload.image_names(_IMAGES)
+        patches = dict(zip(names, store.patches(names).tolist(), strict=True))
         budget = 2 * sum(patches.values()) * layout.patch_bytes
         self.features = FeatureLoader(store.read, patches, layout, budget, tags * BATCH)
         self._step = make_step(pool, self.features)

@@ -20,8 +20,6 @@ from jtp_dist.storage.documents import Document
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED = 2**15  # Images whose slots are kept as objects: room for a library sample, which every tag asks for.
-
 
 class Rejection(Document):
     decoder: str
@@ -51,16 +49,10 @@ class FeatureStore:
         self.refresh()
 
     def __contains__(self, image: str) -> bool:
-        return self._directory.find(image) is not None
-
-    def slot(self, image: str) -> Slot:
-        return self._directory[image][1]
-
-    def shard_of(self, image: str) -> str:
-        return self._directory[image][0]
+        return self._directory.search.number(image) is not None
 
     def has(self, images: Images) -> np.ndarray:
-        return self._directory.search(images) >= 0
+        return self._directory.search.numbers(images) >= 0
 
     def patches(self, images: Images) -> np.ndarray:
         """Each image's number of patches, or 0 if the store lacks it."""
@@ -101,7 +93,7 @@ class FeatureStore:
         rejection.write(self.folder / "rejected" / f"{image}.json")
 
     def read(self, image: str) -> Sample:
-        name, slot = self._directory[image]
+        name, slot = self._directory.find(image)
         try:
             return read_sample(self.folder / name, image, slot, self.bits)
         except FileNotFoundError:
@@ -113,8 +105,9 @@ class FeatureStore:
         while unchecked:
             self.refresh()
             damaged = [image for image in unchecked if image in self and not self._is_intact(image)]
-            for name in {self.shard_of(image) for image in damaged}:
-                lost = hash_keys([image for image in damaged if self.shard_of(image) == name])
+            shard_of = {image: self._directory.find(image)[0] for image in damaged}
+            for name in set(shard_of.values()):
+                lost = hash_keys([image for image in damaged if shard_of[image] == name])
                 table = self._tables.pop(name)
                 if (self.folder / name / TAR).exists():
                     table.where(~np.isin(table.rows["image"], lost)).write(self.folder / name)
@@ -159,37 +152,20 @@ class _Directory:
     def __init__(self, tables: dict[str, SlotTable]) -> None:
         self._tables = list(tables.items())
         self._starts = np.cumsum([0, *(len(table.rows) for table in tables.values())])
-        self._search = HashSearch(self._joined("image"))
-        self._columns = {name: self._joined(name) for name in ("patches", "blank")}
-        self._found: dict[str, tuple[str, Slot]] = {}
+        self.search = HashSearch(self._joined("image"))  # It finds an image's row in the tables end to end.
+        # The row -1 of a missing image picks the zero at the end.
+        self._columns = {name: np.pad(self._joined(name), (0, 1)) for name in ("patches", "blank")}
 
-    def __getitem__(self, image: str) -> tuple[str, Slot]:
-        if entry := self.find(image):
-            return entry
-        raise KeyError(image)
-
-    def find(self, image: str) -> tuple[str, Slot] | None:
-        if entry := self._found.get(image):
-            return entry
-        if (row := self._search.number(image)) is None:
-            return None
+    def find(self, image: str) -> tuple[str, Slot]:
+        row = self.search.number(image)
+        if row is None:
+            raise KeyError(image)
         number = self._starts.searchsorted(row, "right") - 1
         name, table = self._tables[number]
-        if len(self._found) >= _REMEMBERED:
-            self._found = {}
-        entry = name, table.slot(row - self._starts[number])
-        self._found[image] = entry
-        return entry
-
-    def search(self, images: Images) -> np.ndarray:
-        """Each image's row in the tables end to end, or -1."""
-        return self._search.numbers(images)
+        return name, table.slot(row - self._starts[number])
 
     def column(self, name: str, images: Images) -> np.ndarray:
-        rows = self.search(images)
-        values = np.zeros(len(rows), ROW[name])
-        values[rows >= 0] = self._columns[name][rows[rows >= 0]]
-        return values
+        return self._columns[name][self.search.numbers(images)]
 
     def _joined(self, name: str) -> np.ndarray:
         return np.concatenate([np.zeros(0, ROW[name]), *(table.rows[name] for _, table in self._tables)])

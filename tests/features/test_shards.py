@@ -78,7 +78,8 @@ def test_the_store_has_what_is_wide_enough_and_reads_the_newest_copy(tmp_path):
     images = [name_of(number) for number in range(4)]
     for bits, patches in ((4, [5, 1, 7, 0]), (8, [6, 1, 7, 0]), (16, [6, 1, 0, 0])):
         store = FeatureStore(tmp_path, bits=bits)
-        assert store.patches(images).tolist() == [store.slot(i).patches if i in store else 0 for i in images] == patches
+        assert store.patches(images).tolist() == patches
+        assert [len(store.read(image).features) if image in store else 0 for image in images] == patches
         assert store.missing(images) == images[patches.index(0) :]
         assert store.blank(images).tolist() == [False, True, False, False]
         assert store.read(images[1]).bits == bits

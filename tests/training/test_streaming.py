@@ -8,7 +8,7 @@ from jtp_dist.workspace.checkpoints import RESULT
 
 
 def features(library, budget, read=None):
-    patches = {image: library.store.slot(image).patches for image in library.images}
+    patches = dict(zip(library.images, library.store.patches(library.images).tolist(), strict=True))
     return FeatureLoader(read or library.store.read, patches, library.scorer().layout("fp32"), budget, at_once=4)
 
 
