@@ -18,8 +18,7 @@ from PIL import Image
 
 from jtp_dist.bench.result import BenchOptions, Rate, Result, peak_host_memory
 from jtp_dist.errors import JtpDistError
-from jtp_dist.features.index import ROW, SlotTable
-from jtp_dist.features.shards import TAR
+from jtp_dist.features.shards import ROW, TAR, SlotTable
 from jtp_dist.library import hashes
 from jtp_dist.library.split import SPLITS
 from jtp_dist.manifest.load import load_manifest

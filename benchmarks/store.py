@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from jtp_dist.bench.result import BenchOptions, Result
-from jtp_dist.features.index import Slot, SlotTable
 from jtp_dist.features.samples import FULL, WIDTHS, narrow
-from jtp_dist.features.shards import TAR
+from jtp_dist.features.shards import TAR, Slot, SlotTable
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.features.upload import download_sample, upload_sample
 from jtp_dist.library.image_table import hex_hashes

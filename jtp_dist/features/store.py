@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from jtp_dist.errors import Damaged
-from jtp_dist.features.index import INDEX, ROW, Slot, SlotTable
 from jtp_dist.features.samples import FULL, Sample
-from jtp_dist.features.shards import TAR, read_sample, rebuild_index
+from jtp_dist.features.shards import INDEX, ROW, TAR, Slot, SlotTable, read_sample, rebuild_index
 from jtp_dist.images.decoder import decoder_version
 from jtp_dist.library.image_table import HashSearch, Images, hash_keys
 from jtp_dist.runtime import stop

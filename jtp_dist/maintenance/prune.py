@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jtp_dist.errors import Damaged, InputError, explained
-from jtp_dist.features.index import INDEX, SlotTable
-from jtp_dist.features.shards import TAR, ShardWriter, read_sample
+from jtp_dist.features.shards import INDEX, TAR, ShardWriter, SlotTable, read_sample
 from jtp_dist.features.store import shard_names
 from jtp_dist.library.image_table import hash_keys
 from jtp_dist.maintenance.live_set import RUN_AGAIN, LiveSet, live_set_of, readable

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from jtp_dist.features.index import INDEX, SlotTable
+from jtp_dist.features.shards import INDEX, SlotTable
 from jtp_dist.workspace.checkpoints import LAST, RESULT
 from tests.faults.driver import Fault
 from tests.faults.harness import flip_byte

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jtp_dist.errors import Damaged
-from jtp_dist.features import index, shards
+from jtp_dist.features import shards
 from jtp_dist.features.samples import Sample, narrow
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
@@ -45,7 +45,7 @@ def test_samples_come_back_as_written_with_or_without_the_index(lengths, lose_in
     with tempfile.TemporaryDirectory() as name:
         samples = write(Path(name), lengths, bits)
         if lose_index:
-            next(Path(name).glob(f"*/{index.INDEX}")).unlink()
+            next(Path(name).glob(f"*/{shards.INDEX}")).unlink()
         store = FeatureStore(Path(name), bits=bits)
         assert all(same(store.read(image), sample) for image, sample in samples.items())
 
@@ -59,7 +59,7 @@ def test_damage_never_gives_a_wrong_sample(place, cut, lose_index, bits):
         content[at := int(place * len(content))] ^= 4
         tar.write_bytes(content[:at] if cut else content)
         if lose_index:
-            tar.with_name(index.INDEX).unlink()
+            tar.with_name(shards.INDEX).unlink()
         store = FeatureStore(Path(name), bits=bits)
         for image in (image for image in samples if image in store):
             try:
@@ -88,11 +88,11 @@ def test_the_store_has_what_is_wide_enough_and_reads_the_newest_copy(tmp_path):
 def test_an_index_of_format_1_is_parsed_once(tmp_path, monkeypatch, caplog):
     write(tmp_path, [3, 4])
     (shard,) = tmp_path.iterdir()
-    table = index.SlotTable.read(shard)
-    index._JsonIndex(images={name_of(1): table.slot(1)}).write(shard / "index.json")
-    (shard / index.INDEX).unlink()
+    table = shards.SlotTable.read(shard)
+    shards._JsonIndex(images={name_of(1): table.slot(1)}).write(shard / "index.json")
+    (shard / shards.INDEX).unlink()
     assert FeatureStore(tmp_path).missing([name_of(0), name_of(1)]) == [name_of(0)]
-    monkeypatch.delattr(index, "_JsonIndex")
+    monkeypatch.delattr(shards, "_JsonIndex")
     assert FeatureStore(tmp_path).patches([name_of(0), name_of(1)]).tolist() == [0, 4]
     assert not caplog.records
 
@@ -100,7 +100,7 @@ def test_an_index_of_format_1_is_parsed_once(tmp_path, monkeypatch, caplog):
 def test_a_read_only_store_passes_over_damage_and_changes_nothing(tmp_path, caplog):
     for _ in range(3):
         write(tmp_path, [3, 4])
-    for shard, name in zip(tmp_path.iterdir(), ("shard.tar", index.INDEX), strict=False):
+    for shard, name in zip(tmp_path.iterdir(), ("shard.tar", shards.INDEX), strict=False):
         (shard / name).unlink()
     before = sorted(tmp_path.rglob("*"))
     assert len(FeatureStore(tmp_path, read_only=True).read(name_of(1)).features) == 4

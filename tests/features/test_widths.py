@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jtp_dist.features.index import INDEX, SlotTable
+from jtp_dist.features.shards import INDEX, SlotTable
 from jtp_dist.storage import files
 from tests.support import DEFAULTS, Job, process, statuses
 
