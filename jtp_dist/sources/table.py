@@ -1,6 +1,5 @@
 """A table with a row for each image: a booru's export, or a sheet of paths and labels."""
 
-import glob
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,25 +13,12 @@ from jtp_dist.sources.captions import CaptionsSource, captioned_share
 from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.sidecars import sidecars_of
-from jtp_dist.sources.tables import posts
+from jtp_dist.sources.tables.posts import Columns, NoImages, Table, Unlabelled, parts_of
 from jtp_dist.sources.tables.rows import MissingColumns
-from jtp_dist.storage.documents import Settings
 
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson)(\.gz)?$|\.parquet$", re.IGNORECASE)
 _DATE = re.compile(r"20\d\d-?[01]\d-?[0-3]\d")
 _FOLDERS_TRIED = 3
-
-
-class Columns(Settings):
-    """The headers of a table's columns, where they are not the usual ones."""
-
-    path: str | None = None
-    tags: str | None = None
-    id: str | None = None
-    md5: str | None = None
-    parent: str | None = None
-    deleted: str | None = None
-    positive: str | None = None
 
 
 class TableSource(TextSource):
@@ -49,20 +35,12 @@ class TableSource(TextSource):
         # The table's own folder is only where the search for images begins, and often holds the manifest too.
         return self.images
 
-    def parts(self) -> list[Path]:
-        """Return the table's files. A `*` in the file name stands for the parts of one table."""
-        if "*" not in self.path.name or self.path.exists():
-            return [self.path]
-        return sorted(self.path.parent.glob(glob.escape(self.path.name).replace("[*]", "*"))) or [self.path]
-
     def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
-        next(iter(self.table().open(self.parts()[0])), None)  # A wrong table is refused before the walk.
+        table = Table(self.path, self.columns, self)
+        table.read_header()  # A wrong table is refused before the walk.
         listing = unlabelled(root, *folders_with_images(root, tag_names))
-        self.table().label(listing, tag_names, hashes_folder)
+        table.label(listing, tag_names, hashes_folder)
         return listing
-
-    def table(self) -> posts.Table:
-        return posts.Table(self.path, self.parts(), self.columns.model_dump(exclude_none=True), self)
 
     @classmethod
     def recognise(cls, survey: Survey) -> Recognised:
@@ -78,7 +56,7 @@ class TableSource(TextSource):
                 found.append(cls._with_images(path, survey))
             except InputError as fault:
                 survey.notes.append(f"Not used: {fault}")
-                if isinstance(fault, posts.Unlabelled):
+                if isinstance(fault, Unlabelled):
                     survey.unread.append(str(fault))
         return found
 
@@ -95,9 +73,9 @@ class TableSource(TextSource):
             source = cls(path=path, images=survey.root / prefix)
             listing = unlabelled(survey.root / prefix, without_masks(below, (), Skipped()), Skipped())
             try:
-                source.table().label(listing, (), None)
+                Table(path, source.columns, source).label(listing, (), None)
                 return source, listing
-            except posts.NoImages as fault:
+            except NoImages as fault:
                 faults.append(fault)
         raise faults[0]
 
@@ -123,7 +101,7 @@ def label_tables(survey: Survey) -> dict[Path, list[Path]]:
     for pattern, paths in alike.items():
         if len(paths) > 1 and all(_DATE.search(path.name) for path in paths):
             tables[max(paths)] = [max(paths)]
-        elif len(paths) > 1 and TableSource(path=pattern).parts() == sorted(paths):
+        elif len(paths) > 1 and parts_of(pattern) == sorted(paths):
             tables[pattern] = paths
         else:
             tables |= {path: [path] for path in paths}
@@ -132,9 +110,8 @@ def label_tables(survey: Survey) -> dict[Path, list[Path]]:
 
 def _is_about_images(path: Path) -> bool:
     """Whether a table has labels, or names files. A booru's other exports have only an id."""
-    rows = TableSource(path=path).table().open(path)
     try:
-        next(iter(rows), None)
+        rows = Table(path, Columns(), TableSource(path=path)).read_header()
     except MissingColumns:
         return False
     except InputError:

@@ -14,7 +14,8 @@ from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.reading import folders_in_tars, tars_in
 from jtp_dist.sources.sidecars import MAX_BYTES, is_sidecar, label_from_sidecars, sidecars_of
-from jtp_dist.sources.table import Columns, TableSource, label_tables
+from jtp_dist.sources.table import label_tables
+from jtp_dist.sources.tables.posts import Columns, Table
 from jtp_dist.sources.walk import OTHER_FILES, Folder, walk
 from jtp_dist.storage.decoding import NotText
 
@@ -46,8 +47,7 @@ class WebDatasetSource(TextSource):
         listing = unlabelled(root, folders, skipped)
         listing.warnings += warnings
         if self.table:
-            settings = self.model_dump(include={"style", "separator", "encoding", "columns"})
-            TableSource(path=self.table, **settings).table().label(listing, tag_names, hashes_folder)
+            Table(self.table, self.columns, self).label(listing, tag_names, hashes_folder)
         else:
             self._label_from_members(listing, folders, set(paths), tag_names, hashes_folder)
         return listing

@@ -1,12 +1,18 @@
 """Decide which images each of a table's rows describes. A path or an md5 is certain, and the rest are guesses."""
 
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from jtp_dist.errors import InputError
+from jtp_dist.images.decoder import Rejected
+from jtp_dist.runtime import stop
 from jtp_dist.sources.listing import Listing
+from jtp_dist.sources.reading import read_image
 from jtp_dist.sources.tables.lookup import MD5, Lookup
-from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.storage import spreadsheet
+from jtp_dist.storage.documents import Document, digest
 
 # With this share of the images that rows find named by md5, a number in another name is likely no post's id.
 _NAMED_BY_MD5 = 0.1
@@ -23,12 +29,22 @@ class Guess(NamedTuple):
     md5: str | None
 
 
+class _StoredMd5s(Document):
+    """The md5s that a table has needed, so that an unchanged file is read only once."""
+
+    md5s: dict[str, str]  # By the digest of a file's path, size and times.
+
+
 class Claims:
     """Matches rows with a listing's entries. Images are indices into those."""
 
-    def __init__(self, listing: Listing, md5s: Md5s) -> None:
+    def __init__(self, listing: Listing, table: Path, hashes_folder: Path | None) -> None:
         self._listing = listing
-        self._md5s = md5s
+        self._hashes_folder = hashes_folder
+        self._md5s_file = hashes_folder / "md5s" / f"{digest(table, listing.root)}.json" if hashes_folder else None
+        stored = _StoredMd5s.read_if_intact(self._md5s_file) if self._md5s_file else None
+        self._stored_md5s = stored.md5s if stored else {}
+        self._used_md5s: dict[str, str] = {}
         self.lookup = Lookup(listing.root, [entry.path for entry in listing.entries])
         self.with_another_md5: list[int] = []  # Images that have a row's id for a name, and another md5.
 
@@ -87,7 +103,32 @@ class Claims:
         return [accepted(images, guess) if guess else images for images, guess in rows]
 
     def _differs(self, index: int, md5: str) -> bool:
-        found = self._md5s.of(index)
+        found = self._md5(index)
         if found not in (md5, None):
             self.with_another_md5.append(index)
         return found != md5
+
+    def _md5(self, index: int) -> str | None:
+        """Return an entry's md5, or None if its file is gone, empty, too large, or may not be read."""
+        stop.check()
+        path, size, times = self._listing.entries[index][:3]
+        key = digest(path, size, times.hex())
+        md5 = self._used_md5s.get(key) or self._stored_md5s.get(key)
+        try:
+            md5 = (
+                md5
+                or hashlib.md5(
+                    read_image(self._listing.root / path, self._hashes_folder), usedforsecurity=False
+                ).hexdigest()
+            )
+        except (FileNotFoundError, PermissionError, Rejected):
+            return None  # Hashing or extraction names the file, and leaves it out.
+        except OSError as error:
+            raise InputError(f"{self._listing.root / path} cannot be read: {error.strerror}. Check its disk.") from None
+        self._used_md5s[key] = md5
+        return md5
+
+    def save_md5s(self) -> None:
+        """Remember the md5s that were asked for, if there is a workspace, and forget the rest."""
+        if self._md5s_file and self._used_md5s != self._stored_md5s:
+            _StoredMd5s(md5s=self._used_md5s).write(self._md5s_file)

@@ -1,6 +1,7 @@
 """Turn a table's rows into the labels and families of the images that they name."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import glob
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ from jtp_dist.sources.nested import Written
 from jtp_dist.sources.tables import flags
 from jtp_dist.sources.tables.claims import Claims, Guess
 from jtp_dist.sources.tables.lookup import Ambiguous, Lookup
-from jtp_dist.sources.tables.md5s import Md5s
 from jtp_dist.sources.tables.rows import Others, Rows
 from jtp_dist.sources.text.reader import LabelReader
 from jtp_dist.storage import spreadsheet
+from jtp_dist.storage.documents import Settings
 
 # The usual headers of each column, by preference. `Rows` yields the cells in the order of these keys.
 USUAL_HEADERS = {
@@ -31,6 +32,18 @@ USUAL_HEADERS = {
 }
 
 _ALSO_LABELS = ("caption", "text")  # Usual headers that may head the column of one label.
+
+
+class Columns(Settings):
+    """The headers of a table's columns, where they are not the usual ones."""
+
+    path: str | None = None
+    tags: str | None = None
+    id: str | None = None
+    md5: str | None = None
+    parent: str | None = None
+    deleted: str | None = None
+    positive: str | None = None
 
 
 class NoImages(InputError):
@@ -62,17 +75,28 @@ class _Post(NamedTuple):
     flag: int | None  # In a table with a row for each image and label, whether the image has the label.
 
 
+def parts_of(path: Path) -> list[Path]:
+    """Return a table's files. A `*` in the file name stands for the parts of one table."""
+    if "*" not in path.name or path.exists():
+        return [path]
+    return sorted(path.parent.glob(glob.escape(path.name).replace("[*]", "*"))) or [path]
+
+
 class Table:
-    """The files `parts` of the table at `path`. `named` holds the headers that the user gave, by role."""
-
-    def __init__(self, path: Path, parts: Sequence[Path], named: Mapping[str, str], settings: TextSource) -> None:
+    def __init__(self, path: Path, columns: Columns, settings: TextSource) -> None:
         self._path = path
-        self._parts = parts
-        self._named = named
+        self._parts = parts_of(path)
+        self._named = columns.model_dump(exclude_none=True)  # The headers that the user gave, by role.
         self._settings = settings
-        self._unusable = set(named.values())  # Headers that no other role may take.
+        self._unusable = set(self._named.values())  # Headers that no other role may take.
 
-    def open(self, part: Path) -> Rows:
+    def read_header(self) -> Rows:
+        """Read the first part up to its first row, which tells the table's headers or raises what is wrong."""
+        rows = self._open(self._parts[0])
+        next(iter(rows), None)
+        return rows
+
+    def _open(self, part: Path) -> Rows:
         named = self._named
         columns = {
             role: (named[role],) if role in named else [name for name in usual if name not in self._unusable] or [role]
@@ -90,14 +114,13 @@ class Table:
 
     def label(self, listing: Listing, tag_names: Sequence[str], hashes_folder: Path | None) -> None:
         """Fill in the listing's entries, and leave out those of deleted posts."""
-        md5s = Md5s(listing, self._path, hashes_folder)
-        claims = Claims(listing, md5s)
+        claims = Claims(listing, self._path, hashes_folder)
         found = self._read(claims, tag_names)
         if found.has_flags_for_text(tag_names) and "tags" not in self._named:
             self._unusable.update(_ALSO_LABELS)
             found = self._read(claims, tag_names)
         images = claims.settle([(post.images, post.guess) for post in found.posts])
-        md5s.save()
+        claims.save_md5s()
         if not any(images):
             raise NoImages(
                 f"no row of {self._path} names an image in {listing.root}, such as {listing.entries[0].path}. "
@@ -108,9 +131,9 @@ class Table:
         self._fill(listing, found, images, tag_names)
 
     def _read(self, claims: Claims, tag_names: Sequence[str]) -> "_Matches":
-        found = _Matches(self.open(self._parts[0]), tag_names, "positive" in self._named)
+        found = _Matches(self._open(self._parts[0]), tag_names, "positive" in self._named)
         for part in self._parts:
-            found.add(self.open(part), claims)
+            found.add(self._open(part), claims)
         return found
 
     def _fill(self, listing: Listing, found: "_Matches", images: list[Sequence[int]], tag_names: Sequence[str]) -> None:
@@ -170,7 +193,7 @@ class Table:
 
         def absent_rows() -> Iterator[str]:
             is_found = iter(has_image)
-            for rows in map(self.open, self._parts):
+            for rows in map(self._open, self._parts):
                 for path, md5, number, *_ in rows:
                     if not next(is_found, True):
                         yield f"{rows.place}: {path or md5 or number}"
