@@ -8,7 +8,7 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -100,13 +100,10 @@ def _scale(options: BenchOptions, images: int, tags: int) -> Result:
     )
 
 
-def _pretend_to_hash(
-    store: Path, root: Path, paths: Sequence[str], keys: np.ndarray, *_: object
-) -> dict[str, str | None]:
-    """Store each file's key as its hash. A file is read once in a library's life, and all ranks share that work."""
-    shapes = np.random.default_rng(0).integers(400, 2400, (len(keys), 2), np.int32) // 8 * 8
-    hashes._write(store, keys, keys, shapes)
-    return {}
+def _pretend_to_hash(chunk: hashes.Chunk) -> list[hashes.Hashed]:
+    """Hash each path in place of its file. A file is read once in a library's life, and all ranks share that work."""
+    digests = [bytes.fromhex(hashes.hash_bytes(bytes(path))) for path in chunk.paths]
+    return [(digest, (400 + 8 * digest[0], 400 + 8 * digest[1])) for digest in digests]
 
 
 def _pretend_to_extract(opened: OpenedPlan) -> None:
@@ -245,7 +242,7 @@ def _start_a_rank(manifest: str, plan_id: str) -> str:
 
 if __name__ == "__main__":
     if sys.argv[1] == "plan-unread":
-        mock.patch.object(hashes, "_hash_into", _pretend_to_hash).start()
+        mock.patch.object(hashes, "hash_chunk", _pretend_to_hash).start()
     if sys.argv[1] == "rank":
         output = _start_a_rank(*sys.argv[2:])
     else:

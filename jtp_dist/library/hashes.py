@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from jtp_dist.images import formats, memory
-from jtp_dist.library.image_table import HashSearch, raw_hashes
+from jtp_dist.library.image_table import HashSearch
 from jtp_dist.runtime import machine, progress, stop
 from jtp_dist.sources.listing import Listing
 from jtp_dist.sources.reading import Location, locate
@@ -69,11 +69,7 @@ def hash_bytes(content: bytes) -> str:
 
 
 def hash_file(path: Path) -> str:
-    def read() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()[:_BYTES].hex()
-
-    return files.retried(read, path)
+    return files.sha256(path)[: 2 * _BYTES]
 
 
 class Hashes:
@@ -100,7 +96,7 @@ class Hashes:
         For a file that has vanished or may not be read, a warning is added to the listing.
         """
         folder = self._folder / digest(listing.kind, listing.root)
-        keys = _rows(_key(*entry[:3]) for entry in listing.entries)
+        keys = _stacked(_key(*entry[:3]) for entry in listing.entries)
         _convert_format_1(folder, listing, keys)
         store = _Store(folder, keys, self._rehash_markers)
         new = np.flatnonzero(~store.hashed.found).tolist()
@@ -134,7 +130,7 @@ class Hashes:
                 return bytes(_BYTES)
             return _key(path, location.size, location.times)
 
-        return _Store(self._folder / digest(kind, root), _rows(map(key, paths)), self._rehash_markers).hashed
+        return _Store(self._folder / digest(kind, root), _stacked(map(key, paths)), self._rehash_markers).hashed
 
 
 class _Store:
@@ -144,7 +140,7 @@ class _Store:
         self.hashed = HashedFiles(np.zeros_like(keys), np.zeros((len(keys), 2), np.int32), np.zeros(len(keys), bool))
         self._folder = folder
         self._keys = keys
-        self._unsaved: list[tuple[int, bytes, tuple[int, int]]] = []
+        self._unsaved: list[int] = []
         self._saved_at = time.monotonic()
         # The newest file comes first, and so wins when a doubted image has been hashed again.
         paths = [folder / name for name in reversed(files.names_in(folder)) if name.endswith(_SUFFIX)]
@@ -153,21 +149,25 @@ class _Store:
         if intact := [part for part in parts.values() if part]:
             stored = {name: np.concatenate([part[name] for part in intact]) for name in ("keys", "hashes", "shapes")}
             rows = HashSearch(stored["keys"]).numbers(keys)
-            self._fill(rows >= 0, stored["hashes"][rows[rows >= 0]], stored["shapes"][rows[rows >= 0]])
+            found = rows >= 0
+            self.hashed.found[found] = True
+            self.hashed.hashes[found] = stored["hashes"][rows[found]]
+            self.hashed.shapes[found] = stored["shapes"][rows[found]]
         if images := [image for image in doubted if re.fullmatch("[0-9a-f]{32}", image)]:
             self.hashed.found[HashSearch(images).numbers(self.hashed.hashes) >= 0] = False
 
     def add(self, row: int, image: bytes, shape: tuple[int, int]) -> None:
-        self._unsaved.append((row, image, shape))
+        self.hashed.hashes[row] = np.frombuffer(image, np.uint8)
+        self.hashed.shapes[row] = shape
+        self.hashed.found[row] = True
+        self._unsaved.append(row)
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()
 
     def save(self) -> None:
         if self._unsaved:
-            numbers, images, shapes = zip(*self._unsaved, strict=True)
+            rows = np.array(self._unsaved)
             self._unsaved.clear()
-            rows = np.array(numbers)
-            self._fill(rows, _rows(images), np.array(shapes))
             self._row_counts[self._write(rows)] = len(rows)
         self._saved_at = time.monotonic()
 
@@ -178,13 +178,11 @@ class _Store:
             for path in self._row_counts:
                 path.unlink(missing_ok=True)
 
-    def _fill(self, rows: np.ndarray, hashes: np.ndarray, shapes: np.ndarray) -> None:
-        self.hashed.hashes[rows] = hashes
-        self.hashed.shapes[rows] = shapes
-        self.hashed.found[rows] = True
-
     def _write(self, rows: np.ndarray) -> Path:
-        return _write(self._folder, self._keys[rows], self.hashed.hashes[rows], self.hashed.shapes[rows])
+        path = self._folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{_SUFFIX}"  # Later files sort last.
+        stored = {"keys": self._keys[rows], "hashes": self.hashed.hashes[rows], "shapes": self.hashed.shapes[rows]}
+        arrays.write(path, _FORMAT, stored)
+        return path
 
 
 def hash_chunk(chunk: Chunk) -> list[Hashed]:
@@ -214,23 +212,15 @@ def _hash_in_pieces(location: Location) -> bytes:
     return sha256.digest()[:_BYTES]
 
 
-def _write(folder: Path, keys: np.ndarray, hashes: np.ndarray, shapes: np.ndarray) -> Path:
-    path = folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{_SUFFIX}"  # Later files sort last.
-    arrays.write(path, _FORMAT, {"keys": keys, "hashes": hashes, "shapes": shapes})
-    return path
-
-
 def _convert_format_1(folder: Path, listing: Listing, keys: np.ndarray) -> None:
     """Format 1 has no ctimes. Its hashes are trusted by size and mtime, and stored under today's ctimes."""
     path = folder.with_suffix(".json")
     if index := _Format1Index.read_if_intact(path):
-        kept = {
-            row: old[2:]
-            for row, (name, size, times) in enumerate(entry[:3] for entry in listing.entries)
-            if (old := index.files.get(name)) and (old[0], old[1] % 2**64) == (size, TIMES.unpack(times)[0])
-        }
-        shapes = np.array([(height, width) for _, height, width in kept.values()], np.int32).reshape(-1, 2)
-        _write(folder, keys[list(kept)], raw_hashes(image for image, _, _ in kept.values()), shapes)
+        store = _Store(folder, keys, doubted=())
+        for row, (name, size, times, *_) in enumerate(listing.entries):
+            if (old := index.files.get(name)) and (old[0], old[1] % 2**64) == (size, TIMES.unpack(times)[0]):
+                store.add(row, bytes.fromhex(old[2]), old[3:])
+        store.save()
     path.unlink(missing_ok=True)
 
 
@@ -238,6 +228,6 @@ def _key(path: str, size: int, times: bytes) -> bytes:
     return xxhash.xxh3_128_digest(b"%b\0%d\0%b" % (os.fsencode(path), size, times))
 
 
-def _rows(values: Iterable[bytes]) -> np.ndarray:
-    """Stack hashes or keys as uint8 [values, 16]."""
-    return np.fromiter(values, f"S{_BYTES}").view(np.uint8).reshape(-1, _BYTES)
+def _stacked(keys: Iterable[bytes]) -> np.ndarray:
+    """uint8 [keys, 16]"""
+    return np.fromiter(keys, f"S{_BYTES}").view(np.uint8).reshape(-1, _BYTES)

@@ -148,15 +148,6 @@ class Base:
         )
         return self._hash(trunk | {"keys": keys}), self._hash(pool)
 
-    def hash_file(self) -> str:
-        """The file's SHA-256, by which third-party tools and the Hub know a base."""
-
-        def read() -> str:
-            with self.path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-
-        return files.retried(read, self.path)
-
     def _hash(self, extents: dict[str, Extent]) -> str:
         digest = hashlib.sha256()
         for name, extent in sorted(extents.items()):

@@ -125,7 +125,7 @@ def identify(base: Base, hashes_folder: Path) -> BaseId:
     stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     known = _BaseHashes.read_if_intact(path)
     if known is None or known.stamp != stamp or known.sha256 is None:
-        known = _BaseHashes(stamp=stamp, hashes=base.hash_weights(), sha256=base.hash_file())
+        known = _BaseHashes(stamp=stamp, hashes=base.hash_weights(), sha256=files.sha256(base.path))
         known.write(path)
     return BaseId(
         title=base.title,

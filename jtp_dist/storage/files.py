@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import logging
 import math
 import os
@@ -69,6 +70,14 @@ def read_range(path: Path, start: int, size: int) -> memoryview:
             file.seek(start)
             buffer = np.empty(size, np.uint8).data
             return buffer[: file.readinto(buffer)]
+
+    return retried(read, path)
+
+
+def sha256(path: Path) -> str:
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     return retried(read, path)
 

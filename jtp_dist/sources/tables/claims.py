@@ -115,12 +115,9 @@ class Claims:
         key = digest(path, size, times.hex())
         md5 = self._used_md5s.get(key) or self._stored_md5s.get(key)
         try:
-            md5 = (
-                md5
-                or hashlib.md5(
-                    read_image(self._listing.root / path, self._hashes_folder), usedforsecurity=False
-                ).hexdigest()
-            )
+            if md5 is None:
+                content = read_image(self._listing.root / path, self._hashes_folder)
+                md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
         except (FileNotFoundError, PermissionError, Rejected):
             return None  # Hashing or extraction names the file, and leaves it out.
         except OSError as error:
