@@ -182,6 +182,8 @@ class Extractor:
         failed: Callable[[ImageFile, Rejected | Unavailable], None],
         done: Callable[[int], None],
     ) -> None:
+        device = self._trunk.device
+
         def download(batch: list[Decoded], features: Tensor, key_scale: Tensor) -> _Downloaded:
             """From a GPU these copies land in pinned memory, and only the writing thread waits for them."""
             lengths = [image.patches for image in batch]
@@ -189,7 +191,8 @@ class Extractor:
                 pairs = zip(features.split(lengths), key_scale.split(lengths), strict=True)
                 samples = [download_sample(*pair, writer.bits) for pair in pairs]
                 finite = key_scale.isfinite().all().to("cpu", non_blocking=True)
-            return _Downloaded(batch, samples, finite, self._record_event())
+            copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+            return _Downloaded(batch, samples, finite, copied)
 
         def store(downloaded: _Downloaded) -> None:
             if downloaded.copied:
@@ -203,14 +206,9 @@ class Extractor:
                 writer.add(image.file.hash, sample, image.blank)
             done(len(downloaded.batch))
 
-        device = self._trunk.device
         batches = starmap(download, self.features(wanted, failed))
         for _ in prefetch(store, batches, workers=1, depth=_QUEUED_BATCHES[device.type], device=device):
             pass
-
-    def _record_event(self) -> torch.cuda.Event | None:
-        device = self._trunk.device
-        return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def _decode(self, file: ImageFile) -> tuple[ImageFile, Decoded | Rejected | Unavailable]:
         try:

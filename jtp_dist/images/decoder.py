@@ -39,12 +39,8 @@ class Preprocessing:
     """The settings that decide an image's pixels: the most patches, the colour behind alpha, and the resize filter."""
 
     max_seqlen: int
-    background: str
-    resize: str
-
-    def __post_init__(self) -> None:
-        if self.background not in BACKGROUNDS or self.resize not in RESIZES:
-            raise ValueError(f"unknown background or resize in {self}")
+    background: str  # A key of BACKGROUNDS.
+    resize: str  # One of RESIZES.
 
 
 def decoder_version() -> str:

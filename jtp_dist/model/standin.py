@@ -18,9 +18,9 @@ from huggingface_hub import hf_hub_download
 from jtp_dist.errors import InputError
 from jtp_dist.images.grid import PATCH
 from jtp_dist.model.architecture import Sizes
-from jtp_dist.model.base import trunk_shapes
+from jtp_dist.model.base import pool_shapes, trunk_shapes
 from jtp_dist.model.bases import jtp3
-from jtp_dist.model.synthetic import random_pool
+from jtp_dist.model.synthetic import random_weights
 from jtp_dist.storage import files, tensorfile
 
 USUAL_SOURCE = "google/siglip-base-patch16-224"
@@ -101,7 +101,7 @@ def make_base(source: str, out: Path, seed: int = 0) -> None:
             f"cannot make a base from {source}: {error}. "
             f"Give the repo or folder of a SigLIP or a ViT with {PATCH}-pixel patches, such as {USUAL_SOURCE}."
         ) from None
-    weights |= random_pool(jtp3.ARCHITECTURE, sizes.width, seed=seed, **_POOL)
+    weights |= random_weights(pool_shapes(jtp3.ARCHITECTURE, sizes), seed)
     metadata = {
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": jtp3.ARCHITECTURE.name,

@@ -10,7 +10,7 @@ from jtp_dist.storage import tensorfile
 DEMO = Sizes(width=128, blocks=1, mlp=256, attention_heads=8, head_size=16, hidden=192, tags=4)
 
 
-def _random(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
+def random_weights(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
     generator = np.random.RandomState(seed)  # The one generator whose stream NumPy promises to keep.
     weights = {}
     for name, shape in shapes.items():
@@ -25,18 +25,8 @@ def _random(shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
     return weights
 
 
-def random_pool(
-    architecture: Architecture, width: int, attention_heads: int, head_size: int, hidden: int, tags: int, seed: int
-) -> dict[str, np.ndarray]:
-    """A pool and its built-in tags, in float32, under their names in a base."""
-    sizes = Sizes(
-        width=width, blocks=0, mlp=0, attention_heads=attention_heads, head_size=head_size, hidden=hidden, tags=tags
-    )
-    return _random(pool_shapes(architecture, sizes), seed)
-
-
 def random_base(architecture: Architecture, sizes: Sizes, title: str, seed: int = 0) -> bytes:
-    weights = _random(trunk_shapes(sizes) | pool_shapes(architecture, sizes), seed)
+    weights = random_weights(trunk_shapes(sizes) | pool_shapes(architecture, sizes), seed)
     metadata = {
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": architecture.name,
