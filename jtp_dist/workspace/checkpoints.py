@@ -4,19 +4,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from jtp_dist.library.image_table import hex_hashes, raw_hashes
+from jtp_dist.manifest.settings import Tag
 from jtp_dist.storage import arrays as array_files
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel
-from jtp_dist.workspace.saved_settings import SavedSettings
 
 FORMAT = 3
 BUILT_IN_LOGITS = "calibration.built_in_logits"  # Those of the base's own head, if the base has the tag.
 LAST, RESULT = "last.safetensors", "result.safetensors"
 METADATA_KEY = "jtp_dist.checkpoint"
+
+
+def _has_known_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    if unknown := settings.keys() - Tag.model_fields.keys():
+        raise ValueError(f'the setting "{min(unknown)}" is unknown')
+    return settings
+
+
+# A tag's or a recipe's settings as plain values, so that a change to the manifest's limits leaves old files readable.
+SavedSettings = Annotated[dict[str, Any], AfterValidator(_has_known_keys)]
 
 
 class Counts(FrozenModel):
@@ -122,14 +134,13 @@ class LabelledImages:
         return LabelledImages(list(compress(self.images, kept.tolist())), self.labels[kept], logits, self.weights[kept])
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
-        packed = np.frombuffer(bytes.fromhex("".join(self.images)), np.uint8).reshape(-1, 16)
+        packed = raw_hashes(self.images)
         arrays = {f"{split}.images": packed, f"{split}.labels": self.labels, f"{split}.logits": self.logits}
         return arrays if (self.weights == 1).all() else arrays | {f"{split}.weights": self.weights}
 
     @classmethod
     def of(cls, arrays: dict[str, np.ndarray], split: str) -> "LabelledImages":
-        text = arrays[f"{split}.images"].tobytes().hex()
-        images = [text[at : at + 32] for at in range(0, len(text), 32)]
+        images = hex_hashes(arrays[f"{split}.images"])
         weights = arrays.get(f"{split}.weights", np.zeros(0, np.int32))
         return cls(images, arrays[f"{split}.labels"], arrays[f"{split}.logits"], weights)
 

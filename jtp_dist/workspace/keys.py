@@ -26,7 +26,7 @@ class TagInputs(FrozenModel):
     start: str
     images: str
     settings: str
-    bits: int = 16  # The default stays out of the key, which is older than this field.
+    bits: int = 16  # The key is older than this field, so 16 stays out of it.
 
     @property
     def key(self) -> str:
@@ -46,7 +46,7 @@ class TagInputs(FrozenModel):
 
 
 def tag_inputs(
-    tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str, bits: int = 16
+    tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str, bits: int
 ) -> TagInputs:
     """`starts` names each recipe's starting weights by content, and `images` is the digest of the tag's split."""
     # Defaults are left out, so that a setting added later changes no key. A changed default raises TRAINER_VERSION.

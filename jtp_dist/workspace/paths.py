@@ -1,8 +1,7 @@
 """Where everything lies in a workspace. docs/formats.md describes each file."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,17 +131,13 @@ class Workspace:
                 if not WorkspaceMarker.read_if_intact(self.marker):
                     WorkspaceMarker().write(self.marker)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Held briefly by whoever freezes a plan, publishes or prunes."""
-        with files.locked(self.root / "locks" / "publish.lock", "the workspace"):
-            yield
+        return files.locked(self.root / "locks" / "publish.lock", "the workspace")
 
-    @contextmanager
-    def cache_locked(self) -> Iterator[None]:
+    def cache_locked(self) -> AbstractContextManager[None]:
         """Held by a plan from its look at the cache until it is stored, and by prune. Taken after `locked`."""
-        with files.locked(self.cache / "workspaces" / "cache.lock", "the cache"):
-            yield
+        return files.locked(self.cache / "workspaces" / "cache.lock", "the cache")
 
     def register_with_cache(self) -> None:
         root, cache = self.root.resolve(), self.cache.resolve()
@@ -154,8 +149,7 @@ class Workspace:
 
     def next_sequence(self, at_least: int) -> int:
         """Take the next number, under `locked`. `at_least` is the current release's, in case the marker was lost."""
-        marker = WorkspaceMarker(
-            sequence=max((WorkspaceMarker.read_if_intact(self.marker) or WorkspaceMarker()).sequence, at_least) + 1
-        )
-        marker.write(self.marker)
-        return marker.sequence
+        marker = WorkspaceMarker.read_if_intact(self.marker) or WorkspaceMarker()
+        sequence = max(marker.sequence, at_least) + 1
+        WorkspaceMarker(sequence=sequence).write(self.marker)
+        return sequence

@@ -4,21 +4,21 @@ import base64
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from jtp_dist.library.labelling import SourceCount
 from jtp_dist.manifest.settings import About, Category, Recipe, Tag
 from jtp_dist.model.locate import BaseId
 from jtp_dist.sources.listing import Example
 from jtp_dist.storage import files
-from jtp_dist.storage.documents import Document, FrozenModel
-from jtp_dist.workspace.checkpoints import Counts
+from jtp_dist.storage.documents import Document, FrozenModel, newer_field
+from jtp_dist.workspace.checkpoints import Counts, SavedSettings
 from jtp_dist.workspace.keys import TagInputs
-from jtp_dist.workspace.saved_settings import SavedSettings, restore
 
+R = TypeVar("R", bound=Recipe)
 Stage = Literal["extract", "train"]
 STAGES: tuple[Stage, Stage] = ("extract", "train")
 _FOR_GATHER = ("listed", "by_rule", "removed", "joined", "left")  # Fields of a plan that no part needs.
@@ -31,6 +31,14 @@ def encode_numbers(numbers: np.ndarray) -> str:
 
 def decode_numbers(text: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), "<u4")
+
+
+def _restored(model: type[R], settings: SavedSettings) -> R:
+    """The settings as the trainer takes them."""
+    try:
+        return model.model_validate(settings)
+    except ValidationError as error:
+        raise newer_field("the plan", error) from None
 
 
 class ExportSettings(FrozenModel):
@@ -66,11 +74,11 @@ class PlannedTag(FrozenModel):
 
     @cached_property
     def tag(self) -> Tag:
-        return restore(Tag, {"library_negatives": 0} | self.tag_settings)  # Format 1 had no library sample.
+        return _restored(Tag, {"library_negatives": 0} | self.tag_settings)  # Format 1 had no library sample.
 
     @cached_property
     def recipes(self) -> list[Recipe]:
-        return [restore(Recipe, settings) for settings in self.recipe_settings]
+        return [_restored(Recipe, settings) for settings in self.recipe_settings]
 
 
 class Plan(Document):

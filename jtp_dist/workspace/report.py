@@ -169,6 +169,6 @@ class Report(FrozenModel):
         except ValidationError as error:
             if all(fault["type"] in ("extra_forbidden", "literal_error") for fault in error.errors()):
                 raise newer_field(path, error) from None
-            raise Damaged(f"{path} is damaged. The next run publishes a new one.") from None
         except (ValueError, KeyError, TypeError):
-            raise Damaged(f"{path} is damaged. The next run publishes a new one.") from None
+            pass
+        raise Damaged(f"{path} is damaged. The next run publishes a new one.")
