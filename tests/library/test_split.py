@@ -145,7 +145,7 @@ def test_a_source_that_never_uses_the_tag_gives_negatives_only_when_no_other_doe
     assert min(sides[0][1]) >= 1000 and "never use the tag" in found.warnings[0]
 
 
-def test_a_few_pictures_in_a_negative_folder_join_the_library_sample():
+def test_a_few_images_in_a_negative_folder_join_the_library_sample():
     examples = [Entry(str(n), 0, 0, ("fox",) * (n < 12), ("fox",) * (n >= 12)) for n in range(16)]
     sources = Listing(Path(), exhaustive=False, entries=examples), listing(range(1000, 1400), lambda n: ("other",))
     splits, found = split(*sources, library_negatives=5000)
