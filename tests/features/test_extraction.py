@@ -105,10 +105,12 @@ def test_an_image_that_never_fits_retrains_nothing_and_is_extracted_once_there_i
     (job.pictures / "huge.txt").write_text("drawing, red_circle")
     with monkeypatch.context() as patched:
         patched.setattr(memory, "spare", lambda: 120 << 20)
-        assert len(job.run()["images"]["lacking"]) == 1
+        (lacking,) = job.run()["images"]["lacking"]
+        assert lacking["path"].endswith("huge.webp") and "120 MiB are free" in lacking["reason"]
         assert job.plan()["tags"]["red_circle"]["action"] == "keep"
         job.add(100, [])  # The labels are now compared with the head's, and the huge image must not count as new.
         assert job.plan()["tags"]["red_circle"]["action"] == "keep"
         assert "huge.webp does not fit in memory" in job.cli("run").stderr
-    assert job.run()["images"]["extracted"] == 1
+    images = job.run()["images"]
+    assert (images["extracted"], images["lacking"]) == (1, [])
     assert job.plan()["tags"]["red_circle"]["action"] == "train"

@@ -9,7 +9,6 @@ from jtp_dist.errors import Stopped
 from jtp_dist.features.extraction import ImageFile
 from jtp_dist.images import formats, memory
 from jtp_dist.images.decoder import Preprocessing
-from tests.support import Job
 
 MIB = 1 << 20
 
@@ -52,20 +51,6 @@ def test_the_budget_grows_with_the_decoders_and_stays_within_the_spare_memory(mo
         memory.plan_for(decoders, ranks)
         sizes.append(memory.for_decoding.size // MIB)
     assert sizes == [1024, 4096, 200]
-
-
-def test_an_image_that_cannot_fit_is_named_and_the_run_goes_on_and_takes_it_when_there_is_room(tmp_path, monkeypatch):
-    job = Job(tmp_path, pictures=48, tags=["red_circle"])
-    job.change(defaults=job.settings["defaults"] | {"validation_samples": 3, "max_epochs": 1})
-    (job.pictures / "huge.webp").write_bytes(webp(3300))
-    (job.pictures / "huge.txt").write_text("drawing, red_circle")
-    with monkeypatch.context() as patched:
-        patched.setattr(memory, "spare", lambda: 120 * MIB)
-        result = job.cli("run", "--json")
-    assert result.status == 0 and "huge.webp does not fit in memory" in result.stderr
-    (bad,) = result.json["images"]["lacking"]
-    assert bad["path"].endswith("huge.webp") and "120 MiB are free" in bad["reason"]
-    assert not job.run()["images"]["lacking"]
 
 
 def test_a_process_without_room_for_an_ordinary_image_stops_and_names_it(tmp_path, monkeypatch):
