@@ -81,19 +81,24 @@ class PlannedTag(FrozenModel):
         return [_restored(Recipe, settings) for settings in self.recipe_settings]
 
 
-class Plan(Document):
-    FORMAT = 3
+class JobDescription(Document):
+    """What a plan and the state of its release have in common."""
 
-    parts: int
     base: BaseId
     max_seqlen: int
     bits: int = 16
     feature_key: str
     about: About = About()
     sources: list[SourceCount]
-    selection: str
     listed: dict[str, ExportSettings]  # Every tag of the manifest, also those that --tags left out.
     by_rule: dict[str, int] = {}  # Those that a rule chose, each with that rule's min_images.
+
+
+class Plan(JobDescription):
+    FORMAT = 3
+
+    parts: int
+    selection: str
     tags: dict[str, PlannedTag]
     extract: list[str]  # By part: encoded image numbers.
     replaced_shards: list[str]  # The shards that --rebuild-cache replaces.

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jtp_dist.errors import InputError
-from jtp_dist.library.labelling import SourceCount
-from jtp_dist.manifest.settings import About, Manifest, Tag
+from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.locate import BaseId
 from jtp_dist.sources.labels import normalise
@@ -16,7 +15,7 @@ from jtp_dist.storage.documents import Document, FrozenModel
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
 from jtp_dist.workspace.keys import TagInputs, slug
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import ExportSettings, Plan, PlanFolder
+from jtp_dist.workspace.plans import JobDescription, Plan, PlanFolder
 from jtp_dist.workspace.report import HistoryEntry, Report, Standing
 
 log = logging.getLogger(__name__)
@@ -47,20 +46,12 @@ class Decision(FrozenModel):
         return "pinned" if self.pinned else "held" if self.held else "restored" if self.restored else "newest"
 
 
-class ReleaseState(Document):
+class ReleaseState(JobDescription):
     FORMAT = 2
 
     sequence: int  # The sequence number of the newest plan that was gathered.
     previous: int | None  # The release that was current before.
     changed_in: int  # The last release, up to this one, whose heads differ from those before it.
-    base: BaseId
-    max_seqlen: int
-    bits: int = 16
-    feature_key: str
-    about: About = About()
-    sources: list[SourceCount]
-    listed: dict[str, ExportSettings]
-    by_rule: dict[str, int] = {}  # The listed tags that a rule chose, each with that rule's min_images.
     tags: dict[str, Decision]
 
     @property
