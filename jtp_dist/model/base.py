@@ -28,10 +28,10 @@ def unwrapped(name: str) -> str:
     return name
 
 
-def built_in_tags(metadata: dict[str, str]) -> list[tuple[str, tuple[str, ...]]]:
-    """Each built-in tag with the tags that it implies, from the lines `name` or `name category implied…`."""
+def built_in_tags(metadata: dict[str, str]) -> list[tuple[str, str, tuple[str, ...]]]:
+    """Each built-in tag with its category and what it implies, from the lines `name` or `name category implied…`."""
     lines = (line.split() for line in metadata.get("classifier.labels", "").split("\n"))
-    return [(words[0], tuple(words[2:])) for words in lines if words]
+    return [(name, rest[0] if rest else "general", tuple(rest[1:])) for name, *rest in filter(None, lines)]
 
 
 def trunk_shapes(sizes: Sizes) -> Shapes:
@@ -116,7 +116,7 @@ class Base:
         if unknown := [name for name in extents if name.startswith("attn_pool.mid_blocks.") and name not in wanted]:
             raise ValueError(f"its pool has a layer that jtp_dist does not know, {unknown[0]}")
         built_in = built_in_tags(metadata)
-        labels = tuple(name for name, _ in built_in)
+        labels = tuple(name for name, _, _ in built_in)
         if len(labels) != sizes.tags:
             raise ValueError(f"classifier.labels names {len(labels)} tags, and the weights hold {sizes.tags}")
         trunk_heads = int(metadata.get("jtp_dist.trunk_heads", 16))
@@ -130,7 +130,7 @@ class Base:
             architecture=architecture,
             title=metadata["modelspec.title"],
             labels=labels,
-            implications={name: implied for name, implied in built_in if implied},
+            implications={name: implied for name, _, implied in built_in if implied},
             background=_choice(metadata, "classifier.background", "black", tuple(BACKGROUNDS)),
             resize=_choice(metadata, "classifier.resize", "lanczos", tuple(RESIZES)),
             trunk_heads=trunk_heads,

@@ -14,7 +14,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.model.base import Base, unwrapped
+from jtp_dist.model.base import Base, built_in_tags, unwrapped
 from jtp_dist.sources.tables.rows import Rows
 from jtp_dist.storage import tensorfile
 
@@ -60,10 +60,9 @@ class BuiltInTags:
             tables = tensorfile.from_bf16(stored[0]) if stored[0].dtype == np.uint16 else stored[0]
             if tables.shape[::2] != (len(base.labels), 4):
                 raise InputError(f"model: the validation tensor of {base.path} does not fit its tags: {tables.shape}.")
-            lines = filter(None, map(str.split, metadata["classifier.labels"].split("\n")))
             tags = {
-                name: TagFacts(category=[*rest, "general"][0], implies=tuple(rest[1:]), table=with_thresholds(table))
-                for (name, *rest), table in zip(lines, tables, strict=True)
+                name: TagFacts(category=category, implies=implies, table=with_thresholds(table))
+                for (name, category, implies), table in zip(built_in_tags(metadata), tables, strict=True)
             }
             return cls(tags, True, {})
 

@@ -143,7 +143,7 @@ def identify(base: Base, hashes_folder: Path) -> BaseId:
 
 
 def _names(metadata: dict[str, str]) -> frozenset[str]:
-    return frozenset(name for name, _ in built_in_tags(metadata))
+    return frozenset(name for name, _, _ in built_in_tags(metadata))
 
 
 def _built_in_base(model: str) -> bytes:
