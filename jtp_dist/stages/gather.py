@@ -15,7 +15,7 @@ from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.baseline import score_baselines
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
-from jtp_dist.workspace.plans import STAGES, GatherRecord, PartRecord, PlannedTag
+from jtp_dist.workspace.plans import STAGES, GatherRecord, JobDescription, PartRecord, PlannedTag
 from jtp_dist.workspace.releases import Decision, ReleaseState, StoredRelease
 from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport, add_phases
 
@@ -59,8 +59,7 @@ class _Gathering:
         if self._before and self._before.state.sequence > self._sequence:
             log.warning("plan %s is older than the current release's, whose heads stay", self._opened.folder.id)
             return self._before.state
-        names = ("base", "max_seqlen", "bits", "feature_key", "about", "sources", "listed", "by_rule")
-        shared = {name: getattr(self._plan, name) for name in names}
+        shared = {name: getattr(self._plan, name) for name in JobDescription.model_fields}
         return ReleaseState(sequence=self._sequence, previous=None, changed_in=0, tags={}, **shared)
 
     def draft(self, warnings: list[str]) -> ReleaseDraft:
