@@ -37,20 +37,26 @@ def assert_stopped_by_a_full_disk(result, folder):
     assert "Traceback" not in result.stderr
 
 
+def folders_that_filled(night, disk, *words):
+    """Run again and again, from a full disk to one with just enough room. Returns where the runs were stopped."""
+    free, folders = 0, set()
+    while True:
+        leave_free(disk, free)
+        used = shutil.disk_usage(disk).used
+        if (result := night.run(*words)).status == 0:
+            return folders
+        assert_stopped_by_a_full_disk(result, night.job.workspace)
+        assert not list(disk.rglob(".draft-*"))
+        folders.add(errors(result.stderr)[0].split(f"{night.job.workspace}/")[-1].split("/")[0].split()[0])
+        # Whenever a run gets further, the next write finds the disk nearly full again.
+        free = 2**14 if shutil.disk_usage(disk).used > used + 2**15 else 2 * free + 2**14
+
+
 def test_a_disk_that_fills_at_any_stage_loses_nothing(night, small_disk):
     move_workspace(night, small_disk)
-    free, places = 0, set()
-    while True:
-        leave_free(small_disk, free)
-        used = shutil.disk_usage(small_disk).used
-        if (result := night.run()).status == 0:
-            break
-        assert_stopped_by_a_full_disk(result, night.job.workspace)
-        assert not list(small_disk.rglob(".draft-*"))
-        places.add(errors(result.stderr)[0].split(f"{night.job.workspace}/")[-1].split("/")[0].split()[0])
-        # Whenever a run gets further, the next write finds the disk nearly full again.
-        free = 2**14 if shutil.disk_usage(small_disk).used > used + 2**15 else 2 * free + 2**14
-    assert places >= {"cache", "runs", "releases"}
+    # Extraction goes first, or the room that is left beside its large shard might hold all the checkpoints.
+    assert "cache" in folders_that_filled(night, small_disk, "--no-train")
+    assert folders_that_filled(night, small_disk) >= {"runs", "releases"}
     assert night.job.report()["images"]["rejected"] == []
     night.assert_undisturbed(exactly=False)
 
