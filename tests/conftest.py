@@ -23,6 +23,7 @@ SLOW = (
     "tests/maintenance/test_prune",
     "tests/stages/test_library_sample.py",
     "tests/stages/test_nights.py",
+    "tests/stages/test_screened_job.py",
     "test_page_in_chromium.py",
     "test_the_demo_learns_its_eight_tags",
     "test_the_stages_as_separate_commands",

@@ -33,7 +33,7 @@ from jtp_dist.workspace.releases import ReleaseState, StoredRelease, checkpoint_
 from jtp_dist.workspace.report import TagReport
 
 SUMMARIES = "summaries.json"
-_SUMMARY_VERSION = 1  # Raise it when the same head would get other files, rows, metrics or details.
+_SUMMARY_VERSION = 2  # Raise it when the same head would get other files, rows, metrics or details.
 _TABLES = {
     "calibration.csv": b"tag,threshold,cti\n",
     "validation.csv": b"tag,threshold,tp,fp,tn,fn\n",

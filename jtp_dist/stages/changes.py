@@ -120,7 +120,7 @@ class LabelComparison:
         unlabelled = was_positive & (flags & (_PRESENT | _IGNORED) == _PRESENT) & (now < 0)
         turned = (now >= 0) & (now != was_positive)
         before = after = (1.0, 0.0)
-        if (unlabelled | turned & ~is_corrected).any():  # On most nights no label has changed, so none is judged.
+        if (unlabelled | turned & ~is_corrected).any():  # On most nights no label has changed, so none is compared.
             scored = then.arrays[f"{then.calibration_name}.images"]
             before, after = _average_precisions(then, self._flags_of(scored, today, []))
         skills = [(precision - chance) / max(1 - chance, 1e-9) for precision, chance in (before, after)]
@@ -157,8 +157,12 @@ def _labels(flags: np.ndarray) -> np.ndarray:
 
 
 def _average_precisions(then: Checkpoint, flags: np.ndarray) -> list[tuple[float, float]]:
-    """Under the labels of then and of today, each with what chance gives, on the images that sources still label."""
+    """Under the labels of then and of today, each with what chance gives, on the images that sources still label.
+
+    A negative that was not drawn counts with the score of the drawn one that stands for it, which the screen ranked
+    alike. With the drawn ones alone, one changed label would count as dozens, and most changes as none.
+    """
     now = _labels(flags)
-    comparable = (now >= 0) & (flags & _CORRECTED == 0)
-    logits, labels = (then.arrays[f"{then.calibration_name}.{part}"][comparable] for part in ("logits", "labels"))
-    return [(metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[comparable])]
+    compared = (now >= 0) & (flags & _CORRECTED == 0)
+    logits, labels = (then.arrays[f"{then.calibration_name}.{part}"][compared] for part in ("logits", "labels"))
+    return [(metrics.average_precision(logits, own), own.sum() / max(len(own), 1)) for own in (labels, now[compared])]

@@ -7,13 +7,14 @@ from tests.support import DEFAULTS, statuses
 GOOD = DEFAULTS | {"solve": True, "validation_samples": 12}
 BAD = GOOD | {"solve": False, "lr": 1e-7}
 IMAGES, LABELS = [f"{n:032x}" for n in range(40)], np.arange(40, dtype=np.uint8) % 2
+ONES = np.ones(40, np.int32)
 
 
-def verdict(ours, theirs, trained_on=()):
+def verdict(ours, theirs, trained_on=(), weights=ONES):
     record = CheckpointRecord.model_construct(seed=1)
-    new = Checkpoint(record, LabelledImages(IMAGES, LABELS, ours).arrays("validation"))
+    new = Checkpoint(record, LabelledImages(IMAGES, LABELS, ours, weights).arrays("validation"))
     published = Checkpoint(record, LabelledImages(list(trained_on), LABELS[:0], ours[:0]).arrays("train"))
-    return gate.judge(new, published, gate.BaselineScores(match="", logits=theirs.tolist()))
+    return gate.judge(new, published, gate.BaselineScores(match="", logits=theirs[weights > 0].tolist()))
 
 
 def logits(generator, margin):
@@ -39,6 +40,15 @@ def test_images_that_the_published_head_trained_on_do_not_count():
     assert verdict(ours, theirs).held_because
     assert verdict(ours, theirs, IMAGES[:20]) == gate.Verdict()
     assert "only 9 images" in verdict(ours, theirs, IMAGES[:22]).warning
+
+
+def test_the_gate_compares_drawn_images_by_their_weights():
+    theirs = 2 * (2.0 * LABELS - 1)
+    worse = (LABELS == 0) & (np.arange(40) < 20)
+    ours = np.where(worse, -1.7, 3 * theirs)
+    assert not verdict(ours, theirs).held_because
+    assert verdict(ours, theirs, weights=np.where(worse, 30, 1)).held_because
+    assert verdict(np.where(worse, 9, theirs), theirs, weights=np.where(worse, 0, 1)) == gate.Verdict()
 
 
 def test_a_worse_head_is_held_once_and_the_published_one_stays(job):

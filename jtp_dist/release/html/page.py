@@ -142,7 +142,7 @@ def _candidate(candidate: CandidateHistory, candidates: list[CandidateHistory]) 
 
 
 def _mistakes(split: LabelledImages, threshold: float) -> list[dict[str, Any]]:
-    """False positives, then misses: how many there are, and the most confident."""
+    """False positives, then misses, among drawn images: how many images they stand for, and the most confident."""
     images, labels, logits = split.images, split.labels, split.logits
     probabilities, kinds = metrics.probabilities(logits), []
     for label, confidence in ((0, logits), (1, -logits)):
@@ -151,7 +151,8 @@ def _mistakes(split: LabelledImages, threshold: float) -> list[dict[str, Any]]:
             {"image": images[at], "probability": _rounded(probabilities[at])}
             for at in wrong[np.argsort(-confidence[wrong], kind="stable")[:_MOST_MISTAKES]]
         ]
-        kinds.append({"count": len(wrong), "of": int((labels == label).sum()), "worst": worst})
+        count, total = split.weights[wrong].sum(), split.weights[labels == label].sum()
+        kinds.append({"count": int(count), "of": int(total), "worst": worst})
     return kinds
 
 
