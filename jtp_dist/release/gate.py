@@ -1,16 +1,22 @@
 """The gate: a new head is held back only if it is clearly worse than the published one, or the base's own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 from scipy.special import entr
 
 from jtp_dist import metrics
+from jtp_dist.features.cache import FeatureCache
 from jtp_dist.release.calibration import Sample
 from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint
 from jtp_dist.workspace.paths import Workspace
+
+if TYPE_CHECKING:
+    from jtp_dist.features.scorer import Scorer
 
 _BASELINE_FILE = "rival.json"
 _CONFIDENCE = 0.95
@@ -33,14 +39,25 @@ class Verdict:
 
 
 def stored_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint) -> BaselineScores | None:
-    """The scores that `store_baseline` saved for this pair of heads, if it has."""
+    """The scores that `score_baselines` saved for this pair of heads, if it has."""
     scores = BaselineScores.read_if_intact(workspace.run(new.record.tag, new.record.key) / _BASELINE_FILE)
     return scores if scores and scores.match == _match(new, published) else None
 
 
-def store_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint, logits: np.ndarray) -> None:
-    scores = BaselineScores(match=_match(new, published), logits=logits.tolist())
-    scores.write(workspace.run(new.record.tag, new.record.key) / _BASELINE_FILE)
+def score_baselines(pairs: Sequence[tuple[Checkpoint, Checkpoint]], cache: FeatureCache, scorer: "Scorer") -> None:
+    """Store the baseline of each new and published head that has none yet, unless one of its images is gone."""
+    pairs = [pair for pair in pairs if not stored_baseline(cache.workspace, *pair)]
+    images = [new.split("validation").drawn.images for new, _ in pairs]
+
+    def score() -> None:
+        whole = [number for number, own in enumerate(images) if cache.store.has(own).all()]
+        requests = [(pairs[number][1].head, images[number]) for number in whole]
+        for number, logits in zip(whole, scorer.own_logits(requests, cache.store), strict=True):
+            new, published = pairs[number]
+            scores = BaselineScores(match=_match(new, published), logits=logits.tolist())
+            scores.write(cache.workspace.run(new.record.tag, new.record.key) / _BASELINE_FILE)
+
+    cache.with_repair([image for own in images for image in own], score)
 
 
 def _match(new: Checkpoint, published: Checkpoint) -> str:

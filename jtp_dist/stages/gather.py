@@ -12,9 +12,8 @@ from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs, stop
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.stages.baseline import score_baselines
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
-from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
+from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.plans import STAGES, GatherRecord, JobDescription, PartRecord, PlannedTag
 from jtp_dist.workspace.releases import Decision, ReleaseState, StoredRelease
 from jtp_dist.workspace.report import BadImage, Images, PartReport, Report, TagReport, add_phases
@@ -40,7 +39,10 @@ def gather(opened: OpenedPlan, local: LocalRank) -> Report:
 
 class _Gathering:
     def __init__(self, opened: OpenedPlan, before: StoredRelease | None, local: LocalRank) -> None:
-        self._opened, self._plan, self._before, self._local = opened, opened.plan, before, local
+        self._opened = opened
+        self._plan = opened.plan
+        self._before = before
+        self._local = local
         self._records = {stage: [opened.folder.record(stage, k) for k in range(opened.plan.parts)] for stage in STAGES}
         self.all_records: list[PartRecord] = [record for stage in STAGES for record in self._records[stage]]
         self._sequence = opened.planning.sequence
@@ -63,7 +65,8 @@ class _Gathering:
         return ReleaseState(sequence=self._sequence, previous=None, changed_in=0, tags={}, **shared)
 
     def draft(self, warnings: list[str]) -> ReleaseDraft:
-        opened, tags = self._opened, {}
+        opened = self._opened
+        tags = {}
         for name in self._state.listed:
             stop.check()
             decided_later = name in self._decisions and self._decisions[name].sequence > self._sequence
@@ -106,8 +109,8 @@ class _Gathering:
             return TagReport(status="unchanged")
         new = self._result(planned)
         if isinstance(new, str):
-            counts = {"train": planned.train, "validation": planned.validation, "test": planned.test}
-            return TagReport(status="failed", reason=new, part=planned.part).model_copy(update=counts)
+            planned_facts = planned.model_dump(include={"part", "train", "validation", "test"})
+            return TagReport(status="failed", reason=new, **planned_facts)
         verdict = self._judge(new, self._heads.get(name)) if planned.tag.gate else gate.Verdict()
         decided: dict[str, Any] = planned.model_dump(include={"trained_with", "curated", "agreement"}) | {
             "decided": planned.inputs if new.record.final else None,
@@ -116,7 +119,7 @@ class _Gathering:
             "reason": f"a newer head was held back: {verdict.held_because}",
         }
         if not verdict.held_because:
-            self._heads[name] = self._result_path(planned)
+            self._heads[name] = self._opened.result(name)
             decided |= {
                 "head": planned.inputs.key,
                 "restored": False,
@@ -156,15 +159,12 @@ class _Gathering:
         record = PartRecord() if planned.part is None else self._records["train"][planned.part]
         if planned.action == "refuse" or name in record.failures:
             return record.failures.get(name) or str(planned.why)
-        result = Checkpoint.read_if_intact(self._result_path(planned))
+        result = Checkpoint.read_if_intact(self._opened.result(name))
         if result and (result.record.final or name in record.trained):
             return result
         if planned.part is None or record.done:
             return "its checkpoint is lost or damaged. The next run trains it again"
         return f"train part {planned.part} did not finish: {record.error or 'it has not run'}"
-
-    def _result_path(self, planned: PlannedTag) -> Path:
-        return self._opened.workspace.run(planned.tag.name, planned.inputs.key) / RESULT
 
     def _judge(self, new: Checkpoint, published_path: Path | None) -> gate.Verdict:
         against_built_in = gate.judge_against_built_in(new)
@@ -173,7 +173,7 @@ class _Gathering:
         published = Checkpoint.read(published_path)
         baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:  # Another head was published since the train stage.
-            score_baselines([(new, published)], *self._cache_and_scorer)
+            gate.score_baselines([(new, published)], *self._cache_and_scorer)
             baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:
             return gate.Verdict(warning="promoted without the gate: some validation images are gone")

@@ -24,7 +24,7 @@ from jtp_dist.runtime import logs, phases
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.sources.reading import locate
 from jtp_dist.storage import files
-from jtp_dist.workspace.checkpoints import LabelledImages
+from jtp_dist.workspace.checkpoints import RESULT, LabelledImages
 from jtp_dist.workspace.local import LocalSettings
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import PartRecord, Plan, PlanFolder, PlanningRecord, Stage
@@ -131,6 +131,10 @@ class OpenedPlan:
     def release(self) -> StoredRelease | None:
         """The release that was current when this was first asked."""
         return StoredRelease.current(self.workspace)
+
+    def result(self, tag: str) -> Path:
+        """Where training leaves the tag's new head."""
+        return self.workspace.run(tag, self.plan.tags[tag].inputs.key) / RESULT
 
     def splits_of(self, tag: str) -> list[LabelledImages]:
         """The tag's training, validation and test images, each with its positives first."""
@@ -241,13 +245,13 @@ class _ImagePaths(Mapping[str, str]):
         self._roots = [str(root) for root in roots]
 
     def __getitem__(self, image: str) -> str:
-        for places in self._tables:
-            if (number := places.number(image)) is not None:
-                return os.path.join(self._roots[places.sources[number]], places.path(number))
+        for table in self._tables:
+            if (number := table.number(image)) is not None:
+                return os.path.join(self._roots[table.sources[number]], table.path(number))
         raise KeyError(image)
 
     def __iter__(self) -> Iterator[str]:
-        return (image for places in self._tables for image in hex_hashes(places.hashes))
+        return (image for table in self._tables for image in hex_hashes(table.hashes))
 
     def __len__(self) -> int:
         return sum(map(len, self._tables))

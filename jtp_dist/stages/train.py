@@ -13,10 +13,9 @@ from jtp_dist.release import gate
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages import checks
-from jtp_dist.stages.baseline import score_baselines
 from jtp_dist.stages.opened_plan import OpenedPlan, PartProgress
 from jtp_dist.training.task import TagTask
-from jtp_dist.workspace.checkpoints import RESULT, Checkpoint
+from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.plans import PlannedTag
 
 if TYPE_CHECKING:
@@ -78,20 +77,17 @@ def _train_pack(
     trained = [name for name in names if name not in done.failures]
     done.trained += trained
     # The published heads are scored while this part has a device, so that gather needs none.
-    score_baselines(list(_awaiting_the_gate(opened, trained)), cache, trainer.scorer)
+    gate.score_baselines(list(_awaiting_the_gate(opened, trained)), cache, trainer.scorer)
 
 
 def _awaiting_the_gate(opened: OpenedPlan, names: Sequence[str]) -> Iterator[tuple[Checkpoint, Checkpoint]]:
-    """Each new head that has a published one to be compared with, and no baseline yet."""
+    """Each new head that has a published one to be compared with, and that one."""
     release = opened.release
     if release is None or release.state.base.key != opened.plan.base.key:
         return
     for name in names:
-        planned = opened.plan.tags[name]
-        if planned.tag.gate and (published := release.checkpoint(name)):
-            new = Checkpoint.read(opened.workspace.run(name, planned.inputs.key) / RESULT)
-            if not gate.stored_baseline(opened.workspace, new, published):
-                yield new, published
+        if opened.plan.tags[name].tag.gate and (published := release.checkpoint(name)):
+            yield Checkpoint.read(opened.result(name)), published
 
 
 def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: PartProgress) -> list[TagTask]:
