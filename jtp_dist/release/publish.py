@@ -3,17 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import calibrate
-from jtp_dist.release.heads import HeadSummary, WrittenHeads, write_heads
+from jtp_dist.release.heads import WrittenHeads, write_heads
 from jtp_dist.release.html import page
 from jtp_dist.release.links import write_or_link
 from jtp_dist.storage import files
+from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.plans import ExportSettings
 from jtp_dist.workspace.releases import (
     CHECKPOINTS,
     IMAGE_PATHS,
@@ -74,13 +77,22 @@ def _complete(
     workspace: Workspace, draft: ReleaseDraft, heads: WrittenHeads, number: int, before: StoredRelease | None
 ) -> tuple[ReleaseState, Report]:
     """Add to the draft's state and report what follows from the heads, and from the release before."""
-    tags = {
-        name: _with_metrics(name, tag, draft.state, heads.summaries.get(name), before)
-        for name, tag in draft.report.tags.items()
-    }
+    first_releases = cache(partial(_first_releases, workspace))
+    decisions = dict(draft.state.tags)
+    tags = {}
+    for name, happened in draft.report.tags.items():
+        decision = decisions[name]
+        of_head = heads.summaries[name].report if name in heads.summaries else {}
+        promoted = happened.status == "promoted"
+        if decision.head and of_head and [entry.head for entry in decision.history[-1:]] != [decision.head]:
+            since = number if promoted else first_releases().get(decision.head, number)
+            entry = HistoryEntry(release=since, head=decision.head, **{key: of_head[key] for key in _HISTORY_METRICS})
+            decisions[name] = decision.model_copy(
+                update={"history": [*decision.history[1 - _LONGEST_HISTORY :], entry]}
+            )
+        replaced = before.checkpoint(name) if before and promoted and of_head else None
+        tags[name] = _tag_report(happened, of_head, decisions[name], draft.state.listed[name], replaced)
     removed = [name for name in before.state.heads if name not in draft.heads] if before else []
-    decisions = _with_history(workspace, draft.state.tags, tags, number)
-    tags = {name: _with_origin(tag, decisions[name]) for name, tag in tags.items()}
     changed_in = before.state.changed_in if before and not removed and _serves_the_same(draft, before) else number
     state = draft.state.model_copy(
         update={"previous": before and before.number, "changed_in": changed_in, "tags": decisions}
@@ -99,52 +111,32 @@ def _serves_the_same(draft: ReleaseDraft, before: StoredRelease) -> bool:
     return not promoted and same_settings and same_metadata
 
 
-def _with_history(
-    workspace: Workspace, decisions: Mapping[str, Decision], tags: Mapping[str, TagReport], number: int
-) -> dict[str, Decision]:
-    """Add an entry to the history of each tag whose served head is not that of its last entry."""
-
-    @cache
-    def first_releases() -> dict[str, int]:
-        """By tag key, for the heads of format 1, which kept no history."""
-        releases = filter(None, (StoredRelease.open(workspace, earlier) for earlier in reversed(workspace.releases())))
-        return {head: release.number for release in releases for head in release.state.heads.values()}
-
-    updated = dict(decisions)
-    for name, tag in tags.items():
-        decision = decisions[name]
-        if decision.head and tag.extension and [entry.head for entry in decision.history[-1:]] != [decision.head]:
-            since = number if tag.status == "promoted" else first_releases().get(decision.head, number)
-            entry = HistoryEntry(release=since, head=decision.head, **tag.model_dump(include=_HISTORY_METRICS))
-            updated[name] = decision.model_copy(update={"history": [*decision.history[1 - _LONGEST_HISTORY :], entry]})
-    return updated
+def _first_releases(workspace: Workspace) -> dict[str, int]:
+    """By tag key, for the heads of format 1, which kept no history."""
+    releases = filter(None, (StoredRelease.open(workspace, earlier) for earlier in reversed(workspace.releases())))
+    return {head: release.number for release in releases for head in release.state.heads.values()}
 
 
-def _with_origin(tag: TagReport, decision: Decision) -> TagReport:
-    first = next((entry.release for entry in decision.history if entry.head == decision.head), None)
-    origin = {
-        "head_release": first,
+def _tag_report(
+    happened: TagReport,
+    of_head: dict[str, Any],
+    decision: Decision,
+    export: ExportSettings,
+    replaced: Checkpoint | None,
+) -> TagReport:
+    """Join what happened to a tag in this release, its served head's figures, and where that head comes from."""
+    own = {
+        "status": happened.status,
+        "warnings": [*decision.warnings, *happened.warnings, *of_head.get("warnings", ())],
+        "built_in": export.built_in,
+        "standing": decision.standing if decision.head or decision.held else None,
+        "head_release": next((entry.release for entry in decision.history if entry.head == decision.head), None),
         "head_reason": decision.reason,
         "waiting": decision.waiting,
         "history": decision.history,
     }
-    return tag.model_copy(update=origin | {"standing": decision.standing if decision.head or decision.held else None})
-
-
-def _with_metrics(
-    name: str, tag: TagReport, state: ReleaseState, head: HeadSummary | None, before: StoredRelease | None
-) -> TagReport:
-    decision = state.tags[name]
-    export = state.listed[name]
-    of_head = head.report if head else {}
-    warnings = [*decision.warnings, *tag.warnings, *of_head.get("warnings", ())]
-    own = {"status": tag.status, "warnings": warnings, "built_in": export.built_in}
-    tag = TagReport.model_validate(dict(tag) | of_head | own)
-    if head and tag.status == "promoted" and before and (replaced := before.checkpoint(name)):
+    if replaced:
         sample = head_metrics.measured_sample(replaced, decision.prevalence)
         old = head_metrics.measure(sample, calibrate(replaced, export).threshold)
-        change = MetricsChange(
-            **{key: round(getattr(tag, key) - getattr(old, key), 6) for key in MetricsChange.model_fields}
-        )
-        return tag.model_copy(update={"change": change})
-    return tag
+        own["change"] = {key: round(of_head[key] - getattr(old, key), 6) for key in Change.model_fields}
+    return TagReport.model_validate(dict(happened) | of_head | own)
