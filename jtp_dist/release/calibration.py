@@ -55,13 +55,17 @@ class Calibration:
     client_threshold: float | None  # None if a client would never give the tag.
     warning: str | None = None
 
+    @property
+    def cti(self) -> float:
+        tp, fp, _, fn = self.sample.table_at(np.array([self.threshold]))[0]
+        return float(tp / (tp + fp + fn))
+
 
 def calibrate(checkpoint: Checkpoint, settings: ExportSettings) -> Calibration:
     """Our threshold is the one that the clients take from the table, unless the tag's settings ask for another."""
     scored, library = checkpoint.calibration, checkpoint.record.library
-    sample = Sample(
-        scored, library or scored.counts, smooth=library is not None
-    )  # Format 1 exported its sample as it is.
+    # Format 1 recorded no library, and exported its sample as it is.
+    sample = Sample(scored, library or scored.counts, smooth=library is not None)
     table = sample.table()
     client_threshold = choose_threshold(table)
     if settings.threshold is not None:
@@ -78,3 +82,8 @@ def calibrate(checkpoint: Checkpoint, settings: ExportSettings) -> Calibration:
 def choose_threshold(table: np.ndarray, min_precision: float = metrics.CLIENT_MIN_PRECISION) -> float | None:
     row = metrics.best_f1_row(table, min_precision)
     return None if row is None else float(metrics.thresholds(len(table))[row])
+
+
+def calibration_row(tag: str, threshold: float, cti: float | None) -> tuple[str, str, str]:
+    """A row of calibration.csv. The older client's files have each threshold just under the chosen one."""
+    return tag, f"{max(threshold - 0.0001, 0):.4f}", "" if cti is None else f"{cti:.4f}"

@@ -21,7 +21,7 @@ from jtp_dist.library.image_table import HashSearch, raw_hashes
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.model.extension import THRESHOLDS, Extension, provenance
 from jtp_dist.release import head_metrics
-from jtp_dist.release.calibration import Calibration, calibrate
+from jtp_dist.release.calibration import Calibration, calibrate, calibration_row
 from jtp_dist.release.html import page
 from jtp_dist.release.links import link, write_or_link
 from jtp_dist.runtime import stop
@@ -105,18 +105,12 @@ def _write_head(
     paths: Mapping[str, str],
     shared: Sequence[Path],
 ) -> tuple[HeadSummary, list[bytes]]:
-    base = state.base
     export = state.listed[name]
     calibration = calibrate(head, export)
-    extension = Extension(
-        tag=name, category=export.category, implies=export.implies, head=head.head, validation=calibration.table
-    )
-    extra = provenance(dict(state.about), state.max_seqlen, base.sha256)
     checksums = {}
-    for version in state.extension_versions(name):
-        content = extension.dumps(version, ARCHITECTURES[base.architecture], base.title, base.attention_heads, extra)
-        write_or_link(folder, extension_name(name, version), content, shared)
-        checksums[extension_name(name, version)] = _checksum(content)
+    for file, content in extension_files(name, head.head, calibration.table, state):
+        write_or_link(folder, file, content, shared)
+        checksums[file] = _checksum(content)
     report = _describe(name, head, calibration, state.tags[name].prevalence, paths)
     rows = _rows(name, head, calibration, export.validation_thresholds, paths)
     summary = HeadSummary(
@@ -128,6 +122,17 @@ def _write_head(
         copies=[copy for _, copy in head.record.near_duplicate_pairs],
     )
     return summary, rows
+
+
+def extension_files(tag: str, head: np.ndarray, table: np.ndarray, state: ReleaseState) -> Iterator[tuple[str, bytes]]:
+    """The name and the content of a head's extension for each client."""
+    base = state.base
+    export = state.listed[tag]
+    extension = Extension(tag=tag, category=export.category, implies=export.implies, head=head, validation=table)
+    extra = provenance(dict(state.about), state.max_seqlen, base.sha256)
+    for version in state.extension_versions(tag):
+        content = extension.dumps(version, ARCHITECTURES[base.architecture], base.title, base.attention_heads, extra)
+        yield extension_name(tag, version), content
 
 
 def _describe(
@@ -153,16 +158,13 @@ def _describe(
 
 def _rows(name: str, head: Checkpoint, calibration: Calibration, count: int, paths: Mapping[str, str]) -> list[bytes]:
     """The head's rows of each of _TABLES. `count` is the number of thresholds in the second."""
-    sample = calibration.sample
-    tp, fp, _, fn = sample.table_at(np.array([calibration.threshold]))[0]
-    threshold = (name, f"{max(calibration.threshold - 0.0001, 0):.4f}", f"{tp / (tp + fp + fn):.4f}")
-    table = calibration.table if count == THRESHOLDS else sample.table(count)
+    table = calibration.table if count == THRESHOLDS else calibration.sample.table(count)
     validation = [(name, f"{at:.4f}", *row) for at, row in zip(metrics.thresholds(count), table.tolist(), strict=True)]
     split = head.split("validation").drawn
     scored = zip(split.images, split.labels.tolist(), split.logits.tolist(), strict=True)
     scores = [(name, paths[image], int(label), round(logit, 6)) for image, label, logit in scored]
     return [
-        spreadsheet.dumps([threshold], for_people=False),
+        spreadsheet.dumps([calibration_row(name, calibration.threshold, calibration.cti)], for_people=False),
         spreadsheet.dumps(validation, for_people=False),
         spreadsheet.dumps(scores, for_people=True),
     ]

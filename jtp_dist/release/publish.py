@@ -138,5 +138,5 @@ def _tag_report(
     if replaced:
         sample = head_metrics.measured_sample(replaced, decision.prevalence)
         old = head_metrics.measure(sample, calibrate(replaced, export).threshold)
-        own["change"] = {key: round(of_head[key] - getattr(old, key), 6) for key in Change.model_fields}
+        own["change"] = {key: round(of_head[key] - getattr(old, key), 6) for key in MetricsChange.model_fields}
     return TagReport.model_validate(dict(happened) | of_head | own)

@@ -4,14 +4,18 @@ import graphlib
 import itertools
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
 
 from jtp_dist.errors import InputError
+from jtp_dist.features.costs import advice_on_bits, cache_bytes
 from jtp_dist.library.labelling import SourceCount
 from jtp_dist.library.split import TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
 from jtp_dist.manifest.recipes import can_skip_validation, takes_steps, unused_settings
 from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.base import Base
 from jtp_dist.training.task import epoch_counts
 from jtp_dist.workspace.checkpoints import Counts
@@ -74,20 +78,22 @@ def check_chosen_tags(manifest: Manifest, asked: Sequence[str]) -> None:
         choose_tags(manifest.tags, asked)
 
 
-def check_implications(tags: Sequence[Tag], base: Base) -> None:
+def check_implications(own: Mapping[str, Collection[str]], built_in: Mapping[str, Collection[str]]) -> None:
     """A cycle of implications crashes the clients, also one that closes through the base's own tags."""
-    own = {tag.name: tag.implies for tag in tags}
     graph: dict[str, set[str]] = {}
     waiting = list(own)
     while waiting:
         if (name := waiting.pop()) not in graph:
-            graph[name] = {*own.get(name, ()), *base.implications.get(name, ())}
+            graph[name] = {*own.get(name, ()), *built_in.get(name, ())}
             waiting += graph[name]
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         cycle = error.args[1][::-1]
-        steps = [f"{a} implies {b}{' in the base' * (b not in own.get(a, ()))}" for a, b in itertools.pairwise(cycle)]
+        steps = [
+            f"{a} implies {b}" if b in own.get(a, ()) else f"{a} implies {b} in the base"
+            for a, b in itertools.pairwise(cycle)
+        ]
         raise InputError(f"implies: {', and '.join(steps)}. Such a cycle crashes the clients, so remove one.") from None
 
 
@@ -116,12 +122,12 @@ def check_shrinking(
     A source is matched by its kind and folder, or by its place in the list if it has moved.
     """
     unmatched = dict(enumerate(released))
-    places = {(source.kind, source.root) for source in today}
+    todays = {(source.kind, source.root) for source in today}
     checked = list(today)
     for number, source in enumerate(today):
         same = [at for at, old in unmatched.items() if (old.kind, old.root) == (source.kind, source.root)]
         old = unmatched.pop(same[0]) if same else unmatched.get(number)
-        if old is None or (not same and (old.kind != source.kind or (old.kind, old.root) in places)):
+        if old is None or (not same and (old.kind != source.kind or (old.kind, old.root) in todays)):
             continue
         images = max(old.images, old.most_images)
         labelled = 0 if accept_labels else max(old.labelled, old.most_labelled)
@@ -141,10 +147,13 @@ def check_shrinking(
     return checked
 
 
-def check_disk(workspace: Workspace, needed: int, advice: str = "") -> None:
+def check_disk(workspace: Workspace, patches: np.ndarray, sizes: Sizes, bits: int) -> int:
+    """Return the bytes that new images with these patch counts add to the cache, and warn if they will not fit."""
+    needed = cache_bytes(patches, sizes, bits)
     if needed > (free := shutil.disk_usage(workspace.cache).free):
         log.warning(
             "the cache will not fit: it needs %.1f MiB more, and the disk of %s has %.1f MiB free. "
             "%sFree some space, set cache.path, or lower cache.max_seqlen.",
-            *(needed / 2**20, workspace.cache, free / 2**20, advice),
+            *(needed / 2**20, workspace.cache, free / 2**20, advice_on_bits(patches, sizes, bits, free)),
         )
+    return needed

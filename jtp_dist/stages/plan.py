@@ -3,7 +3,6 @@
 import difflib
 import logging
 import math
-import shutil
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
+from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.library.catalog import Catalog
 from jtp_dist.library.hashes import ShareOut, hash_file
@@ -69,13 +68,13 @@ def plan(
     cache = manifest.cache
     with logs.collected() as early_warnings:
         base = choose_base(manifest.model, workspace.root, last_base(workspace))
-        checks.check_implications(manifest.tags, base)
+        checks.check_implications({tag.name: tag.implies for tag in manifest.tags}, base.implications)
         base_id = identify(base, workspace.hashes)
         library, ruled = _read(manifest, base, share_out)
     on_library(library)
-    if manifest.rules:
-        checks.check_implications([*manifest.tags, *ruled.tags], base)
-    tags = choose_tags([*manifest.tags, *ruled.tags], options.tags)
+    every_tag = [*manifest.tags, *ruled.tags]
+    checks.check_implications({tag.name: tag.implies for tag in every_tag}, base.implications)
+    tags = choose_tags(every_tag, options.tags)
     features = feature_key(base_id.trunk, base.trunk_heads, base_id.preprocessing(cache.max_seqlen), cache.tag)
     patches = _patches(library.catalog.shapes, cache.max_seqlen)
     splits = _split(tags, library)
@@ -94,9 +93,7 @@ def plan(
         refresh = Refresh(release, base_id, LabelComparison(library.catalog, store.left_out), options)
         decided = refresh.decide(drafted, splits, ruled.fallen)
         left = ruled.left | {name: why for name, why in ruled.fallen.items() if name in splits and name not in decided}
-        listed = {
-            tag.name: _export_settings(tag, base) for tag in (*manifest.tags, *ruled.tags) if tag.name not in left
-        }
+        listed = {tag.name: _export_settings(tag, base) for tag in every_tag if tag.name not in left}
         wanted = [tag for tag in tags if tag.name in decided and decided[tag.name].action != "refuse" and not tag.pin]
         selection, used = _select(library.catalog.images, wanted, splits, release)
         del splits  # They are the largest thing that a plan holds.
@@ -123,13 +120,11 @@ def plan(
             total=len(cached),
             cached=int(cached.sum()),
             rejected=int(rejected.sum()),
-            disk_bytes=cache_bytes(new_patches, base.sizes, cache.bits),
+            disk_bytes=checks.check_disk(workspace, new_patches, base.sizes, cache.bits),
             removed=_removed(listed, left, release, base_id, [tag.name for tag in wanted]),
             joined=[name for name in ruled.min_images if not release or name not in release.state.listed],
             left=left,
         )
-        advice = advice_on_bits(new_patches, base.sizes, cache.bits, shutil.disk_usage(workspace.cache).free)
-        checks.check_disk(workspace, frozen.disk_bytes, advice)
         planning = PlanningRecord(
             sequence=workspace.next_sequence(release.state.last_sequence if release else 0),
             time=time.time(),
@@ -205,6 +200,7 @@ def _plan_tag(
     why = no_start or checks.refusal(tag, split, train, validation, force)
     starts = [start_files.get(str(recipe.init_from_file)) for recipe in recipes]
     positives, negatives = split.library
+    library = Counts.at(tag.prevalence, positives) if tag.prevalence else Counts(positive=positives, negative=negatives)
     return PlannedTag(
         tag_settings=tag.model_dump() | {"candidates": None if tag.candidates is None else []},
         recipe_settings=[recipe.model_dump() for recipe in recipes],
@@ -219,9 +215,7 @@ def _plan_tag(
         prevalence=split.prevalence,
         trained_with=training_settings(tag),
         curated=split.curated,
-        library=Counts.at(tag.prevalence, positives)
-        if tag.prevalence
-        else Counts(positive=positives, negative=negatives),
+        library=library,
         warnings=split.warnings + checks.built_in_warning(tag, base) + checks.setting_warnings(tag, validation),
     )
 

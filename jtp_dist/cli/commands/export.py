@@ -3,7 +3,7 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, output
 from jtp_dist.errors import InputError
-from jtp_dist.inference.export.job import ExportOptions, export
+from jtp_dist.inference.export.job import export
 from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 
@@ -29,21 +29,22 @@ def main(args: argparse.Namespace, world: World) -> int:
     name = (args.name or Path(args.manifest).stem).removesuffix(".safetensors")
     if not name or "/" in name or name.startswith("."):
         raise InputError(f'"{name}" cannot name a file in {args.out}. Give --name a plain name, such as my-tags.')
-    options = ExportOptions(
+    result = export(
+        flags.manifest(args),
+        args.out,
         name=name,
-        tags=tuple(args.tags),
+        tags=args.tags,
         release=args.release,
         merged=args.merged,
         base_data=args.base_data,
         calibration=args.calibration,
     )
-    result = export(flags.manifest(args), args.out, options)
     if args.json:
         output.document(result.model_dump())
         return 0
     print(f"Release {result.release}: {len(result.tags)} tags exported.")
-    places = {"Extensions": result.folder / "extensions", "Merged base": result.merged, "Model card": result.card}
-    for what, path in places.items():
+    paths = {"Extensions": result.folder / "extensions", "Merged base": result.merged, "Model card": result.card}
+    for what, path in paths.items():
         if path:
             print(terminal.printable(f"{what}: {path}"))
     return 0

@@ -1,7 +1,6 @@
 """The steps of a scan, on any number of ranks: read the labels, extract what is missing, score, and write the lists."""
 
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.features.costs import advice_on_bits, balance, cache_bytes, extraction_costs, patch_counts
+from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import TopFindings, disagreements
 from jtp_dist.inference.scan.labels import LabelState, LabelTable, label_states
@@ -142,10 +141,8 @@ class _Scan:
         store = published.feature_store(published.manifest.cache.bits)
         missing = self._images.search.numbers(raw_hashes(store.missing(catalog.hashes)))
         patches = patch_counts(catalog.shapes[missing].tolist(), published.max_seqlen)
-        needed = cache_bytes(patches, sizes, store.bits)
+        needed = check_disk(workspace, patches, sizes, store.bits)
         log.info("%d images need extracting, which adds %.0f MiB to the cache", len(missing), needed / 2**20)
-        free = shutil.disk_usage(workspace.cache).free
-        check_disk(workspace, needed, advice_on_bits(patches, sizes, store.bits, free))
         workspace.register_with_cache()
         record = ScanRecord(release=published.release.number, feature_key=store.folder.name, images=catalog.hashes)
         record.write(workspace.scan_record)
