@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.stages.refresh import PlanOptions
 
-_SHARED: dict[str, dict[str, Any]] = {
+SHARED: dict[str, dict[str, Any]] = {
     "tags": {"action": "append", "default": [], "metavar": "A,B", "help": "work on these tags only (repeatable)"},
     "device": {"default": "auto", "help": "auto (the default), cpu, cuda or cuda:N"},
     "force": {"action": "store_true", "help": "train despite the sanity limits, such as too few images"},
@@ -27,7 +28,7 @@ def add_manifest(parser: argparse.ArgumentParser, *used: str, optional: bool = F
     text = "the YAML file that describes the job"
     parser.add_argument("manifest", metavar="MANIFEST", nargs="?" if optional else None, help=text)
     for name in used:
-        parser.add_argument(f"--{name}", **_SHARED[name])
+        parser.add_argument(f"--{name}", **SHARED[name])
     parser.add_argument(
         "--set",
         action="append",
@@ -73,11 +74,4 @@ def manifest(args: argparse.Namespace) -> Manifest:
 
 
 def options(args: argparse.Namespace) -> PlanOptions:
-    return PlanOptions(
-        tags=args.tags,
-        force=args.force,
-        rebuild_cache=args.rebuild_cache,
-        allow_shrink=args.allow_shrink,
-        retrain=args.retrain,
-        accept_labels=args.accept_labels,
-    )
+    return PlanOptions(**{field.name: getattr(args, field.name) for field in fields(PlanOptions)})

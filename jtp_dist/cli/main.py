@@ -91,10 +91,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parser_of(name: str) -> argparse.ArgumentParser:
-    command = importlib.import_module(f"jtp_dist.cli.commands.{name.replace('-', '_')}")
+    module = "part" if name in ("extract", "train") else name.replace("-", "_")
+    command = importlib.import_module(f"jtp_dist.cli.commands.{module}")
     parser = _Parser(prog=f"jtp-dist {name}", description=f"{COMMANDS[name]}.", allow_abbrev=False)
     command.arguments(parser)
-    parser.set_defaults(main=command.main)
+    parser.set_defaults(command=name, main=command.main)
     return parser
 
 
@@ -107,7 +108,7 @@ def _run(name: str, words: list[str], world: World) -> int:
         if name == "run":
             hints.check_command(words, COMMANDS)
         args = hints.parse(parser_of(name), words, argparse.Namespace(sbatch_args=sbatch_args))
-        if name in _ON_EVERY_RANK and name != "predict":  # Each task of srun may be given images of its own.
+        if name in ("run", "scan"):  # With predict, each task of srun may be given images of its own.
             refuse_srun_tasks()
         status: int = args.main(args, world)
         sys.stdout.flush()

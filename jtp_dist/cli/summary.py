@@ -1,20 +1,18 @@
-"""Print a plan, a part's result or a release, as text or as JSON."""
+"""Print a plan or a release, as text or as JSON."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections.abc import Mapping
 from typing import Any
 
 from jtp_dist.cli import output
-from jtp_dist.library.labelling import Library
 from jtp_dist.runtime import terminal
 from jtp_dist.sources.listing import Example
 from jtp_dist.stages.gather import count_images
 from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.plans import PlannedTag, Stage
-from jtp_dist.workspace.report import Images, Report, TagReport
+from jtp_dist.workspace.plans import PlannedTag
+from jtp_dist.workspace.report import BadImage, Images, Report, TagReport
 
 _MOST_LISTED = 20
 _MOST_NAMED = 5
@@ -48,13 +46,9 @@ def plan_document(opened: OpenedPlan) -> dict[str, Any]:
     }
 
 
-def show_plan(opened: OpenedPlan, as_json: bool) -> None:
-    document = plan_document(opened)
-    if as_json:
-        output.document(document)
-        return
+def show_plan(opened: OpenedPlan) -> None:
     tags = opened.plan.tags
-    images = document["images"]
+    images = plan_document(opened)["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part) for n, t in tags.items()]
     print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part"), rows, _NAME_WIDTH))
     section("Why", _by_reason({name: tag.why for name, tag in tags.items()}))
@@ -84,38 +78,16 @@ def _example(example: Example) -> list[str]:
     return [f"{example.where}: {clipped}", f"  gives {', '.join(labels) or 'no label'}{more}"]
 
 
-def skipped_files(library: Library) -> Iterator[tuple[str, str, str]]:
-    """The source's folder, the reason and the name of every file and row that was skipped."""
-    for source, skipped in zip(library.sources, library.skipped_by_source, strict=True):
-        yield from ((str(source.root), reason, name) for reason, name in skipped.named())
-
-
-def show_skipped(library: Library) -> None:
-    for (root, reason), rows in groupby(skipped_files(library), lambda row: row[:2]):
-        print(terminal.printable(f"Skipped in {root}: {reason}"))
-        for _, _, name in rows:
-            print(f"  {terminal.printable(name)}")
-        print()
-
-
-def show_part(opened: OpenedPlan, stage: Stage, part: int, as_json: bool) -> int:
-    """Print what one part of a stage did, and return the exit status."""
-    record = opened.folder.record(stage, part)
-    if as_json:
-        facts = {"plan": opened.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
-        output.document(facts | record.model_dump(include={"seconds", "trained", "failures", "warnings"}))
-    else:
-        section("Failed", [f"{name}: {reason}" for name, reason in record.failures.items()])
-        print(f"{stage} part {part}: {len(record.extracted)} images extracted, {len(record.trained)} tags trained.")
-    return int(bool(record.failures))
-
-
-def show_extraction(opened: OpenedPlan, as_json: bool) -> None:
+def show_run(opened: OpenedPlan, report: Report | None, as_json: bool) -> int:
+    """Print the release, or the images of a run that stopped after extracting. Returns the exit status."""
+    if report:
+        return show_release(report, opened.workspace, as_json)
     images = count_images(opened, [opened.folder.record("extract", part) for part in range(opened.plan.parts)])
     if as_json:
         output.document({"plan": opened.folder.id, "images": images.model_dump()})
     else:
         _show_images(images)
+    return 0
 
 
 def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
@@ -141,7 +113,8 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     section("Warnings", [f"{name}: {text}" for name, tag in tags if tag.status != "unchanged" for text in tag.warnings])
     if report.plan:
         _show_images(report.images)
-    print(f"Release {report.release}: {statuses(report)}.")
+    counts = Counter(tag.badge for _, tag in tags)
+    print(f"Release {report.release}: {', '.join(f'{n} {badge}' for badge, n in counts.items()) or 'no tags'}.")
     print(f"Extensions: {workspace.current / 'extensions'}\nReport: {workspace.current / 'report.html'}")
     return int(bool(report.failed))
 
@@ -171,17 +144,9 @@ def _waiting(tags: Mapping[str, PlannedTag | TagReport]) -> list[str]:
     return [f"{name}: {tag.waiting}" for name, tag in tags.items() if tag.waiting]
 
 
-def statuses(report: Report) -> str:
-    counts = Counter(tag.badge for tag in report.tags.values())
-    return ", ".join(f"{count} {status}" for status, count in counts.items()) or "no tags"
-
-
 def _show_images(images: Images) -> None:
-    section("Rejected images", [f"{image.path}: {image.reason}" for image in images.rejected])
-    section(
-        "Images that changed or disappeared after the plan",
-        [f"{image.path}: {image.reason}" for image in images.lacking],
-    )
+    bad_images("Rejected images", images.rejected)
+    bad_images("Images that changed or disappeared after the plan", images.lacking)
     section("Images that are blank once transparency is removed", images.blank)
     print(
         f"\nImages: {images.total} in all, {images.cached} cached, {images.extracted} extracted, "
@@ -202,3 +167,7 @@ def section(title: str, lines: list[str]) -> None:
     if lines:
         more = [f"and {len(lines) - _MOST_LISTED} more: see --json"] if len(lines) > _MOST_LISTED else []
         print(f"\n{title}:", *(f"  {terminal.printable(line)}" for line in lines[:_MOST_LISTED] + more), sep="\n")
+
+
+def bad_images(title: str, images: list[BadImage]) -> None:
+    section(title, [f"{image.path}: {image.reason}" for image in images])

@@ -60,7 +60,7 @@ def plan(
     parts: int,
     options: PlanOptions,
     share_out: ShareOut | None = None,
-    on_library: Callable[[Library], None] = lambda library: None,
+    on_library: Callable[[Library], None] | None = None,
 ) -> OpenedPlan:
     began = time.monotonic()
     checks.check_chosen_tags(manifest, options.tags)
@@ -71,7 +71,8 @@ def plan(
         checks.check_implications({tag.name: tag.implies for tag in manifest.tags}, base.implications)
         base_id = identify(base, workspace.hashes)
         library, ruled = _read(manifest, base, share_out)
-    on_library(library)
+    if on_library:
+        on_library(library)
     every_tag = [*manifest.tags, *ruled.tags]
     checks.check_implications({tag.name: tag.implies for tag in every_tag}, base.implications)
     tags = choose_tags(every_tag, options.tags)

@@ -15,7 +15,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base", action="append", default=[], choices=suite.BASES, help="use this base's shapes (default: both bases)"
     )
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--device", **flags.SHARED["device"])
     parser.add_argument("--quick", action="store_true", help="use tiny sizes, only to check that the benchmarks run")
     flags.add_json(parser)
 

@@ -83,7 +83,7 @@ def _show_notes(evaluation: Evaluation) -> None:
         f"Left out for every release, since a head was trained on them ({evaluation.trained_on} in all)",
         [f"{tag}: {count}" for tag, count in evaluation.left_out.items() if count],
     )
-    summary.section("Images that cannot be read", [f"{image.path}: {image.reason}" for image in evaluation.gone])
+    summary.bad_images("Images that cannot be read", evaluation.gone)
     if evaluation.on:
         print(f"\nMeasured on {terminal.printable(str(evaluation.on))}, at each tag's prevalence there.")
     else:

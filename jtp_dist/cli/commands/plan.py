@@ -1,7 +1,9 @@
 import argparse
+from itertools import groupby
 
 from jtp_dist.cli import flags, output, summary
 from jtp_dist.library.labelling import Library
+from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.plan import plan
 
@@ -17,17 +19,20 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace, world: World) -> int:
     skipped: list[dict[str, str]] = []
 
-    def on_library(library: Library) -> None:
-        if args.skipped and args.json:
-            skipped.extend(
-                {"source": root, "reason": why, "name": name} for root, why, name in summary.skipped_files(library)
-            )
-        elif args.skipped:
-            summary.show_skipped(library)
+    def note_skipped(library: Library) -> None:
+        """Text is printed at once, since what was skipped may explain why the plan then fails."""
+        for source, own in zip(library.sources, library.skipped_by_source, strict=True):
+            if args.json:
+                skipped.extend({"source": str(source.root), "reason": why, "name": name} for why, name in own.named())
+                continue
+            for reason, rows in groupby(own.named(), lambda row: row[0]):
+                lines = [f"Skipped in {source.root}: {reason}", *(f"  {name}" for _, name in rows), ""]
+                print(*map(terminal.printable, lines), sep="\n")
 
+    on_library = note_skipped if args.skipped else None
     opened = plan(flags.manifest(args), args.parts, flags.options(args), on_library=on_library)
-    if args.json and args.skipped:
-        output.document(summary.plan_document(opened) | {"skipped": skipped})
+    if args.json:
+        output.document(summary.plan_document(opened) | ({"skipped": skipped} if args.skipped else {}))
     else:
-        summary.show_plan(opened, args.json)
+        summary.show_plan(opened)
     return 0

@@ -17,7 +17,4 @@ def main(args: argparse.Namespace, world: World) -> int:
     )
     if world.rank:
         return int(bool(report and report.failed))
-    if report:
-        return summary.show_release(report, opened.workspace, args.json)
-    summary.show_extraction(opened, args.json)
-    return 0
+    return summary.show_run(opened, report, args.json)

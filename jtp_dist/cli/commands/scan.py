@@ -36,7 +36,7 @@ def main(args: argparse.Namespace, world: World) -> int:
 def _show(result: Scan) -> None:
     rows = [(tag, counts.missing, counts.suspect) for tag, counts in result.tags.items()]
     print(terminal.table(("tag", "likely missing", "suspect"), rows))
-    summary.section("Unreadable images", [f"{image.path}: {image.reason}" for image in result.unreadable])
+    summary.bad_images("Unreadable images", result.unreadable)
     print(f"\nRelease {result.release}: {result.scored} images scored, {result.extracted} of them newly extracted.")
     if any(max(counts) > result.top for _, *counts in rows):
         print(f"The files list each tag's {result.top} most confident findings. Raise --top for more.")

@@ -6,7 +6,6 @@ from jtp_dist.cli import flags, summary
 from jtp_dist.errors import InputError
 from jtp_dist.runtime.world import World
 from jtp_dist.stages.refresh import PlanOptions
-from jtp_dist.workspace.paths import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +40,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="the images' folder (default: train). The workspace is DIR.workspace",
     )
     add("-M", "--model", default="models/jtp-3-hydra.safetensors", help="the base (default: %(default)s)")
-    add("-d", "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add("-d", "--device", **flags.SHARED["device"])
     add("-r", "--resume", metavar="FILE", help="a checkpoint or an extension: a path, or a name in DIR/TAG/checkpoints")
     for name, (short, kind, text) in _SETTINGS.items():
         add(*filter(None, (short, _flag(name))), type=kind, metavar="TAG" if kind is str else "N", help=text)
-    add("--force", action="store_true", help="train despite the sanity limits, such as too few images")
     add(
         "-B",
         "--cache-batch",
@@ -63,8 +61,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="decoding threads (-1, the default: all cores; 0: none)",
     )
     add("--cache-tag", default="jtp3", metavar="NAME", help="a name that keeps caches apart (default: jtp3)")
-    add("--rebuild-cache", action="store_true", help="extract every image again")
-    add("--no-train", action="store_true", help="stop after extracting")
+    for name in ("force", "rebuild-cache", "no-train"):
+        add(f"--{name}", **flags.SHARED[name])
     for name, reason in _NOT_NEEDED.items():
         add(_flag(name), action="store_true", help=f"accepted, and not needed: {reason}")
     add("--workspace", type=Path, metavar="DIR", help="use this workspace")
@@ -85,13 +83,11 @@ def main(args: argparse.Namespace, world: World) -> int:
     options = PlanOptions(tags=[manifest.tags[0].name], force=args.force, rebuild_cache=args.rebuild_cache)
     show = log.info if args.json else lambda line: print(line, flush=True)
     opened, report = single.run(manifest, options, world, args.device, args.no_train, show)
+    status = summary.show_run(opened, report, args.json)
     if report is None:
-        summary.show_extraction(opened, args.json)
-        return 0
-    status = summary.show_release(report, opened.workspace, args.json)
-    tag = report.tags[manifest.tags[0].name]
-    if tag.extension:
-        show(f"Extension: {Workspace.of(manifest).current / tag.extension}")
+        return status
+    if extension := report.tags[manifest.tags[0].name].extension:
+        show(f"Extension: {opened.workspace.current / extension}")
     if last := single.last_checkpoint(opened):
         show(f"Checkpoint for --resume: {last}")
     return status

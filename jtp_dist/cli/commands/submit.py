@@ -67,7 +67,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         request = replace(request, max_array=slurm.largest_array(opened.plan.parts))
     jobs = slurm.jobs_for(opened, request)
     if not (args.json or args.plan):
-        summary.show_plan(opened, as_json=False)
+        summary.show_plan(opened)
     if not args.json and args.device != "cpu" and any(job.stage == "extract" for job in jobs):
         print(f"\nExtraction decodes images on the task's cores, which --cpus-per-task sets. {CORES_FOR_DECODING}")
     queued = [] if args.dry_run else slurm.queue(opened, jobs, request.waits)

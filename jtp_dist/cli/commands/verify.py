@@ -29,7 +29,7 @@ def _show(verification: Verification) -> None:
     summary.section(
         "Decisions that flip within the tolerance", [_line(difference) for difference in verification.flipped]
     )
-    summary.section("Validation images that are gone", [f"{image.path}: {image.reason}" for image in verification.gone])
+    summary.bad_images("Validation images that are gone", verification.gone)
     summary.section("Images that agree only in another device's precision", verification.other_type)
     failed = sum(bool(file.faults) for _, file in files)
     verdict = f"{failed} of {len(files)} files FAILED" if failed else f"all {len(files)} files agree with scores.csv"

@@ -1,16 +1,16 @@
-"""What the commands `extract` and `train` share: each runs one part of a plan."""
+"""The commands `extract` and `train`, which each run one part of a plan."""
 
 import argparse
 import os
-from collections.abc import Callable
 
-from jtp_dist.cli import flags, summary
+from jtp_dist.cli import flags, output, summary
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import logs
-from jtp_dist.runtime.world import LocalRank, World
+from jtp_dist.runtime.world import World
+from jtp_dist.stages.extract import extract
 from jtp_dist.stages.opened_plan import OpenedPlan
+from jtp_dist.stages.train import train
 from jtp_dist.workspace.local import LocalSettings
-from jtp_dist.workspace.plans import Stage
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +21,20 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(
-    stage: Stage, work: Callable[[OpenedPlan, int, LocalRank], None], args: argparse.Namespace, world: World
-) -> int:
+def main(args: argparse.Namespace, world: World) -> int:
     if args.part is None and not os.environ.get("SLURM_ARRAY_TASK_ID", "").isdecimal():
         raise InputError("--part is missing, and this process is not a task of a SLURM array. Give --part K.")
     part = int(os.environ["SLURM_ARRAY_TASK_ID"] if args.part is None else args.part)
+    stage = args.command
     opened = OpenedPlan.open(LocalSettings.of(flags.manifest(args)), args.plan, part)
     with logs.to_file(opened.workspace.logs / f"{stage}-{part}.log"):
+        work = extract if stage == "extract" else train
         work(opened, part, world.local(args.device))
-    return summary.show_part(opened, stage, part, args.json)
+    record = opened.folder.record(stage, part)
+    if args.json:
+        facts = {"plan": opened.folder.id, "stage": stage, "part": part, "extracted": len(record.extracted)}
+        output.document(facts | record.model_dump(include={"seconds", "trained", "failures", "warnings"}))
+    else:
+        summary.section("Failed", [f"{name}: {reason}" for name, reason in record.failures.items()])
+        print(f"{stage} part {part}: {len(record.extracted)} images extracted, {len(record.trained)} tags trained.")
+    return int(bool(record.failures))
