@@ -229,7 +229,6 @@ def _score(
         gone[str(file.hash)] = BadImage(path=str(file.path), reason=str(error))
         progress.advance(_SCORED)
 
-    progress.reset()
     for seqlen in sorted({seqlen for head in heads for seqlen in head.seqlens}):
         users = defaultdict[str, list[int]](list)  # The numbers of the heads that are measured on each image.
         for number, head in enumerate(heads):

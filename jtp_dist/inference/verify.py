@@ -15,7 +15,6 @@ from jtp_dist.features.samples import FULL
 from jtp_dist.inference.published import ServedHeads, all_gone
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.extension import Extension
-from jtp_dist.runtime import progress
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Checkpoint
@@ -213,7 +212,6 @@ def _compute(
         recorded = rows[pair].logit
         return abs(logit - recorded) <= TOLERANCES[served[pair[0]].bits].each * (1 + abs(recorded))
 
-    progress.reset()
     own_dtype, *other_dtypes = client.trunk_dtypes
     logits = score(rows, own_dtype, FULL)
     other_type = set[str]()

@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from jtp_dist.errors import InputError, Stopped
-from jtp_dist.launchers.torchrun import enter_workspace
+from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import open_base
-from jtp_dist.runtime.compute import take_device
-from jtp_dist.runtime.world import World
+from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.sources.folders import FoldersSource, folder_name
-from jtp_dist.stages.extract import extract
-from jtp_dist.stages.gather import gather
 from jtp_dist.stages.opened_plan import OpenedPlan
-from jtp_dist.stages.plan import plan
 from jtp_dist.stages.refresh import PlanOptions
 from jtp_dist.stages.train import train
 from jtp_dist.training import head_files
@@ -87,7 +82,6 @@ def run(
     manifest: Manifest, options: PlanOptions, world: World, device: str, no_train: bool, show: Callable[[str], None]
 ) -> tuple[OpenedPlan, Report | None]:
     """Run all stages. The first Ctrl-C in training finishes the epoch and publishes, and a second exits at once."""
-    local = world.local(device)
     interrupted = False
 
     def interrupt(*_: object) -> None:
@@ -102,17 +96,17 @@ def run(
             show(f"EPOCH {last.epoch} VALIDATION: loss={last.loss:.4f}, cti={last.cti:.4f}, thr={last.threshold:.4f}")
         return not interrupted
 
-    take_device(local)
-    with ExitStack() as resources:
-        enter_workspace(manifest, world, resources, wait=0)
-        # Other tags' folders come and go, so a smaller source is no sign of a lost disk.
-        opened = plan(manifest, 1, replace(options, allow_shrink=True, retrain=True, accept_labels=True))
-        world.each(lambda: extract(opened, 0, local))
-        if no_train:
-            return opened, None
-        resources.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
-        train(opened, 0, local, watch)
-        return opened, gather(opened, local)
+    def train_until_interrupted(opened: OpenedPlan, part: int, local: LocalRank) -> None:
+        signal.signal(signal.SIGINT, interrupt)
+        train(opened, part, local, watch)
+
+    # Other tags' folders come and go, so a smaller source is no sign of a lost disk.
+    options = replace(options, allow_shrink=True, retrain=True, accept_labels=True)
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        return run_job(manifest, options, world, device=device, no_train=no_train, train_part=train_until_interrupted)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def last_checkpoint(opened: OpenedPlan) -> Path | None:

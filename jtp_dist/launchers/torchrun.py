@@ -1,12 +1,13 @@
 """Run all four stages, in one process or on every rank under torchrun."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from jtp_dist.launchers.sharing import share, shared_folder
 from jtp_dist.library.hashes import hash_chunk
 from jtp_dist.manifest.settings import Manifest
-from jtp_dist.runtime import logs, progress
+from jtp_dist.runtime import logs
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages.checks import check_chosen_tags
 from jtp_dist.stages.extract import extract
@@ -32,6 +33,7 @@ def run_job(
     device: str = "auto",
     no_train: bool = False,
     wait: float = 0,
+    train_part: Callable[[OpenedPlan, int, LocalRank], None] = train,
 ) -> tuple[OpenedPlan, Report | None]:
     """Plan, extract, train and gather. Return the plan and the report, which is None with `no_train`.
 
@@ -40,7 +42,6 @@ def run_job(
     """
     local = world.local(device)
     settings = LocalSettings.of(manifest)
-    progress.reset()
     with ExitStack() as resources:
         world.first(lambda: check_chosen_tags(manifest, options.tags))
         world.each(lambda: _check_device(local))
@@ -54,7 +55,7 @@ def run_job(
         opened = world.own(lambda: OpenedPlan.open(settings, plan_id, world.rank))
         world.each(lambda: extract(opened, world.rank, local))
         if not no_train:
-            world.each(lambda: train(opened, world.rank, local))
+            world.each(lambda: train_part(opened, world.rank, local))
         whole = world.own(lambda: OpenedPlan.open(settings, plan_id) if world.rank == 0 and world.size > 1 else opened)
         return whole, None if no_train else world.first(lambda: gather(whole, local))
 

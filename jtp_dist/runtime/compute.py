@@ -60,17 +60,12 @@ def choose_trunk_dtype(device: torch.device) -> torch.dtype:
     return choose_dtype(device)
 
 
-def share_threads(cores: int, local_ranks: int) -> None:
-    """Give this rank `cores` threads in place of torchrun's default of one, unless the user has set a number."""
-    requested = os.environ.get("OMP_NUM_THREADS")
-    if requested is None or (requested == "1" and local_ranks > 1):
-        torch.set_num_threads(min(cores, torch.get_num_threads()) if local_ranks == 1 else cores)
-
-
 def take_device(local: LocalRank) -> tuple[torch.device, int]:
     """Set this process's device and threads. Returns the device, and the process's share of the node's cores."""
     cores = max(1, machine.cores() // local.local_ranks)
-    share_threads(cores, local.local_ranks)
+    requested = os.environ.get("OMP_NUM_THREADS")
+    if requested is None or (requested == "1" and local.local_ranks > 1):  # 1 is torchrun's default, not the user's.
+        torch.set_num_threads(min(cores, torch.get_num_threads()) if local.local_ranks == 1 else cores)
     return choose_device(local.device, local.local_rank), cores
 
 

@@ -150,8 +150,6 @@ class World:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and return all ranks' results. If any rank fails, every rank raises that error."""
-        if self._connection_error:
-            raise self._connection_error
         if not self._ticking:
             return [work()]
         try:
@@ -246,9 +244,8 @@ class World:
                 self._print_once(message)
             outcomes = [tick.outcome for tick in ticks if tick.outcome]
             display.show((tick.counts for tick in ticks), last=len(outcomes) == self.size)
-            reasons = [tick.stop for tick in ticks if tick.stop] + [
-                _OTHER_RANK for outcome in outcomes if outcome.error
-            ]
+            reasons = [tick.stop for tick in ticks if tick.stop]
+            reasons += [_OTHER_RANK for outcome in outcomes if outcome.error]
             answer[0] = next(iter(reasons), None), outcomes if len(outcomes) == self.size else None
         if self.size > 1:
             dist.broadcast_object_list(answer, src=0)

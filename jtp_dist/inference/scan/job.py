@@ -68,7 +68,6 @@ class ScanOptions:
 
 
 def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
-    progress.reset()
     # Check the request before anything is created.
     world.first(lambda: _tags_to_scan(ServedHeads.open(manifest, options.tags), options))
     from jtp_dist.runtime.compute import take_device
