@@ -3,7 +3,8 @@
 It shares as little as it can with `features/scorer.py`, whose results it checks.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -19,6 +20,8 @@ from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
 from jtp_dist.runtime import compute, progress, stop
 from jtp_dist.runtime.world import LocalRank
+
+Pair = tuple[int, ImageFile]  # A head's number, and an image.
 
 _DECODERS = 2  # They only have to keep up with a trunk that takes one image at a time.
 _SCORED = "images scored"
@@ -41,10 +44,12 @@ class Client:
         """
         return list(dict.fromkeys([compute.choose_trunk_dtype(self._device), torch.float32, torch.bfloat16]))
 
-    def logits(
-        self, wanted: Mapping[ImageFile, Sequence[int]], dtype: torch.dtype, bits: int
-    ) -> Iterator[tuple[int, ImageFile, float]]:
-        """Score each readable file under the heads with those numbers, on features rounded as a cache of `bits`."""
+    def logits(self, pairs: Iterable[Pair], dtype: torch.dtype, bits: int) -> dict[Pair, float]:
+        """The logits of the pairs whose files can be read, on features rounded as a cache of `bits` would."""
+        wanted = defaultdict[ImageFile, list[int]](list)
+        for number, file in pairs:
+            wanted[file].append(number)
+        found: dict[Pair, float] = {}
         trunk = cache(partial(Trunk, self._weights))
         progress.expect(_SCORED, len(wanted))
         for file, pixels in zip(wanted, prefetch(self._decode, wanted, _DECODERS, 2 * _DECODERS), strict=True):
@@ -56,8 +61,8 @@ class Client:
             if dtype == torch.float16 and not features.isfinite().all():  # An overflow is no fault of a head.
                 features = trunk(torch.float32)([pixels])
             logits = self._pool.logits(self._heads[list(wanted[file])], as_cached(features.bfloat16(), bits))
-            for number, logit in zip(wanted[file], logits.tolist(), strict=True):
-                yield number, file, logit
+            found |= {(number, file): logit for number, logit in zip(wanted[file], logits.tolist(), strict=True)}
+        return found
 
     def _decode(self, file: ImageFile) -> np.ndarray | None:
         try:

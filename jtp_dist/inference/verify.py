@@ -2,7 +2,7 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -182,10 +182,8 @@ def _compute(
     from devices of several dtypes. So can the cache's own rounding. An image that disagrees is therefore tried again
     as the cache would have held it, in each dtype.
     """
-    import torch
-
     from jtp_dist.features.extraction import ImageFile
-    from jtp_dist.inference.client import Client
+    from jtp_dist.inference.client import Client, Pair
 
     computed = defaultdict[str, dict[str, float]](dict)
     if not served:
@@ -200,25 +198,17 @@ def _compute(
     heads = [file.head for file in served if file.head is not None]
     client = Client(published.base, release.state.base.preprocessing(published.max_seqlen), heads, device)
 
-    def score(
-        pairs: Iterable[tuple[int, ImageFile]], dtype: torch.dtype, bits: int
-    ) -> dict[tuple[int, ImageFile], float]:
-        wanted = defaultdict[ImageFile, list[int]](list)
-        for number, image in pairs:
-            wanted[image].append(number)
-        return {(number, image): logit for number, image, logit in client.logits(wanted, dtype, bits)}
-
-    def agrees(pair: tuple[int, ImageFile], logit: float) -> bool:
+    def agrees(pair: Pair, logit: float) -> bool:
         recorded = rows[pair].logit
         return abs(logit - recorded) <= TOLERANCES[served[pair[0]].bits].each * (1 + abs(recorded))
 
     own_dtype, *other_dtypes = client.trunk_dtypes
-    logits = score(rows, own_dtype, FULL)
+    logits = client.logits(rows, own_dtype, FULL)
     other_type = set[str]()
     for bits in sorted({file.bits for file in served}):
         for dtype in other_dtypes if bits == FULL else (own_dtype, *other_dtypes):
             apart = [pair for pair, logit in logits.items() if served[pair[0]].bits == bits and not agrees(pair, logit)]
-            agreed = {pair: logit for pair, logit in score(apart, dtype, bits).items() if agrees(pair, logit)}
+            agreed = {pair: logit for pair, logit in client.logits(apart, dtype, bits).items() if agrees(pair, logit)}
             logits |= agreed
             other_type |= {rows[pair].path for pair in agreed if dtype != own_dtype}
     for (number, image), logit in logits.items():

@@ -1,19 +1,16 @@
 """What each release did, and the heads that each tag has had. It only reads, and takes no lock."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Sequence
 
-from jtp_dist.errors import Damaged, InputError
+from jtp_dist.errors import InputError
+from jtp_dist.maintenance.live_set import readable
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import REPORT, STATE, ReleaseState
 from jtp_dist.workspace.report import HistoryEntry, Report, TagReport
-
-T = TypeVar("T")
 
 EVENTS = ("promoted", "restored", "pinned", "held", "failed", "removed")
 _METRICS = {"precision", "recall", "average_precision", "cti"}
@@ -52,9 +49,11 @@ def history(manifest: Manifest, tags: Sequence[str] = ()) -> History:
     releases = []
     heads = defaultdict[str, dict[int, ServedHead]](dict, {tag.name: {} for tag in manifest.tags})
     for number in numbers:
-        damaged: list[str] = []
-        report = _read(Report.read, workspace.release(number) / REPORT, damaged)
-        state = _read(ReleaseState.read, workspace.release(number) / STATE, damaged)
+        folder = workspace.release(number)
+        report = readable(Report.read, folder / REPORT)
+        state = readable(ReleaseState.read, folder / STATE)
+        unread = [name for name, found in ((REPORT, report), (STATE, state)) if found is None]
+        damaged = [f"{name} is {'damaged' if (folder / name).exists() else 'missing'}" for name in unread]
         releases.append(_summary(number, report, state, damaged))
         # Each file carries the earlier heads forward, so either one outlasts pruning and the other's damage.
         for name, decision in state.tags.items() if state else ():
@@ -62,25 +61,12 @@ def history(manifest: Manifest, tags: Sequence[str] = ()) -> History:
         for name, tag in report.tags.items() if report else ():
             _add_reported(heads[name], tag, number)
     names = choose_names(tags, list(heads))
+    current = workspace.current.resolve()
     return History(
-        current=next((number for number in numbers if _is_current(workspace, number)), None),
+        current=next((number for number in numbers if workspace.release(number).resolve() == current), None),
         releases=[_only(release, names) if tags else release for release in releases],
         tags={name: [head for _, head in sorted(heads[name].items())] for name in names},
     )
-
-
-def _read(read: Callable[[Path], T], path: Path, damaged: list[str]) -> T | None:
-    try:
-        return read(path)
-    except FileNotFoundError:
-        damaged.append(f"{path.name} is missing")
-    except Damaged:
-        damaged.append(f"{path.name} is damaged")
-    return None
-
-
-def _is_current(workspace: Workspace, number: int) -> bool:
-    return workspace.current.resolve() == workspace.release(number).resolve()
 
 
 def _summary(number: int, report: Report | None, state: ReleaseState | None, damaged: list[str]) -> ReleaseSummary:

@@ -103,12 +103,12 @@ def _kept_releases(current: StoredRelease, keep: int, pinned: Collection[int]) -
 def _add_release(live: LiveSet, workspace: Workspace, number: int) -> None:
     folder = workspace.release(number)
     live.paths.add(folder)
-    state, places = readable(ReleaseState.read, folder / STATE), readable(ImagePaths.read, folder / IMAGE_PATHS)
+    state, image_paths = readable(ReleaseState.read, folder / STATE), readable(ImagePaths.read, folder / IMAGE_PATHS)
     for name, decision in state.tags.items() if state else ():
         keys = (decision.head, decision.decided and decision.decided.key)
         live.paths.update(workspace.run(name, key) for key in keys if key)
-    live.paths.update(map(workspace.thumbnail, places.paths if places else ()))
-    if state and places:
+    live.paths.update(map(workspace.thumbnail, image_paths.paths if image_paths else ()))
+    if state and image_paths:
         return
     live.problems.append(
         f"{folder / (IMAGE_PATHS if state else STATE)} is lost or damaged, so release {number} is kept with all that "

@@ -214,8 +214,8 @@ class _Carrier:
         old = self._release.path
         with suppress(FileNotFoundError):
             extensions = {file: files.read_bytes(old / file) for file in summary.extensions}
-            places = zip(_TABLES, self._starts[name], summary.rows, strict=True)
-            rows = [bytes(files.read_range(old / table, start, size)) for table, start, (size, _) in places]
+            spans = zip(_TABLES, self._starts[name], summary.rows, strict=True)
+            rows = [bytes(files.read_range(old / table, start, size)) for table, start, (size, _) in spans]
             wanted = [*summary.extensions.values(), *(checksum for _, checksum in summary.rows)]
             if [_checksum(content) for content in (*extensions.values(), *rows)] == wanted:
                 for file, content in extensions.items():

@@ -52,9 +52,8 @@ class LabelChanges:
     corrected: int  # Labels that corrections have turned. They are in none of the other counts, and are never a fault.
     new_negatives: int
     negatives: int  # Today.
-    average_precision: tuple[
-        float, float
-    ]  # Of its held-out scores, under the labels of then and of today, if any differ.
+    # Of its held-out scores, under the labels of then and of today, if any differ.
+    average_precision: tuple[float, float]
     agreement: float  # The second over the first, each less what chance gives.
 
     @property
@@ -102,9 +101,8 @@ class LabelComparison:
         self._search = catalog.images.search
         self._flags = np.zeros(len(catalog.images) + 1, np.uint8)  # The last is for the number -1, of an image gone.
         self._flags[self._search.numbers(raw_hashes(rejected))] = _REJECTED
-        self._flags[:-1] |= np.where(np.logical_or.reduce(catalog.labelled), _PRESENT | _LABELLED, _PRESENT).astype(
-            "u1"
-        )
+        labelled = np.logical_or.reduce(catalog.labelled)
+        self._flags[:-1] |= np.where(labelled, _PRESENT | _LABELLED, _PRESENT).astype(np.uint8)
 
     def changes(self, then: Checkpoint, today: TagSplits) -> LabelChanges:
         images, labels = (

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from jtp_dist.inference.predict import predict
-from jtp_dist.inference.scan.findings import TopFindings, disagreements
-from jtp_dist.inference.scan.labels import LabelState, LabelTable
+from jtp_dist.inference.scan.findings import LabelState, LabelTable, TopFindings, disagreements
 from jtp_dist.inference.scan.scanner import Scanner
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files

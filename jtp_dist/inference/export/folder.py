@@ -41,11 +41,10 @@ class Update:
 def check_folder(folder: Path, manifest: Manifest) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder to export to.")
-    protected = {"the source": [source.protected_folder() for source in manifest.sources]}
-    for what, places in (protected | {"the workspace": [manifest.workspace]}).items():
-        for place in filter(None, places):
-            if folder.resolve().is_relative_to(place.resolve()):
-                raise InputError(f"{folder} lies inside {what} {place}. Export to a folder outside it.")
+    sources = [("the source", source.protected_folder()) for source in manifest.sources]
+    for what, protected in (*sources, ("the workspace", manifest.workspace)):
+        if protected and folder.resolve().is_relative_to(protected.resolve()):
+            raise InputError(f"{folder} lies inside {what} {protected}. Export to a folder outside it.")
 
 
 @contextmanager

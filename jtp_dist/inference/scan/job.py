@@ -12,8 +12,7 @@ from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.inference.scan.findings import TopFindings, disagreements
-from jtp_dist.inference.scan.labels import LabelState, LabelTable, label_states
+from jtp_dist.inference.scan.findings import LabelState, LabelTable, TopFindings, disagreements, label_states
 from jtp_dist.inference.scan.scanner import Chunk, ChunkResult, Scanner
 from jtp_dist.launchers.sharing import OrderedMap, share
 from jtp_dist.launchers.torchrun import enter_workspace
