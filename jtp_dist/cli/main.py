@@ -4,14 +4,17 @@ import argparse
 import importlib
 import io
 import os
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from jtp_dist.cli import hints, output
+from jtp_dist.cli import output
 from jtp_dist.errors import InputError, Stopped, explained
+from jtp_dist.manifest.values import suggestion
 from jtp_dist.runtime import logs, machine, stop
 from jtp_dist.runtime.world import World, refuse_srun_tasks
 from jtp_dist.version import VERSION
@@ -53,6 +56,7 @@ COMMANDS = {name: text for group in _GROUPS.values() for name, text in group.ite
 _ON_EVERY_RANK = ("run", "scan", "predict")  # Under torchrun, rank 0 runs any other command alone.
 _NOTHING_TO_SAVE = ("init", "bench", "make-base")  # A signal may end these commands at once.
 _ONLY_PRINT = ("predict", "bench")  # These stop when their reader exits. The others finish, with their own status.
+_YAML = (".yaml", ".yml")
 STATUS_FILE = "JTP_DIST_STATUS_FILE"  # torchrun turns every failure into 1, so the true status goes here.
 
 
@@ -100,14 +104,8 @@ def parser_of(name: str) -> argparse.ArgumentParser:
 
 
 def _run(name: str, words: list[str], world: World) -> int:
-    sbatch_args: list[str] = []
-    if name == "submit" and "--" in words:
-        sbatch_args = words[words.index("--") + 1 :]
-        words = words[: words.index("--")]
     try:
-        if name == "run":
-            hints.check_command(words, COMMANDS)
-        args = hints.parse(parser_of(name), words, argparse.Namespace(sbatch_args=sbatch_args))
+        args = _parse(name, words)
         if name in ("run", "scan"):  # With predict, each task of srun may be given images of its own.
             refuse_srun_tasks()
         status: int = args.main(args, world)
@@ -123,6 +121,44 @@ def _run(name: str, words: list[str], world: World) -> int:
         if "--json" in words:
             output.document({"error": str(failure), "status": failure.exit_status})
     return failure.exit_status
+
+
+def _check_command(words: Sequence[str]) -> None:
+    """Raise if the words that were taken for `run`'s begin with a misspelt command, or have a command second."""
+    first, second, *_ = *words, "", ""
+    if re.fullmatch(r"[A-Za-z][\w-]*", first) and not os.path.exists(first):
+        manifests = [first + suffix for suffix in _YAML if os.path.isfile(first + suffix)]
+        hint = suggestion(first, manifests or [*COMMANDS, "help", "--version"]) or ". See jtp-dist --help."
+        raise InputError(f'"{first}" is neither a manifest nor a command{hint}')
+    if second in COMMANDS and not first.startswith("-"):
+        raise InputError(f"the command comes first: jtp-dist {shlex.join([second, first, *words[2:]])}")
+
+
+def _parse(name: str, words: list[str]) -> argparse.Namespace:
+    """Answer the common slips with what to type. argparse suggests nothing."""
+    if name == "run":
+        _check_command(words)
+    parser = parser_of(name)
+    if name == "submit" and "--" in words:
+        parser.set_defaults(sbatch_args=words[words.index("--") + 1 :])
+        words = words[: words.index("--")]
+    args, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        flags = re.findall(r"--[\w-]+", parser.format_usage())
+        hint = suggestion(unknown[0].partition("=")[0], flags) or f". See {parser.prog} --help."
+        raise InputError(f"{parser.prog} does not take {unknown[0]}{hint}")
+    manifest = getattr(args, "manifest", None)
+    if manifest and not manifest.endswith(_YAML):
+        at = words.index(manifest)
+        if any(word.endswith(_YAML) for word in words[at + 1 : at + 2]):
+            swapped = [*words[:at], words[at + 1], manifest, *words[at + 2 :]]
+            raise InputError(f"the manifest comes first: {parser.prog} {shlex.join(swapped)}")
+        if os.path.isdir(manifest):
+            raise InputError(
+                f"{manifest} is a folder, and a manifest is wanted in its place. "
+                f"To make one for its images: jtp-dist init {shlex.quote(manifest)} > tags.yaml"
+            )
+    return args
 
 
 def _overview() -> str:

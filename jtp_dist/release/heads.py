@@ -4,8 +4,10 @@ Calibrating a head takes tens of milliseconds. So a release keeps a summary of e
 part of a head for which nothing has changed. It goes by checksums, so a file that was damaged since is not passed on.
 """
 
+import errno
 import filecmp
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -23,7 +25,6 @@ from jtp_dist.model.extension import THRESHOLDS, Extension, provenance
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import Calibration, calibrate, calibration_row
 from jtp_dist.release.html import page
-from jtp_dist.release.links import link, write_or_link
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files, spreadsheet, tensorfile
 from jtp_dist.storage.documents import Document, FrozenModel, digest
@@ -182,7 +183,7 @@ def _tables(folder: Path, shared: Sequence[Path]) -> Iterator[list[BinaryIO]]:
         is_equal = partial(filecmp.cmp, release / name, folder / name, shallow=False)
         if (release / name).exists() and files.retried(is_equal, release / name):
             with files.draft(folder) as linked:
-                if link(release / name, linked):
+                if _link(release / name, linked):
                     linked.replace(folder / name)
 
 
@@ -219,7 +220,7 @@ class _Carrier:
             wanted = [*summary.extensions.values(), *(checksum for _, checksum in summary.rows)]
             if [_checksum(content) for content in (*extensions.values(), *rows)] == wanted:
                 for file, content in extensions.items():
-                    if not link(old / file, folder / file):
+                    if not _link(old / file, folder / file):
                         (folder / file).write_bytes(content)
                 self._named[numbers] = True
                 return summary, rows
@@ -227,6 +228,26 @@ class _Carrier:
 
     def carried_paths(self) -> dict[str, str]:
         return dict(itertools.compress(self._unmoved.items(), self._named))
+
+
+def write_or_link(folder: Path, name: str, content: bytes, shared: Sequence[Path]) -> None:
+    """Link to a file of the `shared` releases that has these bytes, so that a damaged one is not passed on."""
+    for old in (release / name for release in shared):
+        is_same = old.exists() and old.stat().st_size == len(content) and files.read_bytes(old) == content
+        if is_same and _link(old, folder / name):
+            return
+    (folder / name).write_bytes(content)
+
+
+def _link(old: Path, new: Path) -> bool:
+    """False if the disk cannot make this link."""
+    try:
+        os.link(old, new)
+    except OSError as error:
+        if error.errno not in (*files.UNSUPPORTED, errno.EMLINK, errno.EXDEV):
+            raise
+        return False
+    return True
 
 
 def _checksum(content: bytes) -> str:

@@ -10,9 +10,8 @@ from typing import Any
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import calibrate
-from jtp_dist.release.heads import WrittenHeads, write_heads
+from jtp_dist.release.heads import WrittenHeads, write_heads, write_or_link
 from jtp_dist.release.html import page
-from jtp_dist.release.links import write_or_link
 from jtp_dist.storage import files
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
@@ -87,9 +86,8 @@ def _complete(
         if decision.head and of_head and [entry.head for entry in decision.history[-1:]] != [decision.head]:
             since = number if promoted else first_releases().get(decision.head, number)
             entry = HistoryEntry(release=since, head=decision.head, **{key: of_head[key] for key in _HISTORY_METRICS})
-            decisions[name] = decision.model_copy(
-                update={"history": [*decision.history[1 - _LONGEST_HISTORY :], entry]}
-            )
+            history = [*decision.history, entry][-_LONGEST_HISTORY:]
+            decisions[name] = decision.model_copy(update={"history": history})
         replaced = before.checkpoint(name) if before and promoted and of_head else None
         tags[name] = _tag_report(happened, of_head, decisions[name], draft.state.listed[name], replaced)
     removed = [name for name in before.state.heads if name not in draft.heads] if before else []

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from jtp_dist.images import decoder
-from jtp_dist.maintenance.doctor import speeds, trial
+from jtp_dist.maintenance import doctor
 from jtp_dist.model.synthetic import DEMO
 from tests.gpu.conftest import ON_CPU
 from tests.gpu.fake_cuda import TritonRagged
@@ -14,8 +14,8 @@ from tests.support import Job, cli
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(speeds, "LEAST_SECONDS", 0)
-    monkeypatch.setattr(speeds, "DISK_BYTES", 1)
+    monkeypatch.setattr(doctor, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(doctor, "DISK_BYTES", 1)
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def job(tmp_path):
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr("jtp_dist.maintenance.doctor.examination.rehearse", lambda *_: None)
+    monkeypatch.setattr("jtp_dist.maintenance.doctor.rehearse", lambda *_: None)
 
 
 def states(result):
@@ -34,8 +34,8 @@ def states(result):
 
 @pytest.mark.slow
 def test_without_a_manifest_a_trial_job_is_examined_and_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "SIZES", DEMO)
-    monkeypatch.setattr(trial, "IMAGE_SIZE", (64, 48))
+    monkeypatch.setattr(doctor, "TRIAL_SIZES", DEMO)
+    monkeypatch.setattr(doctor, "TRIAL_IMAGE", (64, 48))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     result = cli("doctor", *ON_CPU)
     assert result.status == 0, result.stdout
@@ -78,9 +78,9 @@ def test_the_slowest_step_is_named(job, no_training, monkeypatch, bound, module,
 
 
 def test_the_cores_that_keep_a_gpu_busy_are_counted(job, node, no_training, monkeypatch):
-    time_decoding = speeds.time_decoding
-    monkeypatch.setattr(speeds, "time_decoding", lambda *args: (time_decoding(*args)[0], 0.145))
-    monkeypatch.setattr(speeds, "time_trunk", lambda *_: 1 / 370)
+    time_decoding = doctor.time_decoding
+    monkeypatch.setattr(doctor, "time_decoding", lambda *args: (time_decoding(*args)[0], 0.145))
+    monkeypatch.setattr(doctor, "time_trunk", lambda *_: 1 / 370)
     assert job.cli("doctor", "--json").json["cores_for_each_gpu"] == 54
     assert "decoding needs 54 cores for each GPU" in job.cli("doctor").stdout
 

@@ -10,7 +10,7 @@ import pytest
 
 from jtp_dist.inference.predict import predict
 from jtp_dist.inference.scan.findings import LabelState, LabelTable, TopFindings, disagreements
-from jtp_dist.inference.scan.scanner import Scanner
+from jtp_dist.inference.scan.job import Scanner
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 from tests.support import DEFAULTS, FIXTURES, TAGS, Job, command, process

@@ -23,8 +23,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, world: World) -> int:
-    from jtp_dist.maintenance.doctor import trial
-    from jtp_dist.maintenance.doctor.examination import Examination
+    from jtp_dist.maintenance.doctor import PUBLISHED_BLOCKS, Examination, trial_manifest
 
     if not args.manifest and (args.set or args.workspace):
         raise InputError("--set and --workspace change a manifest, and none is given. Name one, or leave them out.")
@@ -34,7 +33,7 @@ def main(args: argparse.Namespace, world: World) -> int:
             examination = Examination(flags.manifest(args), args.device)
         else:
             folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="jtp-dist-")))
-            examination = Examination(trial.trial_manifest(folder), args.device, trial.PUBLISHED_BLOCKS)
+            examination = Examination(trial_manifest(folder), args.device, PUBLISHED_BLOCKS)
         for finding in examination.findings():
             findings.append(finding)
             if not args.json:

@@ -21,6 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The arguments after -- go to sbatch, such as: -- --partition=gpu --gpus=1 --cpus-per-task=32 --time=4:00:00"
     )
+    parser.set_defaults(sbatch_args=[])
     flags.add_manifest(parser, *flags.PLANNING, "device", "no-train")
     parser.add_argument("--parts", type=flags.at_least(1), metavar="N", help="tasks of each stage (default: 1)")
     parser.add_argument("--plan", metavar="ID", help="queue this plan's unfinished parts again, without planning")

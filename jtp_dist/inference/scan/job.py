@@ -4,23 +4,24 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
+from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.inference.scan.findings import LabelState, LabelTable, TopFindings, disagreements, label_states
-from jtp_dist.inference.scan.scanner import Chunk, ChunkResult, Scanner
+from jtp_dist.inference.scan.findings import FINDING, LabelState, LabelTable, TopFindings, disagreements, label_states
 from jtp_dist.launchers.sharing import OrderedMap, share
 from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.library.image_table import hex_hashes, raw_hashes
 from jtp_dist.library.tag_labels import Labeller
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.runtime import progress, stop
-from jtp_dist.runtime.world import World
+from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.stages.checks import check_disk
 from jtp_dist.storage import files, spreadsheet
 from jtp_dist.storage.documents import FrozenModel, digest
@@ -64,6 +65,20 @@ class ScanOptions:
     refit: bool = True  # Whether training images are judged by their left-out scores.
     device: str = "auto"
     wait: float = 0  # Seconds to wait for another run to release the workspace.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    paths: dict[str, str]  # Each image's file, by hash.
+    numbers: np.ndarray  # The images' numbers in the library.
+    states: np.ndarray | None = None  # Their LabelStates [images, tags]. Without these they are only extracted.
+
+
+@dataclass(frozen=True)
+class ChunkResult:
+    findings: np.ndarray
+    extracted: int
+    unreadable: dict[str, str]  # Reasons, by hash.
 
 
 def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
@@ -246,3 +261,45 @@ class _Scan:
                 for (tag, image, state, left_out, _), probability in zip(some.tolist(), probabilities, strict=True)
             ]
             yield spreadsheet.dumps(rows, for_people=True)
+
+
+class Scanner:
+    """Every rank's side: heads on cached features, with the cache filled and repaired on the way."""
+
+    def __init__(self, published: ServedHeads, tags: list[str], local: LocalRank) -> None:
+        self._paths: dict[str, str] = {}
+        self._cache = FeatureCache(
+            store=published.feature_store(published.manifest.cache.bits),
+            workspace=published.release.workspace,
+            settings=published.manifest.cache,
+            open_base=lambda: published.base,
+            max_seqlen=published.max_seqlen,
+            local=local,
+            paths=lambda: self._paths,
+        )
+        self._scorer = published.scorer(local)
+        heads, thresholds = published.heads(tags)
+        self._heads = self._scorer.upload(heads)
+        self.thresholds = np.array(thresholds)
+
+    def work(self, chunk: Chunk) -> list[ChunkResult]:
+        stop.check()
+        cache = self._cache
+        images = list(chunk.paths)
+        self._paths = chunk.paths
+        cache.extracted.clear()
+        if cache.store.missing(images):  # Another rank may have extracted them.
+            cache.store.refresh()
+        findings = cache.with_repair(images, lambda: self._findings(chunk))
+        lacking = compress(images, ~cache.store.has(images))
+        unreadable = {image: cache.store.rejected.get(image) or cache.unavailable[image] for image in lacking}
+        return [ChunkResult(findings, len(set(cache.extracted)), unreadable)]
+
+    def _findings(self, chunk: Chunk) -> np.ndarray:
+        store = self._cache.store
+        present = store.has(list(chunk.paths))
+        if chunk.states is None or not present.any():
+            return np.zeros(0, FINDING)
+        logits = self._scorer.logits(self._heads, store, list(compress(chunk.paths, present)))
+        tags = np.arange(len(self._heads))
+        return disagreements(tags, chunk.numbers[present, None], chunk.states[present], logits, self.thresholds)

@@ -1,1 +1,0 @@
-"""Whether this machine can run a job, and how fast."""
