@@ -64,15 +64,12 @@ def _train_pack(
     done: PartProgress,
     watch: Watch | None,
 ) -> None:
-    epochs = _EpochCounter([] if watch else _tasks(opened, names, cache.store, done))
-
     def train_tags() -> None:
-        # The tasks are built anew, since a repair may have found more files unavailable.
+        # The tasks are built anew each time, since a repair may have found more files unavailable.
         tasks = _tasks(opened, names, cache.store, done)
-        done.failures |= trainer.train(tasks, watch or epochs.count)
+        done.failures |= trainer.train(tasks, watch) if watch else _train_with_progress(trainer, tasks)
 
     cache.with_repair(opened.images_of(names), train_tags)
-    epochs.finish()
     progress.advance(_TAGS, len(names))
     trained = [name for name in names if name not in done.failures]
     done.trained += trained
@@ -119,19 +116,18 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
     return tasks
 
 
-class _EpochCounter:
-    """Reports progress in epochs, if there are any. A tag that stops early counts the rest as done."""
+def _train_with_progress(trainer: "PackTrainer", tasks: Sequence[TagTask]) -> dict[str, str]:
+    """Count the epochs, if there are any. Those that a tag leaves out by stopping early count at the end."""
+    remaining = sum(max(map(task.last_epoch, task.recipes)) for task in tasks)
+    progress.expect(_EPOCHS, remaining)
 
-    def __init__(self, tasks: Sequence[TagTask]) -> None:
-        self._remaining = {task.tag.name: max(map(task.last_epoch, task.recipes)) for task in tasks}
-        progress.expect(_EPOCHS, sum(self._remaining.values()))
-
-    def count(self, run: "TagRun") -> bool:
-        name = run.task.tag.name
-        log.debug("%s, epoch %d: %s", name, run.epoch, [candidate.history[-1:] for candidate in run.candidates])
-        self._remaining[name] -= 1
+    def count(run: "TagRun") -> bool:
+        nonlocal remaining
+        log.debug("%s, epoch %d: %s", run.task.tag.name, run.epoch, [own.history[-1:] for own in run.candidates])
+        remaining -= 1
         progress.advance(_EPOCHS)
         return True
 
-    def finish(self) -> None:
-        progress.advance(_EPOCHS, sum(self._remaining.values()))
+    failures = trainer.train(tasks, count)
+    progress.advance(_EPOCHS, remaining)
+    return failures
