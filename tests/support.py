@@ -61,7 +61,7 @@ def process(words, env=None, timeout=300, **options) -> Result:
 
 
 class Job:
-    """Captioned pictures and a manifest in `root`."""
+    """Captioned images and a manifest in `root`."""
 
     def __init__(self, root: Path, pictures: int = 72, **settings) -> None:
         self.root, self.pictures, self.manifest = root, root / "pictures", root / "tags.yaml"

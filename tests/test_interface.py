@@ -88,9 +88,9 @@ def outputs(job):
         if name.startswith("extensions"):
             with safe_open(path, "pt") as file:
                 yield from (f"entry {path.parent.name} {key}" for key in (*file.keys(), *file.metadata()))
-    picture = job.pictures / "0000.png"
-    yield from columns("predict", job.cli("predict", picture).stdout)
-    commands = [["predict", picture], ["evaluate", "--seqlen", 64], ["prune", "--keep", 1], ["submit", "--dry-run"]]
+    image = job.pictures / "0000.png"
+    yield from columns("predict", job.cli("predict", image).stdout)
+    commands = [["predict", image], ["evaluate", "--seqlen", 64], ["prune", "--keep", 1], ["submit", "--dry-run"]]
     for name, *words in (["status"], ["verify"], ["scan"], *commands, ["rollback"]):
         yield from json_fields(json.loads(job.cli(name, *words, "--json").stdout), name)
     for path in job.workspace.glob("scans/*/*.csv"):

@@ -123,7 +123,7 @@ def _tag_report(
     replaced: Checkpoint | None,
 ) -> TagReport:
     """Join what happened to a tag in this release, its served head's figures, and where that head comes from."""
-    own = {
+    own: dict[str, Any] = {
         "status": happened.status,
         "warnings": [*decision.warnings, *happened.warnings, *of_head.get("warnings", ())],
         "built_in": export.built_in,

@@ -31,5 +31,5 @@ def first_night(make_night, request):
 
 @pytest.fixture
 def night(make_night, request):
-    """A job with new pictures and a release that must stay intact, unless a parameter names another night."""
+    """A job with new images and a release that must stay intact, unless a parameter names another night."""
     return make_night(getattr(request, "param", "second"))

@@ -69,7 +69,7 @@ def flip_byte(path: Path, offset: int) -> None:
 @dataclass(frozen=True)
 class Heads:
     files: dict[str, bytes]
-    logits: dict[tuple[str, str], float]  # By tag and picture.
+    logits: dict[tuple[str, str], float]  # By tag and image.
 
     @classmethod
     def of(cls, job: Job) -> "Heads":
@@ -246,7 +246,7 @@ class Night:
 class Nights:
     """The jobs that tests copy, each with the heads that an undisturbed run gives.
 
-    "first" has an empty workspace. "second" has a release and new pictures, so its heads pass through the gate.
+    "first" has an empty workspace. "second" has a release and new images, so its heads pass through the gate.
     "defaults" is "first" with the default training.
     """
 

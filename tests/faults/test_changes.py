@@ -19,7 +19,7 @@ def run_stages(job, plan):
 
 
 def a_new_positive(job):
-    """Return a new positive picture. Training uses every positive, but may leave a negative out."""
+    """Return a new positive image. Training uses every positive, but may leave a negative out."""
     return next(
         path for path in sorted(job.pictures.glob("01*.png")) if TAGS[0] in path.with_suffix(".txt").read_text()
     )
@@ -27,29 +27,29 @@ def a_new_positive(job):
 
 @pytest.mark.parametrize("how", ["changes", "disappears"])
 def test_an_image_that_is_not_as_planned_is_left_out_until_it_is_back(night, how):
-    job, picture = night.job, a_new_positive(night.job)
-    plan, content = job.plan()["plan"], picture.read_bytes()
+    job, image = night.job, a_new_positive(night.job)
+    plan, content = job.plan()["plan"], image.read_bytes()
     if how == "changes":
-        picture.write_bytes((job.pictures / "0000.png").read_bytes())
+        image.write_bytes((job.pictures / "0000.png").read_bytes())
     else:
-        picture.unlink()
+        image.unlink()
     assert [result.status for result in run_stages(job, plan)] == [0, 0, 0]
     images = job.report()["images"]
-    assert ([image["path"] for image in images["lacking"]], images["rejected"]) == ([str(picture)], [])
-    picture.write_bytes(content)
+    assert ([bad["path"] for bad in images["lacking"]], images["rejected"]) == ([str(image)], [])
+    image.write_bytes(content)
     report = job.run("--set", "defaults.gate=false")  # The head that lacked an image may be the luckier one.
     assert (report["images"]["extracted"], statuses(report)[TAGS[0]]) == (1, "promoted")
     night.assert_undisturbed(exactly=False)
 
 
 def test_an_image_that_changes_under_the_same_size_and_time_is_hashed_again(night):
-    job, picture = night.job, a_new_positive(night.job)
-    plan, before = job.plan()["plan"], picture.stat()
-    picture.write_bytes(picture.read_bytes()[::-1])
-    os.utime(picture, ns=(before.st_atime_ns, before.st_mtime_ns))
+    job, image = night.job, a_new_positive(night.job)
+    plan, before = job.plan()["plan"], image.stat()
+    image.write_bytes(image.read_bytes()[::-1])
+    os.utime(image, ns=(before.st_atime_ns, before.st_mtime_ns))
     run_stages(job, plan)
     images = job.run()["images"]
-    assert (images["lacking"], [image["path"] for image in images["rejected"]]) == ([], [str(picture)])
+    assert (images["lacking"], [bad["path"] for bad in images["rejected"]]) == ([], [str(image)])
 
 
 def unmount(job):

@@ -14,8 +14,8 @@ from tests.support import DEFAULTS, FIXTURES, TAGS, Job, cli
 def trained(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("evaluate"), defaults=DEFAULTS | {"max_epochs": 4})
     for path in job.pictures.glob("*.png"):  # Large enough for the limit on patches to matter.
-        with Image.open(path) as picture:
-            picture.resize((224, 224)).save(path, compress_level=1)
+        with Image.open(path) as image:
+            image.resize((224, 224)).save(path, compress_level=1)
     job.run()
     return job
 
@@ -83,7 +83,7 @@ def twice(trained, tmp_path_factory):
 
 @pytest.fixture
 def folder(tmp_path):
-    """30 new pictures, of which 6 have stripes and none a red circle."""
+    """30 new images, of which 6 have stripes and none a red circle."""
     new = Job(tmp_path / "new", 0)
     for number in range(1000, 1030):
         new.add(number, ["stripes"] * (number % 5 == 0))

@@ -18,7 +18,7 @@ from tests.support import DEFAULTS, FIXTURES, TAGS, Job, command, process
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """It has more pictures than one chunk holds, and its tags have used only some of them."""
+    """It has more images than one chunk holds, and its tags have used only some of them."""
     job = Job(tmp_path_factory.mktemp("scan"), pictures=140, defaults=DEFAULTS | {"max_positives": 30, "solve": True})
     job.run()
     return job
@@ -49,7 +49,7 @@ def probabilities(found):
 
 
 def untag_stripes(job):
-    """Add pictures of stripes whose captions do not say so."""
+    """Add images of stripes whose captions do not say so."""
     for number in range(600, 620):
         job.add(number, ["stripes"]).with_suffix(".txt").write_text("drawing")
 
@@ -153,7 +153,7 @@ def test_a_corrected_label_is_never_doubted(job, words):
     assert doubted and not {(row["tag"], row["path"]) for row in doubted} & probabilities(scan(job, *words)).keys()
 
 
-def test_scan_verify_and_evaluate_take_pictures_in_tars_and_tags_by_rule_at_8_bits(tmp_path):
+def test_scan_verify_and_evaluate_take_images_in_tars_and_tags_by_rule_at_8_bits(tmp_path):
     job = Job(tmp_path, pictures=50, tags=[{"match": "str*", "min_images": 10}], cache={"max_seqlen": 64, "bits": 8})
     (tmp_path / "shards").mkdir()
     untag_stripes(job)

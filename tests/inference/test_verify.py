@@ -22,7 +22,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def job(trained, tmp_path):
-    """The trained job, whose release and pictures are put back afterwards."""
+    """The trained job, whose release and images are put back afterwards."""
     folders = {"release": trained.current.resolve(), "pictures": trained.pictures}
     for name, folder in folders.items():
         shutil.copytree(folder, tmp_path / name)

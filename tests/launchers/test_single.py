@@ -23,8 +23,8 @@ def train(tmp_path, monkeypatch):
         for label in ("positive", "negative"):
             (tmp_path / "train" / folder / label).mkdir(parents=True)
             for number in range(14):
-                picture = draw((shown,) * (label == "positive"), random.Random(f"{folder} {label} {number}"))
-                (tmp_path / "train" / folder / label / f"{number}.png").write_bytes(picture)
+                image = draw((shown,) * (label == "positive"), random.Random(f"{folder} {label} {number}"))
+                (tmp_path / "train" / folder / label / f"{number}.png").write_bytes(image)
     return tmp_path / "train"
 
 

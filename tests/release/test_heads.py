@@ -11,7 +11,7 @@ from tests.support import TAGS
 
 @pytest.fixture
 def job(later_night):  # noqa: F811
-    later_night.run()  # The copy has its pictures in another folder.
+    later_night.run()  # The copy has its images in another folder.
     return later_night
 
 
@@ -49,7 +49,7 @@ def test_damage_is_not_passed_on(job, calibrated):
     assert calibrated == ["red_circle", "stripes"] and served(job) == intact
 
 
-def test_a_moved_picture_and_new_metadata_reach_the_release(job):
+def test_a_moved_image_and_new_metadata_reach_the_release(job):
     name = (job.current / "scores.csv").read_text().splitlines()[1].split(",")[1].rpartition("/")[2]
     (job.pictures / name).rename(job.pictures / "moved.png")
     job.write([("moved.png" if path == name else path, tags) for path, tags in job.rows()])

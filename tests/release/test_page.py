@@ -50,7 +50,7 @@ def test_a_night_on_which_a_tag_fails_is_never_quiet(tmp_path):
     assert b"<h1>Release 2</h1>" in page_of(job)
 
 
-def test_with_thumbnails_off_no_picture_is_stored_and_turning_them_on_trains_nothing(tmp_path):
+def test_with_thumbnails_off_no_image_is_stored_and_turning_them_on_trains_nothing(tmp_path):
     job = Job(tmp_path, tags=["arbitrary"], report={"thumbnails": False})
     for caption in sorted(job.pictures.glob("*.txt"))[::3]:  # No head can learn this, so it has mistakes to show.
         caption.write_text("arbitrary")
@@ -58,12 +58,12 @@ def test_with_thumbnails_off_no_picture_is_stored_and_turning_them_on_trains_not
     assert thumbnails_in(page_of(job)) is None
     assert not (job.workspace / "thumbnails").exists()
     assert job.run("--set", "report.thumbnails=true")["tags"]["arbitrary"]["status"] == "unchanged"
-    pictures = thumbnails_in(page_of(job))
-    assert pictures
+    thumbnails = thumbnails_in(page_of(job))
+    assert thumbnails
     job.run()
-    assert not any(picture.encode() in page_of(job) for picture in pictures.values())
+    assert not any(text.encode() in page_of(job) for text in thumbnails.values())
     sources = {hash_bytes(path.read_bytes()): path.read_bytes() for path in job.pictures.glob("*.png")}
-    assert all(base64.b64decode(picture) == decoder.thumbnail(sources[image]) for image, picture in pictures.items())
+    assert all(base64.b64decode(text) == decoder.thumbnail(sources[image]) for image, text in thumbnails.items())
 
 
 @pytest.fixture

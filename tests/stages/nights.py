@@ -13,7 +13,7 @@ UNCHANGED = dict.fromkeys(TAGS, "unchanged")
 
 
 class TableJob(Job):
-    """300 pictures, about 60 for each tag, labelled by a table."""
+    """300 images, about 60 for each tag, labelled by a table."""
 
     def rows(self):
         with (self.root / "labels.csv").open() as file:

@@ -48,7 +48,7 @@ def test_a_quiet_night_adds_only_its_two_small_records_to_the_disk(job):
     assert len(list((job.workspace / "plans").iterdir())) == 2
 
 
-def test_one_added_picture_extracts_one_picture_and_says_why_tags_train(job):
+def test_one_added_image_extracts_one_image_and_says_why_tags_train(job):
     job.change(defaults=DEFAULTS | {"retrain_after": 0, "gate": False})
     job.run()
     job.add(1000, ["stripes"])
@@ -58,7 +58,7 @@ def test_one_added_picture_extracts_one_picture_and_says_why_tags_train(job):
     assert report["tags"]["stripes"]["change"] is not None
 
 
-def test_renaming_pictures_and_editing_metadata_trains_nothing(job):
+def test_renaming_images_and_editing_metadata_trains_nothing(job):
     job.run()
     job.pictures.rename(job.root / "moved")
     job.change(
@@ -74,7 +74,7 @@ def test_renaming_pictures_and_editing_metadata_trains_nothing(job):
     assert (metadata["classifier.label.category"], metadata["classifier.label.implies"]) == ("meta", "lines pattern")
 
 
-def test_a_copy_of_a_picture_is_not_extracted_again(job):
+def test_a_copy_of_an_image_is_not_extracted_again(job):
     job.run()
     for suffix in (".png", ".txt"):
         shutil.copy(job.pictures / f"0001{suffix}", job.pictures / f"copy{suffix}")

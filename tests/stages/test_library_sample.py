@@ -33,7 +33,7 @@ def add(job, numbers, every):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """600 pictures, one in ten with the tag, of which the sample holds half."""
+    """600 images, one in ten with the tag, of which the sample holds half."""
     job = Job(tmp_path_factory.mktemp("library"), 0, tags=["stripes"], defaults={"library_negatives": 300})
     add(job, range(600), every=10)
     job.run()
@@ -73,7 +73,7 @@ def test_the_table_holds_whole_counts_of_the_library_and_the_report_repeats_its_
     )
 
 
-def test_the_reported_precision_holds_on_new_pictures_and_a_healthy_run_has_no_warning(trained, tmp_path):
+def test_the_reported_precision_holds_on_new_images_and_a_healthy_run_has_no_warning(trained, tmp_path):
     tag, new = trained.report()["tags"]["stripes"], Job(tmp_path, 0)
     add(new, range(1000, 1400), every=10)
     found = trained.cli("predict", new.pictures, "--positive", "--json").json["predictions"]
@@ -113,7 +113,7 @@ def test_a_recipe_of_the_users_does_not_win_by_ignoring_the_prevalence(library):
 
 
 def test_a_head_that_gives_more_wrong_tags_than_right_ones_is_warned_of_within_100_columns(library):
-    for number in range(0, 600, 3):  # A third of the pictures with a blue square get a tag that nothing else shows.
+    for number in range(0, 600, 3):  # A third of the images with a blue square get a tag that nothing else shows.
         if number % 4 == 0:
             path = library.pictures / f"{number:04d}.txt"
             path.write_text(path.read_text() + ", some")

@@ -22,7 +22,7 @@ def shuffled(rows, share=1.0, seed=0):
     return [(path, rows[labels.get(place, place)][1]) for place, (path, _) in enumerate(rows)]
 
 
-def test_unrelated_pictures_train_nothing_until_a_quarter_of_the_sample_is_new(job):
+def test_unrelated_images_train_nothing_until_a_quarter_of_the_sample_is_new(job):
     job.grow(range(1000, 1005), [])
     report = job.run()
     assert (statuses(report), report["images"]["extracted"]) == (UNCHANGED, 5)
@@ -53,7 +53,7 @@ def test_a_changed_setting_is_named(job):
     assert job.why("--set", "tags.stripes.max_positives=4000") == {}
 
 
-def test_one_picture_in_a_folder_trains_its_tag(job):
+def test_one_image_in_a_folder_trains_its_tag(job):
     folder = job.root / "chosen" / "stripes" / "negative"
     folder.mkdir(parents=True)
     job.add(1000, []).rename(folder / "one.png")

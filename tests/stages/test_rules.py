@@ -20,7 +20,7 @@ def count(job, label):
 
 
 def relabel(job, **having):
-    """Give each label to so many of the first pictures."""
+    """Give each label to so many of the first images."""
     rows = enumerate(job.rows())
     job.write([(path, [*tags, *(name for name in having if at < having[name])]) for at, (path, tags) in rows])
 
