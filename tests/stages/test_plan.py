@@ -96,8 +96,7 @@ def test_a_recipe_that_the_user_wrote_is_always_the_first_candidate():
     written = Recipe(lr=0.5, init_from_tag="wolf")
     tag = Tag(name="a", lr=0.5, init_from_tag="wolf")
     assert recipes_of(tag)[0] == written
-    assert [recipe.solve for recipe in recipes_of(tag) if recipe.init_from_tag == "wolf"] == [False, True]
-    assert all(recipe.solve for recipe in recipes_of(Tag(name="a", max_epochs=3)))
+    assert [recipe for recipe in recipes_of(tag) if recipe.init_from_tag or recipe.max_epochs] == [written]
     assert recipes_of(tag.model_copy(update={"candidates": ()})) == [written]
     own = (Recipe(lr=1e-4), Recipe(lr=0.5), Recipe(init_from_rank=2))
     assert recipes_of(tag.model_copy(update={"candidates": own})) == [
