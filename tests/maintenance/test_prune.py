@@ -2,6 +2,7 @@ import os
 import shutil
 
 from jtp_dist.maintenance import prune as pruning
+from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
 from tests.support import DEFAULTS, Job, statuses
@@ -90,7 +91,7 @@ def test_rollbacks_target_and_pinned_releases_outlast_keep(job):
     for seed in (1, 2, 3, 3, 3):
         job.run("--set", f"defaults.seed={seed}", "--set", "defaults.gate=false")
     workspace = Workspace(job.workspace, job.workspace / "cache")
-    pruning.prune(workspace, keep=1, delete=True, pinned=[1])
+    pruning.prune(workspace, keep=1, delete=True, pinned=[1], cache=CacheSettings())
     assert workspace.releases() == [1, 2, 5]
     prune(job, "--yes")
     assert workspace.releases() == [2, 5]
