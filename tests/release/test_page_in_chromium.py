@@ -282,9 +282,9 @@ def test_a_panel_lists_its_heads_figures_newest_first(visit, later):
 
 def test_left_out_losses_are_listed_apart_from_the_curves_and_a_solve_without_steps_has_no_curve(visit, later):
     training = card(visit(later.current / "report.html", "waits"), "Training")
-    *solved, stepped = Checkpoint.read(later.current / "checkpoints/waits.safetensors").record.candidates
+    stepped, *solved = Checkpoint.read(later.current / "checkpoints/waits.safetensors").record.candidates
     losses = [float(text) for text in training.locator("dd").all_text_contents()]
-    assert losses == pytest.approx([candidate.solved_loss for candidate in (*solved, stepped)], abs=1e-4)
+    assert losses == pytest.approx([candidate.solved_loss for candidate in solved], abs=1e-4)
     (legend,) = training.locator(".legend li", has_text="at epoch").all_text_contents()
     assert legend.startswith(stepped.start) and legend.endswith(f"at epoch {stepped.best.epoch}")
     assert all(len(line.get_attribute("points").split()) > 1 for line in training.locator("polyline").all())
@@ -330,7 +330,7 @@ def test_the_curves_have_every_candidate_and_epoch_and_the_slider_reads_the_vali
 def test_the_worst_mistakes_come_first_with_thumbnails_unless_those_are_off(visit, job, tmp_path):
     _, *scores = spreadsheet.loads((job.current / "scores.csv").read_bytes(), for_people=True)
     negatives = sorted((-float(logit), path) for tag, path, label, logit in scores if (tag, label) == (">_<", "0"))
-    for path, with_pictures in (
+    for path, with_thumbnails in (
         (job.current / "report.html", True),
         (rendered(job, tmp_path, thumbnails=False), False),
     ):
@@ -341,7 +341,7 @@ def test_the_worst_mistakes_come_first_with_thumbnails_unless_those_are_off(visi
         sides = tiles.locator("img").evaluate_all(
             "all => Promise.all(all.map((i) => i.decode().then(() => Math.max(i.naturalWidth, i.naturalHeight))))"
         )
-        assert sides == [96] * len(shown) * with_pictures
+        assert sides == [96] * len(shown) * with_thumbnails
         tiles.first.click()
         assert page.evaluate("getSelection().toString()") == shown[0]
 
@@ -398,7 +398,7 @@ def test_of_many_tags_a_few_are_laid_out_and_all_are_sorted_filtered_and_linked(
 
 
 def test_thumbnails_go_to_the_tags_that_changed_and_others_are_not_called_gone(visit, job, tmp_path, monkeypatch):
-    monkeypatch.setattr(report_page, "_MOST_PICTURED", 1)
+    monkeypatch.setattr(report_page, "_MOST_ILLUSTRATED", 1)
     page = visit(rendered(job, tmp_path), ">_<")
     assert page.locator(".gallery button").count() > page.locator(".gallery img").count()
     assert page.locator(".absent").count() == 0
