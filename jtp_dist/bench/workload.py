@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from jtp_dist.bench.result import BenchOptions
+from jtp_dist.features.passes import in_parallel
 from jtp_dist.features.samples import FULL
 from jtp_dist.features.shards import ShardWriter
 from jtp_dist.features.store import FeatureStore
@@ -60,12 +63,18 @@ def store(
     keys, _ = Weights(base, torch.device("cpu")).keys_and_values(torch.float32)
     scale = (torch.einsum("nw,hdw->nhd", x.float(), keys).square().mean(2) + EPS).rsqrt()
     folder.mkdir(parents=True, exist_ok=True)
+
+    def patches_of(own: Sequence[int], length: int) -> Tensor:
+        rows = torch.randint(_DISTINCT_PATCHES, (length,), generator=generator)
+        for tag, places in zip(own, rows.split(math.ceil(length * _TAG_SHARE)), strict=False):
+            places.fill_(_DISTINCT_PATCHES + tag)
+        return rows
+
+    drawn = starmap(patches_of, zip(shown.values(), lengths, strict=True))
+    samples = in_parallel(lambda rows: download_sample(x[rows], scale[rows], bits), drawn, x.device)
     with ShardWriter(folder, bits) as writer:
-        for (image, own), length in zip(shown.items(), lengths, strict=True):
-            rows = torch.randint(_DISTINCT_PATCHES, (length,), generator=generator)
-            for tag, places in zip(own, rows.split(math.ceil(length * _TAG_SHARE)), strict=False):
-                places.fill_(_DISTINCT_PATCHES + tag)
-            writer.add(image, download_sample(x[rows], scale[rows], bits), blank=False)
+        for image, sample in zip(shown, samples, strict=True):
+            writer.add(image, sample, blank=False)
     return FeatureStore(folder, bits=bits)
 
 

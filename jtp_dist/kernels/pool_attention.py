@@ -44,11 +44,10 @@ class Batch:
         weights = (self.ragged.scores(w) + self.ragged.mask[:, None]).softmax(2)
         return self.ragged.pool(weights.to(w.dtype)).float()
 
-    def mean_and_peak(self, w: Tensor) -> Tensor:
-        """Average the scores x · w over the patches, evenly and by their softmax: float32 [images, m, 2]."""
+    def peak(self, w: Tensor) -> Tensor:
+        """Average the scores x · w of each image's own w [images, m, width] by their softmax: float32 [images, m]."""
         scores = self.ragged.scores(w).float()
-        mask = self.ragged.mask[:, None]
-        return torch.stack([(weights.softmax(2) * scores).sum(2) for weights in (mask, scores + mask)], 2)
+        return ((scores + self.ragged.mask[:, None]).softmax(2) * scores).sum(2)
 
     def weights(self, u: Tensor) -> Tensor:
         """Return the attention weights of the queries u: float32 [images, candidates, heads, longest]."""

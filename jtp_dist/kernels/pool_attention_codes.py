@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.kernels.products import multiplies_8_bits
 
-_QUERIES_AT_ONCE = 4  # Their scores stay in the processor's cache.
+_ROWS_AT_ONCE = 128  # Of scores, which then stay in the processor's cache.
 
 
 class Codes(NamedTuple):
@@ -43,14 +43,13 @@ class _Products:
         self._lengths = [len(image.features) for image in images]
         self._step = pad_sequence([image.patch_scale for image in images], batch_first=True).mT / 128
         self._mean, self._spread = torch.stack([image.channels for image in images]).float().split(1, 1)
-        self.inside = self._step > 0  # False in the padding: [images, 1, longest].
 
     def scores(self, w: Tensor) -> Tensor:
         """The patches' products with w [images, m, width]: float32 [images, m, longest], and -inf in the padding."""
         w = w.float()
         scores = self._product(w * self._spread, transposed=True)
         torch.addcmul(w @ self._mean.mT, scores, self._step, out=scores)
-        return scores if len(set(self._lengths)) == 1 else scores.masked_fill_(~self.inside, -torch.inf)
+        return scores if len(set(self._lengths)) == 1 else scores.masked_fill_(self._step == 0, -torch.inf)
 
     def pool(self, p: Tensor) -> Tensor:
         """The sums of the patches with the weights p [images, m, longest], whose rows sum to 1. It overwrites p."""
@@ -98,10 +97,11 @@ class CodedBatch(Batch):
 
     def attend_sharpened(self, u: Tensor, factors: Tensor) -> Tensor:
         out = u.new_empty(*factors.shape, u.shape[3])
+        step = max(1, _ROWS_AT_ONCE // u.shape[2])
         for image, *own in zip(self._images, u, factors, out, strict=True):
             products = _Products([image], self._dtype)
             key_scale = image.key_scale.T.contiguous().float()
-            for queries, multiples, result in zip(*(tensor.split(_QUERIES_AT_ONCE) for tensor in own), strict=True):
+            for queries, multiples, result in zip(*(tensor.split(step) for tensor in own), strict=True):
                 scores = products.scores(queries.flatten(0, 1)[None]).view(len(queries), 1, *key_scale.shape)
                 weights = (scores.mul_(key_scale) * multiples[..., None]).softmax(3)
                 result.copy_(products.pool(weights.flatten(0, 2)[None]).view_as(result))
@@ -111,11 +111,13 @@ class CodedBatch(Batch):
         products = _Products(self._images, self._dtype)
         return products.pool(products.scores(w).softmax(2))
 
-    def mean_and_peak(self, w: Tensor) -> Tensor:
-        products = _Products(self._images, self._dtype)
-        scores = products.scores(w)
-        peaks = (scores.softmax(2) * scores.where(products.inside, 0)).sum(2)
-        return torch.stack([(w.float() * self.mean()).sum(2), peaks], 2)
+    def peak(self, w: Tensor) -> Tensor:
+        found = []
+        step = max(1, _ROWS_AT_ONCE // w.shape[1])
+        for at in range(0, self.count, step):
+            scores = _Products(self._images[at : at + step], self._dtype).scores(w[at : at + step])
+            found.append(scores.softmax(2).mul_(scores.nan_to_num_(neginf=0)).sum(2))
+        return torch.cat(found)
 
     def mean(self, scaled: bool = False) -> Tensor:
         assert not scaled, "the scaled mean needs decoded features"

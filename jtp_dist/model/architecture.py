@@ -103,7 +103,7 @@ class Architecture(ABC):
         """The logit, from the products of the pooled vector with each row of the output weights: [..., rows]."""
 
     @abstractmethod
-    def linear_outputs(self, weights: "Tensor", constant: "Tensor") -> "Tensor":
+    def linear_outputs(self, weights: "Tensor", constant: "Tensor", for_steps: bool) -> "Tensor":
         """Output weights [rows, pooled] whose logit is about `weights` · x, given that `constant` · x is about 1."""
 
     @abstractmethod

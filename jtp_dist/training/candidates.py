@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from jtp_dist.training.head_files import LoadedHead
@@ -27,6 +28,7 @@ class TagFit:
     draw: Draw
     detector_query: Tensor | None  # [heads, head size]
     candidates: list[Candidate]  # One for each of the task's recipes.
+    whitening: Tensor = field(default_factory=lambda: torch.zeros(0))  # For its solves, if it has any.
     resumed: LoadedHead | None = None  # What its first candidate goes on from, with `resume`.
     finished: bool = True  # False if its steps were cut short.
     seconds: float = 0.0  # Its share of the pack's time, with that of its steps in earlier runs.

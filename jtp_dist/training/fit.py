@@ -1,12 +1,12 @@
 """Train a pack of tags: detect, screen, pool, solve and choose. docs/quality.md explains the method.
 
-The images are the outer loop, so the pack reads the library sample twice: once to screen it, and once to pool what was
-drawn. After that a tag costs only its own images. A head does not depend on the other tags of its pack.
+The images are the outer loop, so the pack reads the library sample once to screen it, and once more to pool what was
+drawn. Beyond that a tag costs only its own images. A head does not depend on the other tags of its pack.
 """
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -28,11 +28,17 @@ from jtp_dist.training.solved_head import Problem, SolvedHead, library_loss, sol
 from jtp_dist.training.starts import start
 from jtp_dist.training.steps.stepper import Stepper
 from jtp_dist.training.task import TagTask
+from jtp_dist.training.whitening import Whitenings
 from jtp_dist.workspace.checkpoints import RESULT, Epoch
 
 
 def fit(
-    tasks: Sequence[TagTask], pool: Pool, passes: Passes, batches: SolveBatches, stepper: Stepper
+    tasks: Sequence[TagTask],
+    pool: Pool,
+    passes: Passes,
+    batches: SolveBatches,
+    whitenings: Whitenings,
+    stepper: Stepper,
 ) -> dict[str, str]:
     """Write each tag's result. Returns why any tag failed."""
     began = time.monotonic()
@@ -44,6 +50,12 @@ def fit(
             fits.append(start(task, search, pool, passes, stepper.logits))
         except InputError as error:
             failures[task.tag.name] = str(error)
+
+    solving = [tag for tag in fits if tag.task.solves]
+    for tag, whitening in zip(
+        solving, whitenings.of([tag.task for tag in solving], pool, passes, batches), strict=True
+    ):
+        tag.whitening = whitening
 
     stepper.improve([tag for tag in fits if tag.task.takes_steps], passes)
 
@@ -113,7 +125,9 @@ def _pool(fits: Sequence[TagFit], pool: Pool, passes: Passes) -> list[_Vectors]:
 
 def _solve(batch: list[_Vectors], pool: Pool) -> list[None]:
     """Solve each tag under the even query, and then under its own queries, whose optimism the even solve measures."""
-    evenly = [Problem(own.tag.draw, own.even, near_copies(own.even, own.tag.draw.trained)) for own in batch]
+    evenly = [
+        Problem(own.tag.draw, own.even, near_copies(own.even, own.tag.draw.trained), own.tag.whitening) for own in batch
+    ]
     waiting: list[tuple[Candidate, Problem]] = []
     for vectors, even, unbiased in zip(batch, evenly, solve_heads(evenly), strict=True):
         for number, candidate in vectors.tag.solved.items():
@@ -123,7 +137,7 @@ def _solve(batch: list[_Vectors], pool: Pool) -> list[None]:
                 continue
             saw_labels = candidate.history.steps > 0 or recipe.start_sees_labels
             x = vectors.own.get(number, vectors.even)
-            problem = Problem(even.draw, x, even.copies, unbiased if saw_labels else None, recipe.penalty)
+            problem = replace(even, x=x, unbiased=unbiased if saw_labels else None, penalty=recipe.penalty)
             waiting.append((candidate, problem))
     for (candidate, problem), solved in zip(waiting, solve_heads([problem for _, problem in waiting]), strict=True):
         _serve(candidate, problem, solved, pool)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jtp_dist.errors import Damaged, Stopped
 from jtp_dist.features.passes import Passes
@@ -18,6 +18,7 @@ from jtp_dist.training.fit import fit
 from jtp_dist.training.steps.loop import Watch
 from jtp_dist.training.steps.stepper import Stepper
 from jtp_dist.training.task import TagTask
+from jtp_dist.training.whitening import Whitenings
 from jtp_dist.workspace.checkpoints import RESULT
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class PackTrainer:
     scorer: Scorer
     store: FeatureStore
     budget: int  # Bytes on the device for the tags' vectors, their solves, and features.
+    whitenings: Whitenings = field(default_factory=Whitenings)
 
     def train(self, tasks: Sequence[TagTask], watch: Watch) -> dict[str, str]:
         """Train the tags that have no result yet, and return why any failed."""
@@ -60,7 +62,7 @@ class PackTrainer:
         layout = self.scorer.layout(task.tag.precision)
         queries = 1 + sum(recipe.solve and not recipe.starts_even for recipe in task.recipes)
         pooled = queries * task.most_drawn * layout.sizes.pooled * layout.dtype.itemsize
-        return max(pooled, detector_bytes(task, layout)) if any(recipe.solve for recipe in task.recipes) else pooled
+        return max(pooled, detector_bytes(task, layout)) if task.solves else pooled
 
     def _train(self, pack: Sequence[TagTask], watch: Watch) -> dict[str, str]:
         """A pack that fails is tried in halves, and a tag that runs out of memory with half the budget."""
@@ -96,4 +98,6 @@ class PackTrainer:
         for_features = self.budget - for_solves - sum(map(self._vector_bytes, pack))
         passes = Passes(self.store.read, scorer.layout(precision), for_features)
         stepper = Stepper(scorer, self.store, precision, self.budget, watch)
-        return fit(pack, scorer.pool(precision), passes, SolveBatches(scorer.device, for_solves), stepper)
+        return fit(
+            pack, scorer.pool(precision), passes, SolveBatches(scorer.device, for_solves), self.whitenings, stepper
+        )

@@ -95,8 +95,7 @@ class Search:
 
 
 def needs_screen(task: TagTask) -> bool:
-    solves = any(recipe.solve for recipe in task.recipes)
-    return solves and int(np.count_nonzero(_screened(task))) > draw_size(task.train_and_validation.counts.positive)
+    return task.solves and int(np.count_nonzero(_screened(task))) > draw_size(task.train_and_validation.counts.positive)
 
 
 @phases.timed("screening")
@@ -104,11 +103,12 @@ def screen(tasks: Sequence[TagTask], detectors: Sequence[Tensor], passes: Passes
     """Rank all the tags' negatives in one pass. A tag's `detectors` score an image's mean patch, and its peak."""
     if not tasks:
         return []
-    stacked = torch.stack(list(detectors)).to(passes.dtype)
+    on_means, on_patches = torch.stack(list(detectors)).unbind(1)
+    on_patches = on_patches.to(passes.dtype)
 
     def scores(asked: Asked) -> Tensor:
-        both = asked.batch.mean_and_peak(stacked[asked.requests].flatten(1, 2))
-        return torch.stack([both[:, ::2, 0], both[:, 1::2, 1]], 2)
+        of_means = (on_means[asked.requests] * asked.batch.mean()).sum(2)
+        return torch.stack([of_means, asked.batch.peak(on_patches[asked.requests])], 2)
 
     screened = [_screened(task) & needs_screen(task) for task in tasks]
     requests = [task.train_and_validation.where(own).images for task, own in zip(tasks, screened, strict=True)]

@@ -88,6 +88,14 @@ class _Whitening:
         return self._span.lifted(weights) if self._span else weights
 
 
+def whitening_matrix(x: Tensor, shrinkage: float) -> Tensor:
+    """The matrix whose product with vectors like `x` [images, width] whitens them, as far as `shrinkage` lets it."""
+    covariance = _gram((x - x.mean(0)).T)
+    covariance *= min(x.shape) / shrinkage / covariance.trace().clamp(min=1e-12)
+    identity = torch.eye(len(covariance), device=x.device)
+    return torch.linalg.solve_triangular(_cholesky(covariance, identity.diagonal()), identity, upper=False)
+
+
 def logistic_direction(x: Tensor, labels: Tensor, weights: Tensor, penalty: float, shrinkage: float) -> Tensor:
     """Only the weights of a `LogisticSolve`, at half its cost."""
     whitening, z = _Whitening.fit(x, weights, shrinkage)
@@ -101,9 +109,11 @@ class LogisticSolve:
     variance 1.
     """
 
-    def __init__(self, x: Tensor, labels: Tensor, penalty: float, weights: Tensor | None = None) -> None:
+    def __init__(
+        self, x: Tensor, labels: Tensor, penalty: float, weights: Tensor | None = None, shrinkage: float = _SHRINKAGE
+    ) -> None:
         weights = torch.ones_like(labels) if weights is None else weights
-        self._whitening, z = _Whitening.fit(x, weights, _SHRINKAGE)
+        self._whitening, z = _Whitening.fit(x, weights, shrinkage)
         penalties = _penalties(z, penalty)
         found = _minimise(z, labels, weights, penalties)
         # One exact step of Newton's method finishes the fit, and its Hessian gives the left-out scores.
@@ -162,13 +172,15 @@ class Line:
     intercept: Tensor
     constant: Tensor
 
-    def __getitem__(self, number: int) -> "Line":
-        return Line(self.direction[number], self.intercept[number], self.constant[number])
+    def of(self, number: int, whitening: Tensor) -> "Line":
+        """One of a batch, for vectors as they were before their product with `whitening`."""
+        direction, constant = torch.stack([self.direction[number], self.constant[number]]) @ whitening.float()
+        return Line(direction, self.intercept[number], constant)
 
-    def outputs(self, architecture: Architecture, slope: float, bias: float) -> Tensor:
+    def outputs(self, architecture: Architecture, slope: float, bias: float, for_steps: bool = False) -> Tensor:
         """Output weights [rows, pooled] whose logit is slope · score + bias."""
         weights = slope * self.direction + (slope * self.intercept + bias) * self.constant
-        return architecture.linear_outputs(weights, self.constant)
+        return architecture.linear_outputs(weights, self.constant, for_steps)
 
 
 def solve_bytes(images: int, width: int) -> int:

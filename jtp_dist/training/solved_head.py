@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from jtp_dist import metrics
@@ -14,12 +15,13 @@ from jtp_dist.training.screen import Draw
 from jtp_dist.training.solve import Line, LogisticSolve, platt_scaling
 
 # A query that was fitted to the labels makes the tag stand out in the pooled vectors, so smaller weights do.
-_PENALTY = 0.15
+_PENALTY = 0.2
 _PENALTY_AFTER_LABELS = 2.0
 # Left-out scores flatter a weak penalty where parts of images recur. So one is tried only for a tag with so many
 # examples of each class for each degree of freedom that its fit is far from learning them by heart.
 _WEAK_PENALTY = 0.02
 _EXAMPLES_PER_DEGREE = 5
+_SHRINKAGE = 6.0  # The vectors come whitened, so their own covariance counts for less.
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class SolvedHead:
     slope: float
     bias: float  # With `slope`, it turns a score into log-odds at equal shares of both classes.
 
-    def outputs(self, architecture: Architecture, odds: float) -> Tensor:
+    def outputs(self, architecture: Architecture, odds: float, for_steps: bool = False) -> Tensor:
         """Output weights for images with `odds` positives for each negative."""
-        return self.line.outputs(architecture, self.slope, self.bias + math.log(odds))
+        return self.line.outputs(architecture, self.slope, self.bias + math.log(odds), for_steps)
 
     def held_out_logits(self, odds: float) -> np.ndarray:
         return self.slope * self.held_out + self.bias + math.log(odds)
@@ -52,6 +54,7 @@ class Problem:
     draw: Draw
     x: Tensor  # The pooled vectors of the drawn images.
     copies: Tensor  # Their `near_copies`.
+    whitening: Tensor
     unbiased: SolvedHead | None = None
     penalty: float | None = None
 
@@ -78,11 +81,11 @@ def _suits_weak_penalty(problem: Problem, strong: SolvedHead) -> bool:
 
 
 def _solve_with(penalty: float, problems: Sequence[Problem]) -> list[SolvedHead]:
-    x = stacked([problem.x for problem in problems]).float()
+    x = stacked([F.linear(problem.x.contiguous(), problem.whitening) for problem in problems]).float()
     draws = [problem.draw for problem in problems]
     labels = stacked_on(x.device, [draw.images.labels for draw in draws])
     weights = stacked_on(x.device, [draw.images.weights * draw.trains for draw in draws])
-    solve = LogisticSolve(x, labels, penalty, weights)
+    solve = LogisticSolve(x, labels, penalty, weights, _SHRINKAGE)
     line = solve.line()
     copies = stacked([problem.copies for problem in problems], padding=-1)
     found = solve.scores(x), solve.change_without(copies), solve.degrees_of_freedom
@@ -98,7 +101,9 @@ def _solve_with(penalty: float, problems: Sequence[Problem]) -> list[SolvedHead]
         fair = replace(draw.images, logits=held_out).where(draw.fair)
         slope, bias = platt_scaling(fair.logits, fair.labels, fair.weights)
         bias -= math.log(fair.counts.positive / fair.counts.negative)
-        solved.append(SolvedHead(line[number], float(degrees[number]), own, held_out, slope, bias))
+        solved.append(
+            SolvedHead(line.of(number, problem.whitening), float(degrees[number]), own, held_out, slope, bias)
+        )
     return solved
 
 

@@ -34,7 +34,7 @@ def start(task: TagTask, search: Search, pool: Pool, passes: Passes, logits: Log
     starter = _Starter(task, pool, passes, logits, search.detector_query)
     loaded = [starter.load(recipe) for recipe in task.recipes]
     candidates = [starter.candidate(recipe, file) for recipe, file in zip(task.recipes, loaded, strict=True)]
-    return TagFit(search.draw, search.detector_query, candidates, loaded[0] if task.tag.resume else None)
+    return TagFit(search.draw, search.detector_query, candidates, resumed=loaded[0] if task.tag.resume else None)
 
 
 class _Starter:

@@ -12,7 +12,7 @@ from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import digest
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Counts, LabelledImages
 
-_DRAWN = 500
+_DRAWN = 750
 _DRAWN_PER_POSITIVE = 2
 
 
@@ -72,6 +72,10 @@ class TagTask:
     def needs_detector(self) -> bool:
         """A detector has seen the training labels, so only validation images can tell what it is worth."""
         return self.can_validate and any(recipe.query == "detector" for recipe in self.recipes)
+
+    @property
+    def solves(self) -> bool:
+        return any(recipe.solve for recipe in self.recipes)
 
     @property
     def takes_steps(self) -> bool:

@@ -45,7 +45,7 @@ def test_each_kind_of_attention_equals_plain_arithmetic_on_the_decoded_features(
         own, batch = u[asked.requests], asked.batch
         means = batch.mean().expand(-1, own.shape[1], -1)
         found = batch.attend_sharpened(own, factors[asked.requests]), batch.attend(own), means
-        found += batch.attend_plainly(own[:, :, 0]), batch.mean_and_peak(own[:, :, 0])
+        found += batch.attend_plainly(own[:, :, 0]), batch.peak(own[:, :, 0])[..., None]
         return torch.cat([part.flatten(2) for part in found], 2)
 
     def plainly(image, number):
@@ -54,7 +54,7 @@ def test_each_kind_of_attention_equals_plain_arithmetic_on_the_decoded_features(
         scores = u[number] @ x.T
         scaled, weights = scores * key_scale.T, scores[0].softmax(0)
         found = (scaled * factors[number, :, :, None]).softmax(2) @ x, scaled.softmax(1) @ x, x.mean(0)
-        found += weights @ x, scores[0].mean(), weights @ scores[0]
+        found += weights @ x, weights @ scores[0]
         return torch.cat([part.flatten() for part in found])
 
     for number, found in enumerate(passes_over(store.read).run(REQUESTS, work)):

@@ -45,6 +45,8 @@ class Library:
         passes = Passes(self.store.read, scorer.layout(precision), 0)
         stepper = Stepper(scorer, self.store, precision, 2**30, lambda _: True)
         tags = [start(task, Search(Draw.of_all(task), None), stepper.pool, passes, stepper.logits) for task in tasks]
+        for tag in tags:
+            tag.whitening = torch.eye(self.base.sizes.pooled, dtype=stepper.pool.dtype, device=device)
         return stepper.begin(tags, passes)
 
     def task(self, folder, name="fox", first=0, count=24, **settings):

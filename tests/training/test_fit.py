@@ -43,6 +43,7 @@ def each_scenes(all_scenes, request):
 def small_draws(monkeypatch):
     monkeypatch.setattr("jtp_dist.training.task._DRAWN", 150)
     monkeypatch.setattr("jtp_dist.training.detector._NEGATIVES", 100)
+    monkeypatch.setattr("jtp_dist.training.whitening._IMAGES", 400)
     monkeypatch.setattr("jtp_dist.training.screen._FEWEST_VALIDATING", 20)
 
 
@@ -109,10 +110,12 @@ def test_a_head_is_the_same_alone_in_a_pack_and_on_more_threads(each_scenes, eac
         np.testing.assert_allclose(one.logits[both], other.logits[both], rtol=0.03, atol=0.03)
 
 
-def test_a_pack_reads_the_sample_twice_and_the_easy_images_once(scenes, tmp_path, monkeypatch):
+def test_a_pack_reads_the_sample_to_screen_it_and_what_was_drawn_once_more(scenes, tmp_path, monkeypatch):
+    trainer = scenes.library.trainer()
+    assert trainer.train([scenes.task(tmp_path / "before")], lambda _: True) == {}  # It makes the whitening.
     reads, read = Counter(), scenes.library.store.read
     monkeypatch.setattr(scenes.library.store, "read", lambda image: reads.update([image]) or read(image))
-    scenes.train([scenes.task(tmp_path, thing) for thing in range(THINGS)])
+    assert trainer.train([scenes.task(tmp_path, thing) for thing in range(THINGS)], lambda _: True) == {}
     beyond_the_detectors = [
         image for image, shown in zip(scenes.images[350:600], scenes.labels.T[350:600], strict=True) if not shown.any()
     ]

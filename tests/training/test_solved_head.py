@@ -8,6 +8,7 @@ import torch
 
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.training.screen import Draw
+from jtp_dist.training.solve import whitening_matrix
 from jtp_dist.training.solved_head import Problem, library_loss, solve_heads
 from jtp_dist.training.task import TagTask
 from jtp_dist.workspace.checkpoints import LabelledImages
@@ -22,8 +23,9 @@ def loss_by_penalty(x, labels):
         tag=Tag(name="a"), key="", base="", recipes=[], start_files={}, folder=Path(), complete=True, **splits
     )
     draw, no_copies = Draw.of_all(task), torch.full((len(x), 1), -1)
-    (unbiased,) = solve_heads([Problem(draw, x, no_copies)])
-    solved = solve_heads([Problem(draw, x, no_copies, unbiased, penalty) for penalty in (None, 2, 0.02)])
+    whitening = whitening_matrix(x, 3)
+    (unbiased,) = solve_heads([Problem(draw, x, no_copies, whitening)])
+    solved = solve_heads([Problem(draw, x, no_copies, whitening, unbiased, penalty) for penalty in (None, 2, 0.02)])
     return [round(library_loss(draw, own.held_out_logits(task.odds)), 4) for own in solved]
 
 

@@ -36,7 +36,7 @@ class Hydra35(Architecture):
     def logit(self, projections: "Tensor") -> "Tensor":
         return projections[..., 0]
 
-    def linear_outputs(self, weights: "Tensor", constant: "Tensor") -> "Tensor":
+    def linear_outputs(self, weights: "Tensor", constant: "Tensor", for_steps: bool) -> "Tensor":
         return weights[None]
 
     def random_head(self, layers: Layers, shape: tuple[int, int], generator: np.random.Generator) -> "Tensor":

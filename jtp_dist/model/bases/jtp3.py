@@ -1,5 +1,6 @@
 """JTP-3: one round of attention, one feed-forward layer, and a gated logit."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,9 @@ from jtp_dist.model.architecture import EPS, Architecture, FeedForward, Layers, 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_OPEN_GATE = 4.0  # SiLU is nearly linear here.
+# A head's constant is noisy. At SiLU's minimum the gate does not pass that noise on, but has no gradient.
+_FLAT_GATE = -1.2785
+_OPEN_GATE = 4.0
 
 
 class Jtp3(Architecture):
@@ -38,11 +41,11 @@ class Jtp3(Architecture):
 
         return F.silu(projections[..., 0]) * projections[..., 1]
 
-    def linear_outputs(self, weights: "Tensor", constant: "Tensor") -> "Tensor":
+    def linear_outputs(self, weights: "Tensor", constant: "Tensor", for_steps: bool) -> "Tensor":
         import torch
 
-        gate = torch.nn.functional.silu(weights.new_tensor(_OPEN_GATE))
-        return torch.stack([_OPEN_GATE * constant, weights / gate])
+        gate = _OPEN_GATE if for_steps else _FLAT_GATE
+        return torch.stack([gate * constant, weights * (1 + math.exp(-gate)) / gate])
 
     def random_head(self, layers: Layers, shape: tuple[int, int], generator: np.random.Generator) -> "Tensor":
         import torch
