@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         predict,
         read_release,
         run,
+        unwrite_captions,
         write_captions,
     )
 
@@ -32,6 +33,7 @@ __all__ = [
     "predict",
     "read_release",
     "run",
+    "unwrite_captions",
     "write_captions",
 ]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jtp_dist.errors import explaining
-from jtp_dist.inference.predict import Prediction, predict, write_captions
+from jtp_dist.inference.predict import Prediction, predict, unwrite_captions, write_captions
 from jtp_dist.inference.published import open_release
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest import load
@@ -25,6 +25,7 @@ __all__ = [
     "predict",
     "read_release",
     "run",
+    "unwrite_captions",
     "write_captions",
 ]
 

@@ -25,6 +25,7 @@ _GROUPS = {
         "plan": "Check the manifest and show what a run would do",
         "run": "Train the tags that need it, and publish a release. This is the default command",
         "predict": "Tag images: print their tags, or add them to caption files",
+        "unwrite": "Take the tags that predict wrote out of the captions again",
         "export": "Write a folder to share, or one merged model file for other tagging apps",
     },
     "checking heads and labels": {

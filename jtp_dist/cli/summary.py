@@ -66,7 +66,7 @@ def show_plan(opened: OpenedPlan) -> None:
     if corrections := opened.planning.corrections:
         print(f"Corrections: {corrections:,} in force.")
     if written := opened.planning.written:
-        print(f"Tags that predict wrote into captions: {written:,}, which count as unknown until they are corrected.")
+        print(f"Tags that predict wrote into captions: {written:,}, which are not read as labels.")
     print(f"Plan {opened.folder.id}, in {output.counted(opened.plan.parts, 'part')}.")
 
 

@@ -7,6 +7,7 @@ from importlib import metadata
 import numpy as np
 import PIL
 import pyvips
+import xxhash
 
 from jtp_dist.images import formats, linear_light, loaders
 from jtp_dist.images.formats import MAX_FILE_BYTES, MAX_PIXELS, DoesNotFit, measure
@@ -24,11 +25,13 @@ __all__ = [
     "decoder_version",
     "is_blank",
     "measure",
+    "pixel_digest",
     "thumbnail",
 ]
 
 PREPROCESSING_VERSION = 1  # Increase this when a file's pixels change, so that all features are extracted again.
 _DECODER_REVISION = 2  # Increase this when a rejected file might now be read.
+_DIGESTED_SIDE = 1024  # A larger image is digested by a regular sample of its pixels.
 
 BACKGROUNDS = {"black": 0, "grey": 127, "white": 255}
 RESIZES = ("lanczos", "mks2013-linear")
@@ -82,6 +85,18 @@ def thumbnail(content: bytes, side: int = 96) -> bytes:
 
     small = pyvips.Image.new_from_array(formats.read(content, render), interpretation="srgb")
     return small.webpsave_buffer(Q=75, effort=2, keep="none")
+
+
+def pixel_digest(content: bytes) -> str:
+    """A digest of the stored pixels. No metadata affects it, and neither does the compression of a lossless file."""
+
+    def render(image: pyvips.Image) -> np.ndarray:
+        step = min(max(image.width, image.height) // _DIGESTED_SIDE + 1, image.width, image.height)
+        image = image.colourspace("srgb").cast("uchar")
+        image = image if image.hasalpha() else image.bandjoin(255)
+        return np.frombuffer(image.subsample(step, step).write_to_memory(), np.uint8)
+
+    return xxhash.xxh3_128_hexdigest(formats.read(content, render).data)
 
 
 def _pixels(image: pyvips.Image, height: int, width: int, background: str, resize: str) -> np.ndarray:

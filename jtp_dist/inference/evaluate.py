@@ -1,6 +1,7 @@
 """Measure releases side by side on the same images, at any resolution. Nothing is written, and no cache is read."""
 
 import logging
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,9 @@ import numpy as np
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoint, open_release, tags_with_heads
+from jtp_dist.library.hashes import Hashes
 from jtp_dist.library.tag_labels import label
+from jtp_dist.library.written.reader import OwnedCaptions
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.extension import THRESHOLDS
@@ -21,6 +24,7 @@ from jtp_dist.release.calibration import NEVER, Sample, calibrate, choose_thresh
 from jtp_dist.runtime import progress
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.sources import layout
+from jtp_dist.sources.relations import Relations
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.checkpoints import Counts, LabelledImages
 from jtp_dist.workspace.library import read_library
@@ -172,11 +176,15 @@ def _in_folder(
     manifest: Manifest, ours: Mapping[str, Tag], folder: Path, names: Sequence[str]
 ) -> tuple[dict[str, _Images], Mapping[str, str]]:
     """The same for the tags that a folder has. Its sources are those of `init`, and the tags mean what ours do."""
-    found = layout.recognise(absolute(folder, Path.cwd()))
     tags = [ours.get(name, Tag(name=name)).model_copy(update={"hard_negatives": ()}) for name in names]
     with tempfile.TemporaryDirectory() as scratch:  # For the folder's hashes, which are no part of the workspace.
         # A head must not be measured against the tags that `predict` wrote there.
-        Workspace(Path(scratch), Path(scratch)).written.symlink_to(Workspace.of(manifest).written)
+        workspace = Workspace(Path(scratch), Path(scratch))
+        if Workspace.of(manifest).written.exists():
+            shutil.copytree(Workspace.of(manifest).written, workspace.written)
+        canonical = Relations.load(manifest.aliases, None).canonical
+        owned = OwnedCaptions(workspace.written, Hashes(workspace.hashes), canonical)
+        found = layout.recognise(absolute(folder, Path.cwd()), read_owned=owned)
         of_folder = Manifest(
             model=manifest.model,
             workspace=Path(scratch),

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from jtp_dist.errors import InputError, explaining
 from jtp_dist.inference.captions.job import Captioning, CaptionOptions, CaptionsWritten
+from jtp_dist.inference.captions.ledger import Changed
+from jtp_dist.inference.captions.unwrite import CaptionsUnwritten, unwrite
 from jtp_dist.inference.tagging.job import SCORED, PredictOptions, Predictor, Results
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import Manifest
@@ -15,6 +17,7 @@ from jtp_dist.runtime.world import World
 from jtp_dist.workspace.report import BadImage
 
 PathLike = str | os.PathLike[str]
+OnTags = Callable[[Path, list[str]], object]
 
 _MOST_NAMED = 5
 
@@ -60,7 +63,8 @@ def write_captions(
     out: PathLike | None = None,
     dry_run: bool = False,
     restore: bool = False,
-    changed: Callable[[Path, list[str]], object] | None = None,
+    changed: OnTags | None = None,
+    withdrawn: OnTags | None = None,
     tags: Sequence[str] = (),
     device: str = "auto",
     built_in: bool = False,
@@ -68,14 +72,42 @@ def write_captions(
     threshold: float | None = None,
     use_cache: bool = True,
 ) -> CaptionsWritten:
-    """Add the predicted tags to the images' caption files, as `predict --write captions` does.
+    """Bring our tags in the images' caption files up to date, as `predict --write captions` does.
 
-    `changed` is called with each caption's path and the tags that it gained, or would gain in a dry run.
+    `changed` is called with each caption's path and the tags that it gained, and `withdrawn` with those that it lost.
     """
     options = _options(tags, device, built_in, base_data, threshold, use_cache)
     captions = CaptionOptions(out=None if out is None else Path(out), dry_run=dry_run, restore=restore)
     with progress.shown():
-        return Captioning(_loaded(manifest), _listed(paths), options, captions).run(World(), changed)
+        return Captioning(_loaded(manifest), _listed(paths), options, captions).run(
+            World(), _calling(changed, withdrawn)
+        )
+
+
+@explaining()
+def unwrite_captions(
+    manifest: Manifest | PathLike,
+    paths: PathLike | Iterable[PathLike],
+    *,
+    tags: Sequence[str] = (),
+    release: int | None = None,
+    dry_run: bool = False,
+    withdrawn: OnTags | None = None,
+) -> CaptionsUnwritten:
+    """Take our tags out of the captions again, as `unwrite` does."""
+    chosen = [tags] if isinstance(tags, str) else tags
+    with progress.shown():
+        return unwrite(_loaded(manifest), _listed(paths), chosen, release, dry_run, _calling(None, withdrawn))
+
+
+def _calling(on_added: OnTags | None, on_withdrawn: OnTags | None) -> Changed:
+    def changed(caption: Path, added: list[str], withdrawn: list[str]) -> None:
+        if on_added and added:
+            on_added(caption, added)
+        if on_withdrawn and withdrawn:
+            on_withdrawn(caption, withdrawn)
+
+    return changed
 
 
 def _loaded(manifest: Manifest | PathLike) -> Manifest:

@@ -8,8 +8,8 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -108,6 +108,14 @@ class Corrections:
     def read(cls, path: Path) -> "Corrections":
         """A table that does not exist yet has no rows."""
         return _parse(_open_rows(path)) if _has_content(path) else cls(path, [], [])
+
+    @property
+    def images(self) -> set[str]:
+        return {row.image for row in self.rows if row.image}
+
+    def following(self, successors: Mapping[str, str]) -> "Corrections":
+        """The rows with today's hashes. `successors` has the new hash of each image whose metadata was rewritten."""
+        return replace(self, rows=[row._replace(image=successors.get(row.image, row.image)) for row in self.rows])
 
     def answers(
         self,

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ import yaml
 from pydantic import ValidationError
 
 from jtp_dist.errors import InputError
+from jtp_dist.library.hashes import Hashes
+from jtp_dist.library.written.reader import OwnedCaptions
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.sources import layout
@@ -44,7 +47,8 @@ def manifest_for(
     The base's `built_in` tags are left out. `notes` become comments. `kind` is the only kind of source to try.
     """
     root = absolute(folder, Path.cwd())
-    found = layout.recognise(root, kind)
+    with tempfile.TemporaryDirectory() as scratch:  # There is no workspace yet.
+        found = layout.recognise(root, kind, OwnedCaptions(Path(scratch, "written"), Hashes(Path(scratch, "hashes"))))
     listings = [listing for _, listing in found.sources]
     exhaustive = all(listing.exhaustive for listing in listings)
     relations = Relations.load(found.relation_tables.get("aliases"), found.relation_tables.get("implications"))

@@ -79,12 +79,12 @@ class Hashes:
     """
 
     def __init__(self, folder: Path, share_out: ShareOut | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._share_out = share_out
         self._rehash_markers = {Path(name).stem: folder / "doubts" / name for name in files.names_in(folder / "doubts")}
 
     def mark_for_rehash(self, image: str) -> None:
-        RehashMarker().write(self._folder / "doubts" / f"{image}.json")
+        RehashMarker().write(self.folder / "doubts" / f"{image}.json")
 
     def clear_rehash_markers(self) -> None:
         for path in self._rehash_markers.values():
@@ -95,7 +95,7 @@ class Hashes:
 
         For a file that has vanished or may not be read, a warning is added to the listing.
         """
-        folder = self._folder / digest(listing.kind, listing.root)
+        folder = self.folder / digest(listing.kind, listing.root)
         keys = _stacked(_key(*entry[:3]) for entry in listing.entries)
         _convert_format_1(folder, listing, keys)
         store = _Store(folder, keys, self._rehash_markers)
@@ -117,7 +117,7 @@ class Hashes:
 
     def _hash(self, root: Path, paths: Sequence[str]) -> Iterator[Hashed]:
         starts = range(0, len(paths), _CHUNK)
-        chunks = (Chunk(self._folder, [root / path for path in paths[start : start + _CHUNK]]) for start in starts)
+        chunks = (Chunk(self.folder, [root / path for path in paths[start : start + _CHUNK]]) for start in starts)
         return self._share_out(chunks) if self._share_out else chain.from_iterable(map(hash_chunk, chunks))
 
     def remembered(self, kind: str, root: Path, paths: Iterable[str]) -> HashedFiles:
@@ -125,12 +125,12 @@ class Hashes:
 
         def key(path: str) -> bytes:
             try:
-                location = locate(root / path, self._folder)
+                location = locate(root / path, self.folder)
             except OSError:
                 return bytes(_BYTES)
             return _key(path, location.size, location.times)
 
-        return _Store(self._folder / digest(kind, root), _stacked(map(key, paths)), self._rehash_markers).hashed
+        return _Store(self.folder / digest(kind, root), _stacked(map(key, paths)), self._rehash_markers).hashed
 
 
 class _Store:

@@ -1,14 +1,13 @@
-"""Finish the images' labels: from what the sources say, the tags that `predict` wrote, and the corrections."""
+"""Finish the images' labels: from what the sources say, and the corrections."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jtp_dist.library.catalog import Catalog, HashedListing, build_catalog, index_unknown
 from jtp_dist.library.corrections import Corrections, PathIndex
-from jtp_dist.library.tag_labels import labels_used
-from jtp_dist.library.written import set_aside_written_tags
+from jtp_dist.library.tag_labels import labels_used, resolve_names
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.sources.listing import Example, Skipped, some_of
@@ -39,7 +38,9 @@ class Library:
     sources: list[SourceCount]
     skipped_by_source: list[Skipped]
     examples: list[Example]  # How a list of labels was split, for each source that has such lists.
-    written: int  # The labels that count as unknown because `predict` wrote them.
+    # The tags that `predict` wrote, and that were taken out of the captions: by label and image, the release.
+    written: Mapping[str, Mapping[str, int]]
+    successors: Mapping[str, str]  # Today's hash of each answered image whose metadata was rewritten.
     warnings: list[str]
 
     @property
@@ -53,15 +54,15 @@ class Library:
 
 def label_images(
     sources: Sequence[HashedListing],
-    written_folder: Path,
+    written: Mapping[str, Mapping[str, int]],
     corrections: Corrections,
+    successors: Mapping[str, str],
     relations: Relations,
     choose_tags: ChooseTags,
 ) -> Library:
     """`choose_tags` returns all of the manifest's tags. It is a function because rules make tags of common labels."""
     listings = [source.listing for source in sources]
-    captions = [source for source in sources if source.listing.kind == "captions"]
-    written = sum(set_aside_written_tags(source.listing, source.files, written_folder) for source in captions)
+    corrections = corrections.following(successors)
     catalog = build_catalog(sources, relations)
     image_at = PathIndex((source.listing.root, source.paths(), source.hashes()) for source in sources)
 
@@ -69,7 +70,7 @@ def label_images(
     answers = corrections.answers(catalog.images, image_at, (), relations.canonical)
     tags = choose_tags(replace(catalog, corrections=answers.by_tag), relations)
     names = [tag.name for tag in tags]
-    answers = corrections.answers(catalog.images, image_at, names, relations.canonical)
+    answers = corrections.answers(catalog.images, image_at, names, resolve_names(tags, relations))
 
     wanted = {label for tag in tags for labels in labels_used(tag, relations) for label in labels}
     for listing in listings:
@@ -89,6 +90,7 @@ def label_images(
         skipped_by_source=[listing.skipped for listing in listings],
         examples=[listing.example for listing in listings if listing.example],
         written=written,
+        successors=successors,
         warnings=warnings,
     )
 

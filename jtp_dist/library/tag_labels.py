@@ -1,5 +1,7 @@
 """What the sources and the corrections say of each image for one tag. The cost follows the tag, and not the library."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -71,6 +73,21 @@ def labels_used(tag: Tag, relations: Relations) -> list[set[str]]:
 
 def own_labels(tag: Tag, relations: Relations) -> set[str]:
     return {relations.canonical(normalise(tag.name)), folder_label(tag.name)}
+
+
+def resolve_names(tags: Iterable[Tag], relations: Relations) -> Callable[[str], str]:
+    """Return a function that gives one result for a tag's normalised name, for its aliases, and for its former name.
+
+    A tag whose `positive` is a single label was called by that label, unless another tag could be meant.
+    """
+    meanings = defaultdict[str, set[str]](set)
+    for tag in tags:
+        name = relations.canonical(normalise(tag.name))
+        meanings[name].add(name)
+        if len(tag.positive) == 1:
+            meanings[relations.canonical(normalise(tag.positive[0]))].add(name)
+    former = {label: names.pop() for label, names in meanings.items() if len(names) == 1}
+    return lambda label: former.get(relations.canonical(label), relations.canonical(label))
 
 
 class Labeller:

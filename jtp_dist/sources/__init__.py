@@ -23,6 +23,7 @@ def read_source(
     demo_folder: Path,
     labels: Sequence[str] = (),
     hashes_folder: Path | None = None,
+    owned: captions.ReadOwned | None = None,
 ) -> Listing:
     """List a source's images and labels. `tag_names` are all tags of the manifest, even if only some are trained.
 
@@ -30,7 +31,10 @@ def read_source(
     """
     # Only a tag can own a folder of positives and negatives.
     named = tag_names if isinstance(source, folders.FoldersSource) else [*tag_names, *labels]
-    listing = source.read(source.root(demo_folder), named, hashes_folder)
+    if isinstance(source, captions.CaptionsSource):
+        listing = source.read(source.path, named, hashes_folder, owned)
+    else:
+        listing = source.read(source.root(demo_folder), named, hashes_folder)
     listing.kind = source.kind
     listing.skipped.mention("images without labels", [entry.path for entry in listing.entries if entry.labels is None])
     return listing

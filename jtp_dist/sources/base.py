@@ -2,7 +2,7 @@
 
 import codecs
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -44,6 +44,7 @@ class Survey:
     folders: list[Folder]
     images: int
     kind: str | None = None  # The kind of source that the user asked for.
+    owned: Mapping[str, bytes | None] = field(default_factory=dict)  # The captions that hold our tags, without them.
     notes: list[str] = field(default_factory=list)  # These become comments in the manifest.
     used: set[Path] = field(default_factory=set)  # The tables that are read, or that a note explains.
     # Why files that describe the images could not be read. With these, folder names are no safe guess.
@@ -107,9 +108,13 @@ class TextSource(PathSource):
 def folders_with_images(root: Path, tag_names: Sequence[str]) -> tuple[list[Folder], Skipped]:
     """Walk `root`, and leave out masks. Finding no image is an error, as the disk may be unmounted."""
     folders, skipped = walk(root, tag_names)
+    return with_images(root, folders, tag_names, skipped), skipped
+
+
+def with_images(root: Path, folders: Sequence[Folder], tag_names: Sequence[str], skipped: Skipped) -> list[Folder]:
     if not any(folder.images for folder in folders):
         raise InputError(f"{root} holds no images. Check the path; its disk may be unmounted.")
-    return without_masks(folders, tag_names, skipped), skipped
+    return without_masks(folders, tag_names, skipped)
 
 
 def unlabelled(root: Path, folders: Sequence[Folder], skipped: Skipped) -> Listing:

@@ -7,6 +7,7 @@ from pathlib import Path
 from jtp_dist.errors import InputError
 from jtp_dist.sources import KINDS
 from jtp_dist.sources.base import Recognised, Survey
+from jtp_dist.sources.captions import CaptionsSource, ReadOwned
 from jtp_dist.sources.categories import lists_tags
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.listing import some_of
@@ -34,10 +35,13 @@ class Layout:
     notes: list[str]
 
 
-def recognise(root: Path, kind: str | None = None) -> Layout:
+def recognise(root: Path, kind: str | None = None, read_owned: ReadOwned | None = None) -> Layout:
     """Find the sources in `root`. `kind` names the only kind to try."""
     folders, _ = walk(root)
-    survey = Survey(root, folders, images=sum(len(found.images) for found in folders), kind=kind)
+    owned = read_owned(CaptionsSource(path=root), folders) if read_owned else {}
+    for prefix, _, others in folders:  # The captions that `predict` created are no sign of a captioned set.
+        others[:] = [name for name in others if owned.get(prefix + name, b"") is not None]
+    survey = Survey(root, folders, images=sum(len(found.images) for found in folders), kind=kind, owned=owned)
     tables = sorted(tables_in(survey), key=lambda path: path.name)
     # Of several dated exports, the newest sorts last and wins.
     relation_tables = {

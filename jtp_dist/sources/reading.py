@@ -13,6 +13,7 @@ from jtp_dist.errors import InputError
 from jtp_dist.images.formats import check_file_size
 from jtp_dist.sources import tars, walk
 from jtp_dist.sources.listing import Skipped
+from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.tars import Tar
 from jtp_dist.storage import files
 
@@ -82,7 +83,8 @@ def list_images(path: Path, tag_names: Sequence[str] = (), hashes_folder: Path |
         warnings.append(f"{path}: {len(found):,} tar(s) beside the images are not read unless named: {found[0]}")
     for warning in warnings:
         log.warning("%s", warning)
-    if images := [root / (folder.prefix + image.name) for folder in folders for image in folder.images]:
+    unmasked = without_masks(folders, tag_names, Skipped())
+    if images := [root / (folder.prefix + image.name) for folder in unmasked for image in folder.images]:
         return images
     raise InputError(f"{path} holds no images. Check the path; its disk may be unmounted.")
 

@@ -1,7 +1,7 @@
 """Label images from the files beside them: captions, Hydrus's `.tags.txt`, and JSON."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jtp_dist.errors import InputError
@@ -73,8 +73,12 @@ def label_from_sidecars(
     source: TextSource,
     tag_names: Sequence[str],
     read: Callable[[str], bytes] | None = None,
+    owned: Mapping[str, bytes | None] | None = None,
 ) -> None:
-    """Give each entry the labels of its sidecars, which are among the paths `others`. `read` replaces the disk."""
+    """Give each entry the labels of its sidecars, which are among the paths `others`.
+
+    `read` replaces the disk. `owned` replaces the content of the captions that hold tags which `predict` wrote.
+    """
     root = listing.root
     others = list(others)
     sidecars = sidecars_of((entry.path for entry in listing.entries), others)
@@ -83,7 +87,7 @@ def label_from_sidecars(
             f"no image in {root} has a caption, such as img.txt, img.caption, img.jpg.txt or img.jpg.json. "
             'Add them, or use another "kind" of source.'
         )
-    files = _SidecarFiles(listing, source.encoding, read)
+    files = _SidecarFiles(listing, source.encoding, read, owned or {})
     for entry in listing.entries:
         stop.check()
         files.add(sidecars.get(entry.path, ()))
@@ -122,8 +126,15 @@ def _extends(path: str, stems: set[str]) -> bool:
 class _SidecarFiles:
     """Reads sidecars, and collects their lists and what the user should know about the files."""
 
-    def __init__(self, listing: Listing, encoding: str | None, read: Callable[[str], bytes] | None) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        encoding: str | None,
+        read: Callable[[str], bytes] | None,
+        owned: Mapping[str, bytes | None],
+    ) -> None:
         self._listing = listing
+        self._owned = owned
         self._encoding = encoding
         self._read = read
         self._faults: list[str] = []
@@ -179,7 +190,9 @@ class _SidecarFiles:
 
     def _text(self, path: str) -> str:
         where = f"{self._listing.root}/{path}"
-        if self._read:
+        if path in self._owned:
+            text, encoding = decoding.decode(self._owned[path] or b"", where, self._encoding)
+        elif self._read:
             text, encoding = decoding.decode(self._read(path), where, self._encoding)
         else:
             text, encoding = decoding.read_text(where, MAX_BYTES, self._encoding)

@@ -23,6 +23,8 @@ IMAGE_SUFFIXES = frozenset(
 )
 CLASS_FOLDERS = ("positive", "negative")
 OTHER_FILES = "other files"
+RECORD_FOLDER = ".jtp-dist"  # It says which tags `predict` wrote into the captions around it.
+CAPTION_DRAFT = f"{files.DRAFT_PREFIX}caption-"
 TIMES = struct.Struct("<QQ")  # mtime and ctime in nanoseconds. Packed, since a library has millions.
 # Folders that all link to each other have more paths than can be listed. The limit allows a link from each tag.
 MAX_PATHS_TO_A_FOLDER = 10_000
@@ -30,7 +32,8 @@ MAX_PATHS_TO_A_FOLDER = 10_000
 _VIDEO_SUFFIXES = frozenset({"avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "swf", "webm", "wmv"})
 _SYSTEM_FILES = frozenset({"desktop.ini", "ehthumbs.db", "icon\r", "thumbs.db"})
 _SYSTEM_FOLDERS = frozenset(
-    {"#recycle", "$recycle.bin", "@eadir", "__macosx", "lost+found", "system volume information"}
+    {"#recycle", "#snapshot", "$recycle.bin", "@eadir", "@recently-snapshot", "@recycle", "__macosx", "lost+found"}
+    | {"network trash folder", "recycler", "system volume information"}
 )
 _BROKEN_LINK = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 _Identity = tuple[int, int]  # Device and inode.
@@ -92,6 +95,12 @@ def walk(root: Path, tag_names: Iterable[str] = ()) -> tuple[list[Folder], Skipp
         if isinstance(error, FileNotFoundError):
             raise InputError(f"{what} does not exist. Check the path; its disk may be unmounted.") from None
         raise InputError(f"{what} cannot be read: {error.strerror}. Check the path, its rights and its disk.") from None
+
+
+def list_folder(path: Path) -> Folder:
+    """List one folder, without those in it."""
+    content = files.retried(partial(_scan, str(path)), path)
+    return Folder("", content.images, content.others)
 
 
 def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Skipped]:
@@ -163,6 +172,8 @@ def _scan(path: str) -> _Content:
     for entry in entries:
         stop.check()
         name = entry.name
+        if name == RECORD_FOLDER or name.startswith(CAPTION_DRAFT):  # Not even counted, so a write changes no report.
+            continue
         try:
             if entry.is_symlink():
                 entry.stat()

@@ -60,7 +60,7 @@ class WebDatasetSource(TextSource):
         tag_names: Sequence[str],
         hashes_folder: Path | None,
     ) -> None:
-        renamed = {name: member for folder in folders for name, member in _sidecars_by_key(folder).items()}
+        renamed = {name: member for folder in folders for name, member in sidecars_by_key(folder).items()}
         others = [*renamed, *(folder.prefix + name for folder in folders for name in folder.others)]
         if not any(map(is_sidecar, others)):
             raise InputError(
@@ -137,7 +137,7 @@ def _count_images(root: Path, paths: Sequence[str]) -> int:
     return count
 
 
-def _sidecars_by_key(folder: Folder) -> dict[str, str]:
+def sidecars_by_key(folder: Folder) -> dict[str, str]:
     """Find the texts that belong to a sample's only image by its key alone. Maps `image.txt` to such a member."""
     if all(name.count(".") <= 1 for name in (*folder.others, *(file.name for file in folder.images))):
         return {}

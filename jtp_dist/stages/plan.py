@@ -132,7 +132,7 @@ def plan(
             seconds=round(time.monotonic() - began, 3),
             skipped=library.skipped,
             examples=library.examples,
-            written=library.written,
+            written=sum(map(len, library.written.values())),
             corrections=sum(len(answers) for name, answers in library.catalog.corrections.items() if name in listed),
             warnings=early_warnings + warnings,
         )

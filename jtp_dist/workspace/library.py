@@ -10,6 +10,8 @@ from jtp_dist.library.catalog import HashedListing
 from jtp_dist.library.corrections import Corrections
 from jtp_dist.library.hashes import Hashes, ShareOut
 from jtp_dist.library.labelling import ChooseTags, Library, label_images
+from jtp_dist.library.pixels import PixelIndex
+from jtp_dist.library.written.reader import OwnedCaptions
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.sources import read_source
 from jtp_dist.sources.relations import Relations
@@ -46,11 +48,14 @@ def read_and_choose_tags(manifest: Manifest, choose_tags: ChooseTags, share_out:
     names = [tag.name for tag in manifest.tags]
     entries = (*manifest.tags, *manifest.rules)
     labels = sorted({label for tag in entries for label in (*tag.positive, *tag.ignore, *tag.hard_negatives)})
-    listings = [read_source(source, names, workspace.demo, labels, workspace.hashes) for source in manifest.sources]
     hashes = Hashes(workspace.hashes, share_out)
+    owned = OwnedCaptions(workspace.written, hashes, relations.canonical)
+    listings = [read_source(source, names, workspace.demo, labels, hashes.folder, owned) for source in manifest.sources]
+    owned.check_unchanged()
     sources = [HashedListing(listing, hashes.identify(listing)) for listing in listings]
     hashes.clear_rehash_markers()
-    return label_images(sources, workspace.written, corrections, relations, choose_tags)
+    successors = PixelIndex(workspace.hashes).follow(corrections.images, sources)
+    return label_images(sources, dict(owned.written), corrections, successors, relations, choose_tags)
 
 
 def open_workspace(manifest: Manifest) -> Workspace:

@@ -47,10 +47,6 @@ class Workspace:
         return self.root / "locks" / "run.lock"
 
     @property
-    def captions_lock(self) -> Path:
-        return self.root / "locks" / "captions.lock"
-
-    @property
     def hashes(self) -> Path:
         return self.root / HASHES
 
@@ -68,7 +64,7 @@ class Workspace:
 
     @property
     def written(self) -> Path:
-        """The folder of the record of which tags `predict` wrote into caption files."""
+        """The folder of the copies of the libraries' records, which say what `predict` wrote into their captions."""
         return self.root / "written"
 
     @property

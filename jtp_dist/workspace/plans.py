@@ -142,7 +142,7 @@ class PlanningRecord(Document):
     seconds: float
     skipped: dict[str, int]
     examples: list[Example] = []
-    written: int = 0  # The labels that count as unknown because `predict` wrote them.
+    written: int = 0  # The tags that `predict` wrote, and that are no labels.
     corrections: int = 0  # Those in force.
     warnings: list[str]
 

@@ -1,8 +1,10 @@
 """A trained job on each tiny base, laid out as in a client's folder, whose built-in tags have known thresholds."""
 
 import functools
+import shutil
 
 import numpy as np
+from PIL import Image, PngImagePlugin
 
 from jtp_dist.storage import tensorfile
 from tests.support import FIXTURES, Job
@@ -22,8 +24,8 @@ def validation(threshold):
 
 
 @functools.cache
-def trained_job(kind, folder):
-    root = folder / f"private-{kind}"
+def trained_job(kind, folder, implies=True):
+    root = folder / f"private-{kind}-{implies}"
     for name in ("models", "data"):
         (root / "client" / name).mkdir(parents=True)
     arrays, metadata = tensorfile.views((FIXTURES / "reference" / kind / "base.safetensors").read_bytes())
@@ -41,7 +43,7 @@ def trained_job(kind, folder):
         (root / "client/data/base-val.csv").write_text("".join(["tag,threshold,tp,fp,tn,fn\n", *lines]))
     (root / "client/models/base.safetensors").write_bytes(tensorfile.dumps(arrays, metadata))
     tags = [
-        {"name": "stripes", "category": "meta", "implies": "fox"},
+        {"name": "stripes", "category": "meta", "implies": ["fox"] if implies else []},
         {"name": "circle", "positive": "red_circle", "gate": False},
         {"name": ODD_TAG, "positive": "blue_square"},
     ]
@@ -49,3 +51,19 @@ def trained_job(kind, folder):
     job = Job(root, model="client/models/base.safetensors", cache={"max_seqlen": 128}, tags=tags, about=about)
     job.run()
     return job
+
+
+def copy_of_trained_job(root, folder, implies=False):
+    """A job with a release, and no images yet."""
+    trained = trained_job("hydra35", folder, implies)
+    job = Job(root, 0, **trained.settings | {"model": str(trained.root / trained.settings["model"])})
+    shutil.copytree(trained.workspace, job.workspace, symlinks=True, ignore=shutil.ignore_patterns("runs", "plans"))
+    return job
+
+
+def rewrite_metadata(path):
+    """Save a PNG again with one more comment, and in another compression."""
+    with Image.open(path) as image:
+        notes = PngImagePlugin.PngInfo()
+        notes.add_text("Comment", image.text.get("Comment", "") + "x")
+        image.copy().save(path, pnginfo=notes, compress_level=1)

@@ -5,15 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jtp_dist.inference.captions.edit import Habits, add_tags, is_annotation
+from jtp_dist.library.written.text import CaptionText
 from jtp_dist.sources.captions import CaptionsSource
+from jtp_dist.sources.sidecars import MAX_BYTES
 
 TAGS = ["arctic_fox", "ann_(artist)", "^_^"]
 PLAIN = "arctic_fox, ann_(artist), ^_^"
 
 
-def edited(content, tags=TAGS, library=(b"snow, tree",), trains=False, **settings):
+def edited(content, tags=TAGS, library=(b"snow, tree",), **settings):
     sample = {f"{number}.txt": caption for number, caption in enumerate(library)}
-    habits = Habits.of(sample, CaptionsSource(path=Path("/pictures"), **settings), tags, trains)
+    habits = Habits.of(sample, CaptionsSource(path=Path("/pictures"), **settings), tags)
     edit = add_tags(content, "a.txt", tags, habits)
     assert add_tags(edit.content, "a.txt", tags, habits).content == edit.content
     return edit
@@ -37,7 +39,9 @@ def edited(content, tags=TAGS, library=(b"snow, tree",), trains=False, **setting
     ],
 )
 def test_a_caption_keeps_its_own_style(before, after):
-    assert edited(before.encode()).content.decode() == after
+    edit = edited(before.encode())
+    assert edit.content.decode() == after
+    assert CaptionText(edit.content, edit.separator, None).without(edit.added).content.decode() == before
 
 
 @pytest.mark.parametrize(
@@ -70,6 +74,7 @@ def test_what_a_caption_does_not_show_comes_from_its_library(library, settings, 
 def test_a_caption_keeps_its_encoding(mark, encoding, old, tag, setting):
     edit = edited(f"{mark}{old}\r\n".encode(encoding), [tag], encoding=setting)
     assert edit.content == f"{mark}{old}, {tag}\r\n".encode(encoding)
+    assert CaptionText(edit.content, ", ", setting).without([tag]).content == f"{mark}{old}\r\n".encode(encoding)
 
 
 def test_a_tag_that_would_not_be_read_back_is_left_out():
@@ -84,19 +89,55 @@ def test_a_library_of_sentences_gets_a_line_of_tags(tagged_before):
     assert edited(sentence, library=[sentence, *tagged_before]).content == sentence + f"\n{PLAIN}".encode()
 
 
-def test_a_source_whose_labels_are_the_words_of_its_sentences_keeps_them():
-    sentence = b"A photo of a fox in the snow."
-    edit = edited(sentence, library=[sentence], trains=True)
-    assert (edit.content, edit.unfit) == (sentence, TAGS)
+@pytest.mark.parametrize("library", [[b"snow, tree"], [b"solo, snow.", b"tree, sky."], None])
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "Ein Fuchs sitzt im Schnee.",
+        "Ein Fuchs, der schläft.",
+        "Ein Fuchs sitzt im Schnee",
+        "Лиса сидит в снегу!",
+        "一只狐狸坐在雪地里。",
+        "下雪了，一只狐狸坐在雪地里",
+    ],
+)
+def test_prose_in_any_language_gets_the_tags_on_a_line_of_their_own(prose, library):
+    first = edited(prose.encode(), ["fox"], library or [prose.encode()])
+    assert first.content.decode() == f"{prose}\nfox"
+    second = edited(first.content, ["wolf"], library or [prose.encode()])
+    assert second.content.decode() == f"{prose}\nfox{second.separator}wolf"
+
+
+def test_a_caption_never_grows_past_what_a_source_reads():
+    full = b"solo, " + b"x" * (MAX_BYTES - 12)
+    edit = edited(full, ["arctic_fox", "fox"])
+    assert (edit.content, edit.unfit) == (full + b", fox", ["arctic_fox"])
+
+
+@pytest.mark.parametrize(
+    ("separator", "caption", "rest"),
+    [
+        (", ", "Fox, snow", "snow"),
+        (", ", "snow, (fox:1.2), tree", "snow, tree"),
+        (", ", "(fox, snow:1.2), tree", "(snow:1.2), tree"),
+        (", ", "(snow, fox), tree", "(snow), tree"),
+        (", ", "snow, species:fox.", "snow."),
+        (", ", "arctic fox, fox tail, ann (fox)", "arctic fox, fox tail, ann (fox)"),
+        (", ", "blue_sky fox solo", "blue_sky solo"),
+        (" ", "solo fox snow\n", "solo snow\n"),
+        (" ", "solo, arctic fox", "solo, arctic fox"),
+        ("\n", "snow\r\nfox\r\ntree", "snow\r\ntree"),
+        ("\n", "fox\nsnow", "snow"),
+        (" / ", "snow / fox / tree", "snow / tree"),
+    ],
+)
+def test_our_tag_is_cut_out_of_a_caption_that_was_rearranged(separator, caption, rest):
+    assert CaptionText(caption.encode(), separator, None).without(["fox"]).content.decode() == rest
 
 
 def test_only_rows_of_numbers_are_annotations():
     assert is_annotation(b"\xef\xbb\xbf0 0.5 0.5 0.2 1e-05\r\n\r\n12,30,-1,44\r\n")
     assert not any(map(is_annotation, [b"", b"2024", b"2023, 2024", b"1girl 2boys 3d 4k", b"0 1 2 3\nfox"]))
-
-
-def test_the_parts_of_a_tag_with_a_comma_are_recorded_too():
-    assert edited(b"solo, world", ["hello,_world"]).labels == ["hello", "hello,_world"]
 
 
 @given(

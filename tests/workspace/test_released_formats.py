@@ -83,6 +83,27 @@ def test_a_workspace_of_format_3_keeps_its_8_bit_cache_its_tars_its_rule_and_its
     assert cli("verify", manifest).status == 0
 
 
+def test_a_write_moves_format_3s_written_tags_into_the_library_and_unwrite_takes_them_out(tmp_path):
+    with tarfile.open(FIXTURES / "workspace-3.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    manifest, images = tmp_path / "tags.yaml", tmp_path / "pictures"
+    owned = {path.name: path.read_bytes() for path in images.glob("00[0-3]*.txt")} | {"0043.txt": b"snow"}
+    (images / "0043.txt").write_text("red_circle, snow")
+    assert cli("plan", manifest, "--json").json["written"] == 3
+    assert not (images / ".jtp-dist").exists()
+    done = cli("predict", manifest, images / "0043.png", "--write", "captions", "--threshold", 1e-30, "--json").json
+    assert (done["tags_added"], done["removed_before"]) == (0, 1)
+    fresh = "--workspace", tmp_path / "fresh"
+    assert cli("plan", manifest, *fresh, "--json").json["written"] == 3
+    assert cli("unwrite", manifest, images, *fresh, "--json").json["withdrawn"] == {
+        "blue_square": {"1": 1},
+        "red_circle": {"1": 2},
+    }
+    assert {path.name: path.read_bytes() for path in images.glob("*.txt")} == owned
+    (images / "0043.txt").write_text("red_circle, snow")  # Now it is the owner's label, whatever format 3 says.
+    assert cli("plan", manifest, "--json").json["written"] == 0
+
+
 def test_a_newer_trainer_extracts_nothing_and_the_old_heads_can_be_had_back(stored, monkeypatch):
     manifest, workspace = stored
     before = snapshot(workspace / "current" / "extensions")

@@ -1,17 +1,13 @@
 import argparse
-import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from tqdm import tqdm
-
-from jtp_dist.cli import flags, output
+from jtp_dist.cli import captions, flags, output
 from jtp_dist.errors import InputError
 from jtp_dist.inference.captions.job import Captioning, CaptionOptions, CaptionsWritten
 from jtp_dist.inference.tagging.formats import HEADERS, Formatter
 from jtp_dist.inference.tagging.job import PredictOptions, Predictor, Results, readable
-from jtp_dist.runtime import terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.workspace.report import BadImage
 
@@ -39,10 +35,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     printing.add_argument("--positive", action="store_true", help="print only the rows of tags that apply")
     writing = parser.add_argument_group("writing")
     writing.add_argument(
-        "--write", choices=["captions"], help="add the tags to caption files, and make the missing ones"
+        "--write", choices=["captions"], help="add the tags to caption files, and withdraw our outdated ones"
     )
     writing.add_argument("--out", type=Path, metavar="DIR", help="write under DIR, and leave the images' folder alone")
-    writing.add_argument("--dry-run", action="store_true", help="show what would be added, and write nothing")
+    writing.add_argument("--dry-run", action="store_true", help="show what would change, and write nothing")
     writing.add_argument("--restore", action="store_true", help="also add tags that you removed after an earlier write")
 
 
@@ -58,8 +54,8 @@ def main(args: argparse.Namespace, world: World) -> int:
     )
     manifest = world.own(lambda: flags.manifest(args))
     if args.write:
-        captions = CaptionOptions(out=args.out, dry_run=args.dry_run, restore=args.restore)
-        return _write(Captioning(manifest, args.paths, options, captions), args, world)
+        writing = CaptionOptions(out=args.out, dry_run=args.dry_run, restore=args.restore)
+        return _write(Captioning(manifest, args.paths, options, writing), args, world)
     predictor = Predictor.open(manifest, args.paths, options, world)
     # On a terminal the rows themselves show the progress, and a bar would tear them.
     return predictor.run(lambda results: _print(predictor, results, args), counted=args.json or not sys.stdout.isatty())
@@ -98,26 +94,22 @@ def _print(predictor: Predictor, results: Results, args: argparse.Namespace) -> 
 def _write(captioning: Captioning, args: argparse.Namespace, world: World) -> int:
     # A reader that leaves, such as `head`, must not end the writing.
     with redirect_stdout(output.LastingStream(sys.stdout)), output.LongList("changes") as changes:
-
-        def show(caption: Path, tags: list[str]) -> None:
-            if args.json:
-                changes.extend([json.dumps({"caption": str(caption), "tags": tags})])
-            elif args.dry_run:
-                tqdm.write(terminal.printable(f"{caption}: + {', '.join(tags)}"), sys.stdout)
-
-        written = captioning.run(world, show)
+        written = captioning.run(world, captions.change_printer(args, changes))
         if world.rank == 0 and args.json:
             changes.print_in(written.model_dump())
         elif world.rank == 0:
-            print(_summary(written), flush=True)
+            print(_summary(written))
+            captions.print_counts("Written tags in these captions", written.written)
+            sys.stdout.flush()
     return int(bool(written.unreadable or written.refused))
 
 
 def _summary(written: CaptionsWritten) -> str:
     verb = "would be" if written.dry_run else "were"
     lines = [
-        f"Release {written.release}: {written.tags_added:,} tags {verb} added, for {written.images:,} images. "
-        f"Captions: {written.extended:,} extended, {written.created:,} new, {written.unchanged:,} unchanged."
+        f"Release {written.release}: {written.tags_added:,} tags {verb} added and {written.tags_withdrawn:,} "
+        f"withdrawn, for {written.images:,} images. Captions: {written.extended:,} changed, {written.created:,} new, "
+        f"{written.deleted:,} deleted, {written.unchanged:,} unchanged."
     ]
     counts = {
         "Tags left out since you removed them before (--restore adds them)": written.removed_before,

@@ -3,30 +3,31 @@
 import codecs
 import re
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jtp_dist.library.written.text import codec_of
 from jtp_dist.sources.captions import CaptionsSource
 from jtp_dist.sources.labels import normalise
+from jtp_dist.sources.sidecars import MAX_BYTES
 from jtp_dist.sources.text.lists import ListParser
 from jtp_dist.storage import decoding
 
-_BYTE_ORDERS = {
-    "utf-16": {codecs.BOM_UTF16_BE: "utf-16-be", b"": "utf-16-le"},
-    "utf-32": {codecs.BOM_UTF32_BE: "utf-32-be", b"": "utf-32-le"},
-}
 _TWO_LETTERS = re.compile(r"[^\W\d_]{2}")  # Faces such as `^_^` and `o_o` keep their underscores in every tagger.
 _ROW_OF_NUMBERS = re.compile(rb"\s*-?[\d.][\d.e-]*(?:[ \t,]+-?[\d.][\d.e-]*){3,}\s*")
 _SEPARATOR_IN_A_TAG = re.compile(r"[,，、;；|>]")
+
+_FULL_WIDTH_STOP = re.compile("[。！？।]")
+_UNSPACED_CLAUSE = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{8}")  # Thai, Lao, Japanese and Chinese.
+_WORDS_IN_A_CLAUSE = 4
 
 
 class Edit(NamedTuple):
     content: bytes
     added: list[str]
-    labels: list[str]  # Every label that a source may now read in the caption, and could not before.
-    withheld: list[str]  # Tags that the caption lacks, and was not to get.
-    unfit: list[str]  # Tags that the caption's encoding or style cannot hold.
+    unfit: list[str]  # Tags that the caption's encoding, style or size cannot hold.
+    separator: str
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Habits:
     annotated: bool  # Whether most of the files are annotations. An empty or missing one then has a meaning too.
 
     @classmethod
-    def of(cls, sample: Mapping[str, bytes], source: CaptionsSource, tags: Collection[str], trains: bool) -> "Habits":
-        """`sample` holds some of the library's captions by path. `trains` says whether they give heads their labels."""
+    def of(cls, sample: Mapping[str, bytes], source: CaptionsSource, tags: Collection[str]) -> "Habits":
+        """`sample` holds some of the library's captions by path."""
         texts = {}
         for path, content in sample.items():
             try:
@@ -54,8 +55,7 @@ class Habits:
         texts = {path: text for path, text in texts.items() if text.strip()}
         annotated = _mostly(is_annotation(sample[path]) for path in texts)
         texts = {path: text for path, text in texts.items() if not is_annotation(sample[path])}
-        # A source of nothing but sentences takes their words for labels, which a line of tags would displace.
-        telling = texts if trains else {path: text for path, text in texts.items() if not _is_prose(text)}
+        telling = {path: text for path, text in texts.items() if not _is_prose(text)}
         parser = ListParser.detect(telling, source.style, source.separator, tags)
         lists = [text for text in texts.values() if len(parser.parse(text).labels) > 1]
         separators = Counter(map(parser.separator_in, lists or [""]))
@@ -77,12 +77,14 @@ def is_annotation(content: bytes) -> bool:
     return bool(rows) and all(map(_ROW_OF_NUMBERS.fullmatch, rows))
 
 
-def add_tags(content: bytes, path: str, tags: Sequence[str], habits: Habits, barred: Container[str] = ()) -> Edit:
-    """Add those of `tags` that the caption lacks, unless their labels are `barred`. May raise NotText."""
+def labels_in(content: bytes, path: str, habits: Habits) -> tuple[str, ...]:
+    return habits.parser.parse(decoding.decode(content, path, habits.source.encoding).text).labels
+
+
+def add_tags(content: bytes, path: str, tags: Sequence[str], habits: Habits) -> Edit:
+    """Add those of `tags` that the caption lacks. May raise NotText."""
     caption = _Caption(content, path, tags, habits)
-    absent = {normalise(tag): tag for tag in tags if normalise(tag) not in caption.present}
-    missing = [tag for label, tag in absent.items() if label not in barred]
-    withheld = [tag for label, tag in absent.items() if label in barred]
+    missing = list({normalise(tag): tag for tag in tags if normalise(tag) not in caption.present}.values())
     added = missing
     new = caption.extended(missing) if missing else content
     if new is None:
@@ -92,12 +94,7 @@ def add_tags(content: bytes, path: str, tags: Sequence[str], habits: Habits, bar
             if longer := caption.extended([*added, tag]):
                 added.append(tag)
                 new = longer
-    labels = set(habits.parser.parse(caption.read(new)).labels) if added else set()
-    # A source that is not told of a tag such as `hello,_world` reads its parts.
-    labels.update(normalise(part.strip("_")) for tag in added for part in _SEPARATOR_IN_A_TAG.split(tag) if part != tag)
-    labels.update(map(normalise, added))
-    unfit = [tag for tag in missing if tag not in added]
-    return Edit(new, added, sorted(labels - caption.present - {""}), withheld, unfit)
+    return Edit(new, added, [tag for tag in missing if tag not in added], caption.separator)
 
 
 class _Caption:
@@ -108,11 +105,13 @@ class _Caption:
         self._text, encoding = decoding.decode(content, path, habits.source.encoding)
         if content.isascii() and encoding == "utf-8" and not (habits.source.encoding or "utf").startswith("utf"):
             encoding = str(habits.source.encoding)
-        orders = _BYTE_ORDERS.get(encoding, {b"": encoding})
-        self._codec = next(codec for mark, codec in orders.items() if content.startswith(mark))
+        self._codec = codec_of(content, encoding)
         self._parser = _parser_for(self._text, tags, habits)
-        self._labels = self._parser.parse(self._text).labels
-        self.present = {*self._labels, *habits.parser.parse(self._text).labels}
+        labels = self._parser.parse(self._text).labels
+        self.present = {*labels, *habits.parser.parse(self._text).labels}
+        # The style "spaces" takes the words of a lone sentence for labels, but they are no list to extend.
+        self._labels = () if habits.separator == " " and _is_prose(self._text) else labels
+        self.separator = self._parser.separator_in(self._text) if len(self._labels) > 1 else habits.separator
 
     def read(self, content: bytes) -> str:
         return decoding.decode(content, self._path, self._habits.source.encoding).text
@@ -122,14 +121,19 @@ class _Caption:
         habits = self._habits
         stored = self._content.decode(self._codec, "surrogateescape").lstrip("\ufeff")
         line_end = found[0] if (found := re.search(r"\r\n?|\n", stored)) else habits.line_end
-        separator = self._parser.separator_in(self._text) if len(self._labels) > 1 else habits.separator
+        separator = self.separator
         spaced = bool(separator.strip(" ")) and _own_or(_is_spaced(self._text, self._parser), habits.spaced)
         escaped = _own_or(_is_escaped(self._text), habits.escaped)
         if not stored.strip():
             places = [(0, "", "\n" if habits.ends_with_line_end and not stored else "")]
         else:
-            at_the_end = len(stored.rstrip()), "\n", ""
-            places = [(self._parser.end_of_list(stored), separator, ""), at_the_end] if self._labels else [at_the_end]
+            places = [(len(stored.rstrip()), "\n", "")]
+            if self._labels:
+                at = self._parser.end_of_list(stored)
+                start = max(stored.rfind("\n", 0, at), stored.rfind("\r", 0, at)) + 1
+                line = stored[start:].splitlines()[0].rstrip() if stored[start:] else ""
+                is_sentence = _may_be_sentence(stored[start:at], stored[at : at + 1], separator)
+                places.insert(0, (start + len(line), "\n", "") if is_sentence else (at, separator, ""))
         wanted = {*self._labels, *map(normalise, tags)}
         for spellings in ([_spelt(tag, spaced, escaped) for tag in tags], tags):
             for at, before, after in places:
@@ -137,11 +141,23 @@ class _Caption:
                 offset = len(self._content) - len(stored[at:].encode(self._codec, "surrogateescape"))
                 try:
                     new = self._content[:offset] + addition.encode(self._codec) + self._content[offset:]
-                    if wanted.issubset(self._parser.parse(self.read(new)).labels):
+                    if len(new) <= MAX_BYTES and wanted.issubset(self._parser.parse(self.read(new)).labels):
                         return new
                 except (UnicodeError, decoding.NotText):
                     continue
         return None
+
+
+def _may_be_sentence(line: str, following: str, separator: str) -> bool:
+    """Whether the end of a line could be prose, in any language. Tags then go on a line of their own."""
+    pieces = [piece.split() for piece in _SEPARATOR_IN_A_TAG.split(line)]
+    if _FULL_WIDTH_STOP.search(line) or _UNSPACED_CLAUSE.search("".join(pieces[-1])):
+        return True
+    if "_" in "".join(pieces[-1]):
+        return False
+    if re.search(r"\w\w[.!?…]+[\"'»«“”)]?$", line + following):
+        return any(len(words) > 1 for words in pieces)
+    return len(pieces[-1]) >= _WORDS_IN_A_CLAUSE and (separator != " " or line[0].isupper())
 
 
 def _parser_for(text: str, tags: Sequence[str], habits: Habits) -> ListParser:

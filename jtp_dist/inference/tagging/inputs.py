@@ -26,7 +26,8 @@ class Scored(NamedTuple):
 def find_images(published: ServedHeads, paths: Sequence[Path]) -> list[InputImage]:
     """List the images in order, each once. Folders are searched as sources are."""
     workspace = published.release.workspace
-    found = {str(image): "" for path in paths for image in list_images(path, published.tags, workspace.hashes)}
+    names = [*published.release.state.listed, *(tag.name for tag in published.manifest.tags)]
+    found = {str(image): "" for path in paths for image in list_images(path, names, workspace.hashes)}
     hashes = Hashes(workspace.hashes)
     here = os.getcwd()
     for source in published.manifest.sources:
