@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
@@ -33,6 +34,7 @@ class TagSummary(FrozenModel):
     state: Literal["new", "no head", "published"]
     positives: int
     answers: int
+    written: dict[int, int]  # By release, the images in whose captions it wrote the tag.
     precision: float | None
     recall: float | None
     average_precision: float | None
@@ -87,6 +89,7 @@ def summary(tag: Tag, reviewed: ReviewedLibrary, positives: int, answers: int, r
         state="published" if head.extension else "no head" if listed else "new",
         positives=positives,
         answers=answers,
+        written=dict(sorted(Counter(reviewed.written(tag).values()).items())),
         why=why,
         **head.model_dump(include={"precision", "recall", "average_precision"}),
     )

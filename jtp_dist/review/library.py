@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -18,7 +19,9 @@ from jtp_dist.library import corrections
 from jtp_dist.library.catalog import Catalog
 from jtp_dist.library.corrections import Answer, Answers, Corrections
 from jtp_dist.library.hashes import hash_bytes
-from jtp_dist.library.tag_labels import TagLabels, label
+from jtp_dist.library.pixels import PixelIndex
+from jtp_dist.library.tag_labels import TagLabels, label, resolve_names
+from jtp_dist.library.written.record import read_copies
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.reading import read_image
@@ -52,6 +55,8 @@ class ReviewedLibrary:
         self.library = read_library(manifest.model_copy(update={"sources": sources}))
         self.images = self.library.catalog.images
         self._image_at = cache(self.library.image_at)
+        self._resolve = resolve_names(self.listed.values(), self.library.relations)
+        self._written = self._read_written()
         self._lock = threading.RLock()
         self._stamp: tuple[int, ...] | None = None
         self._answers = Answers()
@@ -61,8 +66,9 @@ class ReviewedLibrary:
         name = "_".join(name.split())
         answered = self.answers().by_tag
         if name not in self.listed and name not in answered:
-            wanted = self._label(name)
-            name = next((other for other in (*self.listed, *answered) if self._label(other) == wanted), name)
+            wanted = self._resolve(normalise(name))
+            same = (other for other in (*self.listed, *answered) if self._resolve(normalise(other)) == wanted)
+            name = next(same, name)
         if name in self.listed:
             return self.listed[name]
         defaults = self._manifest.defaults
@@ -74,14 +80,29 @@ class ReviewedLibrary:
     def _label(self, name: str) -> str:
         return self.library.relations.canonical(normalise(name))
 
+    def written(self, tag: Tag) -> dict[str, int]:
+        """By image, the release that wrote the tag into its caption."""
+        return self._written.get(self._resolve(normalise(tag.name)), {})
+
+    def _read_written(self) -> dict[str, dict[str, int]]:
+        found = defaultdict[str, dict[str, int]](dict)
+        for name, releases in self.library.written.items():
+            found[self._resolve(name)].update(releases)
+        # The other kinds of source read no captions, so their images are looked up in the workspace's copies.
+        for record in read_copies(self._workspace.written):
+            for written in record.captions.values():
+                number = self.images.number(written.image) if written.image and written.tags else None
+                if number is not None and self.library.sources[self.images.sources[number]].kind != "captions":
+                    for name, tag in written.tags.items():
+                        found[self._resolve(name)][written.image] = tag.release
+        return found
+
     def answers(self) -> Answers:
         """The table is read again whenever it has changed, as by an editor or another review."""
         with self._lock:
             if (stamp := self._table_stamp()) != self._stamp:
-                table = Corrections.read(self.table)
-                self._answers = table.answers(
-                    self.images, self._image_at, self.listed, self.library.relations.canonical
-                )
+                table = Corrections.read(self.table).following(self.library.successors)
+                self._answers = table.answers(self.images, self._image_at, self.listed, self._resolve)
                 self._stamp = stamp
             return self._answers
 
@@ -110,6 +131,8 @@ class ReviewedLibrary:
             if rows:
                 corrections.append(self.table, rows)
                 self._stamp = None
+                paths = {row.image: self.library.path(self.number(row.image)) for row in rows}
+                PixelIndex(self._workspace.hashes).remember(paths)
             return now
 
     def catalog(self, by_tag: dict[str, dict[str, Answer]]) -> Catalog:

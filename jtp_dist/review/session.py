@@ -22,7 +22,7 @@ from jtp_dist.review.advice import Advice, TagSummary
 from jtp_dist.review.library import AnswerChange, ReviewedLibrary
 from jtp_dist.review.pooler import Pooler
 from jtp_dist.review.ranking import rank
-from jtp_dist.review.views import Offer, ranked_views, scanned_views
+from jtp_dist.review.views import Offer, ranked_views, scanned_views, written_view
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.decoding import name_as_text
 from jtp_dist.storage.documents import FrozenModel
@@ -34,7 +34,7 @@ from jtp_dist.workspace.report import TagReport
 log = logging.getLogger(__name__)
 
 PAGE = 20
-View = Literal["missing", "suspect", "uncertain", "answered", "library"]
+View = Literal["missing", "suspect", "uncertain", "answered", "library", "written"]
 _EXAMPLES_EXTRACTED = 32  # A tag with fewer ranked positives gets its uncached ones extracted, up to this many.
 _REFRESH_SECONDS = 30
 
@@ -43,6 +43,7 @@ class ShownImage(FrozenModel):
     hash: str
     path: str
     source_says: Literal["tagged", "negative", "untagged", "unconfirmed", "unlabelled"]
+    written_by: int | None  # The release that wrote the tag into the image's caption.
     probability: float | None
     answer: Answer | None
 
@@ -162,6 +163,9 @@ class Review:
             views |= scanned_views(findings, images, sources, is_answered, views.get("missing"))
         views["answered"] = Offer.of(answered[::-1], ranking, sources, len(answered))
         views["library"] = Offer.of(reviewed.matching(search) if search else np.arange(len(images)), ranking, sources)
+        written = reviewed.written(tag)
+        if written:
+            views["written"] = written_view(images.search.numbers(raw_hashes(written)), ranking, sources, is_answered)
         offer = views.get(view) or Offer.of(answered[:0], None, sources)
         unseen = np.flatnonzero(~np.isin(offer.images, [reviewed.number(image) for image in without]))
 
@@ -173,7 +177,9 @@ class Review:
         return Page(
             tag=summary,
             view=view,
-            images=[_shown(reviewed, offer.images[at], offer.logits[at], sources, answers) for at in unseen[:PAGE]],
+            images=[
+                _shown(reviewed, offer.images[at], offer.logits[at], sources, answers, written) for at in unseen[:PAGE]
+            ],
             more=len(unseen) > PAGE,
             ranked=ranking is not None,
             preparing=preparing,
@@ -213,7 +219,12 @@ class Review:
 
 
 def _shown(
-    reviewed: ReviewedLibrary, number: int, logit: float, sources: TagLabels, answers: dict[str, Answer]
+    reviewed: ReviewedLibrary,
+    number: int,
+    logit: float,
+    sources: TagLabels,
+    answers: dict[str, Answer],
+    written: dict[str, int],
 ) -> ShownImage:
     image = reviewed.images.hashes[number].tobytes().hex()
     states = {
@@ -226,6 +237,7 @@ def _shown(
         hash=image,
         path=name_as_text(reviewed.images.path(number)),
         source_says=next((state for state, holds in states.items() if holds), "unlabelled"),
+        written_by=written.get(image),
         probability=None if np.isnan(logit) else metrics.probabilities(np.array([logit]))[0],
         answer=answers.get(image),
     )

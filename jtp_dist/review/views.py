@@ -63,9 +63,18 @@ def scanned_views(
     return {"missing": missing, "suspect": offer(findings.suspect, labelled)}
 
 
+def written_view(written: np.ndarray, ranking: Ranking | None, sources: TagLabels, answered: np.ndarray) -> Offer:
+    """The unanswered images in whose captions `predict` wrote the tag, the least likely first."""
+    images = np.sort(written[written >= 0])
+    images = images[~answered[images]]
+    if ranking:
+        images = images[np.argsort(ranking.logits[images], kind="stable")]
+    return Offer.of(images, ranking, sources, len(images))
+
+
 def _unanswered(sources: TagLabels, answered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the images to ask about: those that lack a label for the tag, and those that have one."""
-    # A label that `predict` wrote is unknown until somebody confirms it, so it is offered too.
+    # A label that a caption may or may not give is unknown until somebody answers, so it is offered too.
     offered = ~answered & (~sources.ignored | sources.unknown)
     labelled = sources.positive | sources.given
     return offered & ~labelled, offered & labelled

@@ -219,3 +219,18 @@ def test_a_new_tag_with_markup_in_its_name_grows_on_a_narrow_window(visit, table
     page.click("text=All tags")
     assert page.wait_for_selector("#overview tr:has(.new) a").inner_text() == name
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_written_tags_have_a_count_and_a_view(visit, job, tmp_path):
+    assert not visit("red_circle").locator("[data-view=written]").is_visible()
+    written = job.copy(tmp_path)
+    written.cli(
+        "predict", written.pictures / "0900.png", "--write", "captions", "--tags", "red_circle", "--threshold", 1e-30
+    )
+    with serving(written) as (_, address):
+        assert visit(address=address).locator("#overview tr:has-text('red_circle') td").nth(3).text_content() == "1"
+        page = visit("red_circle", "library", address=address)
+        page.keyboard.press("6")
+        page.wait_for_selector("[data-view=written][aria-current=page]")
+        assert page.locator(f"{CARDS} .says").all_text_contents() == ["written, release 1"]
+        assert "Written by release 1" in page.locator("#figures").text_content()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import jtp_dist
 from jtp_dist.errors import InputError
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.library.corrections import Corrections
@@ -36,6 +37,26 @@ def test_the_planted_mistakes_come_first(job, open_review):
     assert paths(review.page("red_circle", "suspect"))[0] == "0901.png"
     uncertain = review.page("red_circle", "uncertain").images
     assert {"tagged", "untagged"} <= {image.source_says for image in uncertain}
+
+
+def test_written_tags_are_counted_and_shown_and_a_no_withdraws_one_at_the_next_write(job, open_review):
+    def write():
+        images = [job.pictures / name for name in ("0900.png", "0902.png")]
+        return jtp_dist.write_captions(job.manifest, images, tags="red_circle", threshold=1e-30)
+
+    write()
+    review = open_review(job, extract=True)
+    assert {tag.name: tag.written for tag in review.tags()} == {"red_circle": {1: 2}, ">_<": {}}
+    page = review.page("red_circle", "written")
+    assert {image.path: image.written_by for image in page.images} == {"0900.png": 1, "0902.png": 1}
+    uncaptioned = job.copy(job.root.with_name(f"{job.root.name}-tree"))
+    uncaptioned.change(sources=[{"kind": "tree", "path": "pictures"}])
+    assert len(open_review(uncaptioned).page("red_circle", "written").images) == 2
+    answer(review, "red_circle", [image for image in page.images if image.path == "0900.png"], "0")
+    assert review.page("red_circle", "written").counts["written"] == 1
+    assert (job.pictures / "0900.txt").read_text() == "drawing, red_circle"
+    assert write().tags_withdrawn == 1
+    assert (job.pictures / "0900.txt").read_text() == "drawing"
 
 
 def test_the_page_shows_what_scan_lists_until_it_is_answered_or_the_head_changes(job, open_review):

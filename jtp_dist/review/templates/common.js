@@ -3,6 +3,7 @@
 export const find = (selector, within = document) => within.querySelector(selector);
 export const count = (number) => number.toLocaleString("en");
 export const share = (number) => (number === null ? "" : number.toFixed(2));
+export const writtenCount = (tag) => Object.values(tag.written).reduce((sum, number) => sum + number, 0);
 
 export function element(name, properties, ...children) {
   const made = Object.assign(document.createElement(name), properties);

@@ -1,6 +1,6 @@
 // One tag's images, a page at a time, answered by key or click.
 
-import { addressOf, ask, count, find, share, showBadge, showProblem } from "./common.js";
+import { addressOf, ask, count, find, share, showBadge, showProblem, writtenCount } from "./common.js";
 import { showFigures, showProgress } from "./progress.js";
 import { failed, flush, isUnsaved, save, unsaved } from "./saving.js";
 
@@ -10,6 +10,7 @@ const QUESTIONS = {
   uncertain: "These score nearest to the threshold. Do they show the tag?",
   answered: "Your answers, the latest first. Answer again to change one.",
   library: "The whole library. Answer yes on images that show the tag.",
+  written: "The tag was written into these captions. Do they show it? After a no, the next write withdraws it.",
 };
 const SCANNED_QUESTIONS = {
   missing: "These lack the tag. The last scan's findings come first, with the head's scores. Do they show it?",
@@ -74,6 +75,7 @@ function show(shown, focused) {
     link.ariaCurrent = link.dataset.view === view ? "page" : null;
     find("b", link).textContent = link.dataset.view in counts ? count(counts[link.dataset.view]) : "";
   }
+  find('[data-view="written"]').hidden = !writtenCount(tag);
   find("#find").hidden = view !== "library";
   find("#question").textContent = images.length ? (page.scanned && SCANNED_QUESTIONS[view]) || QUESTIONS[view] : whyEmpty();
   grid.replaceChildren(...images.map((image, number) => card(image, number, "small")));
@@ -83,7 +85,7 @@ function show(shown, focused) {
 }
 
 function whyEmpty() {
-  if (page.ranked || page.scanned || ["answered", "library"].includes(page.view)) return "There is nothing more here.";
+  if (page.ranked || page.scanned || ["answered", "library", "written"].includes(page.view)) return "There is nothing more here.";
   if (page.preparing) return `Reading ${count(page.preparing)} of the tag's examples. The ranking follows in a moment.`;
   if (!page.tag.positives) return "The ranking needs examples. Answer yes on a few images in the library.";
   return "The ranking needs more of the library to be cached.";
@@ -97,7 +99,7 @@ function card(image, number, size) {
   img.onerror = () => (img.alt = "The file is gone, changed or unreadable.");
   img.src = `images/${size}/${image.hash}`;
   img.title = image.path;
-  find(".says", made).textContent = image.source_says;
+  find(".says", made).textContent = image.written_by ? `written, release ${image.written_by}` : image.source_says;
   find(".score", made).textContent = share(image.probability);
   return made;
 }
@@ -182,7 +184,7 @@ function onKey(event) {
     moveTo(at + 1);
   } else if (key === "u") undo();
   else if (key === "b") previous();
-  else if (/^[1-5]$/.test(key)) document.querySelectorAll("[data-view]")[key - 1].click();
+  else if (/^[1-6]$/.test(key)) document.querySelectorAll("[data-view]")[key - 1].click();
   else if (key === " " && !onControl) toggleLarge();
   else if (key === "Enter" && !onControl) next();
   else return;

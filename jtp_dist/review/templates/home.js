@@ -1,6 +1,6 @@
 // The list of tags, and the form that starts a new one.
 
-import { addressOf, ask, count, element, find, share, showBadge, showCoverage, showProblem } from "./common.js";
+import { addressOf, ask, count, element, find, share, showBadge, showCoverage, showProblem, writtenCount } from "./common.js";
 
 const MOST_ROWS = 300;
 let tags = [];
@@ -32,6 +32,7 @@ function row(tag) {
     cell("words", showBadge(element("span"), tag.state)),
     cell("", count(tag.positives)),
     cell("extra", tag.answers ? count(tag.answers) : ""),
+    cell("extra", writtenCount(tag) ? count(writtenCount(tag)) : ""),
     cell("extra", share(tag.precision)),
     cell("extra", share(tag.recall)),
     cell("words extra faint", tag.why),

@@ -3,6 +3,7 @@
 import { count, element, find, share, showCoverage } from "./common.js";
 
 const MOST_BARS = 12;
+const MOST_RELEASES = 3;
 const PIXELS_FOR_A_YES = 2.7;
 
 export function showProgress({ finds, advice, coverage }) {
@@ -21,10 +22,17 @@ export function showFigures({ tag, counts, images }) {
     ["Positives", count(tag.positives + positives)],
     ["Answers", answers],
     ["Likely still missing", "missing" in counts ? count(counts.missing) : ""],
+    ...writtenFigures(Object.entries(tag.written)),
     ["Published precision", share(tag.precision)],
     ["Published recall", share(tag.recall)],
   ].filter(([, value]) => value);
   find("#figures").replaceChildren(...figures.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+}
+
+function writtenFigures(byRelease) {
+  const earlier = byRelease.slice(0, -MOST_RELEASES).reduce((sum, [, images]) => sum + images, 0);
+  const latest = byRelease.slice(-MOST_RELEASES).map(([release, images]) => [`Written by release ${release}`, count(images)]);
+  return [...latest.reverse(), ["Written earlier", earlier ? count(earlier) : ""]];
 }
 
 function showFinds(finds) {
