@@ -24,7 +24,7 @@ def validation(threshold):
 
 
 @functools.cache
-def trained_job(kind, folder, implies=True):
+def trained_job(kind, folder, implies, /):
     root = folder / f"private-{kind}-{implies}"
     for name in ("models", "data"):
         (root / "client" / name).mkdir(parents=True)

@@ -23,12 +23,12 @@ from tests.inference.bases import BUILT_IN, ODD_TAG, OURS, THRESHOLDS, trained_j
 
 @pytest.fixture(scope="module", params=["jtp3", "hydra35"])
 def trained(request, tmp_path_factory):
-    return trained_job(request.param, tmp_path_factory.getbasetemp())
+    return trained_job(request.param, tmp_path_factory.getbasetemp(), True)
 
 
 @pytest.fixture(scope="module")
 def jtp3(tmp_path_factory):
-    return trained_job("jtp3", tmp_path_factory.getbasetemp())
+    return trained_job("jtp3", tmp_path_factory.getbasetemp(), True)
 
 
 def exported(job, out, *words):

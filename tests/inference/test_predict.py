@@ -107,7 +107,7 @@ def test_every_format_gives_the_same_tags(trained):
 
 @pytest.mark.parametrize("kind", ["jtp3", "hydra35"])
 def test_built_in_tags_get_the_clients_logits_thresholds_and_implications(kind, tmp_path_factory):
-    job = trained_job(kind, tmp_path_factory.getbasetemp())
+    job = trained_job(kind, tmp_path_factory.getbasetemp(), True)
     picture = FIXTURES / "reference/images/good/no-resize.png"
     found = {p.tag: p for p in predict(job.manifest, picture, built_in=True)}
     assert list(found) == [*OURS, "square", "red_(colour)", "fox", "canid"]
