@@ -53,6 +53,11 @@ def takes_steps(tag: Tag) -> bool:
     return any(recipe.max_epochs for recipe in _own_recipes(tag))
 
 
+def needs_validation(tag: Tag) -> bool:
+    """Whether one of the tag's own recipes learns its query from the labels, which left-out scores cannot judge."""
+    return any(recipe.max_epochs or recipe.start_sees_labels for recipe in _own_recipes(tag))
+
+
 def unused_settings(tag: Tag) -> list[str]:
     """A sentence for each group of the tag's settings that none of its recipes uses."""
     written = tag.model_fields_set.union(*(candidate.model_fields_set for candidate in tag.candidates or ()))

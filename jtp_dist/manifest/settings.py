@@ -102,7 +102,8 @@ class Recipe(Settings):
 
     @property
     def start_sees_labels(self) -> bool:
-        return self.query in ("seeking", "detector") or self.init_from_rank is not None
+        """A file may well hold an earlier head of this very tag."""
+        return self.query in ("seeking", "detector") or bool(self.init_from_rank or self.init_from_file)
 
 
 STARTS = ("init_from_tag", "init_from_file", "init_from_rank")

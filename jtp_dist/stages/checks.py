@@ -13,7 +13,7 @@ from jtp_dist.features.costs import advice_on_bits, cache_bytes
 from jtp_dist.library.labelling import SourceCount
 from jtp_dist.library.split import TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
-from jtp_dist.manifest.recipes import can_skip_validation, takes_steps, unused_settings
+from jtp_dist.manifest.recipes import can_skip_validation, needs_validation, takes_steps, unused_settings
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.model.architecture import Sizes
 from jtp_dist.model.base import Base
@@ -99,8 +99,8 @@ def check_implications(own: Mapping[str, Collection[str]], built_in: Mapping[str
 
 def setting_warnings(tag: Tag, validation: Counts) -> list[str]:
     """No setting is ignored in silence."""
-    if takes_steps(tag) and not (validation.positive and validation.negative):
-        return ["it takes no steps, since it has too few images to validate them on. Add images"]
+    if needs_validation(tag) and not (validation.positive and validation.negative):
+        return ["its own recipe is not tried, since it has too few images to validate it on. Add images"]
     return unused_settings(tag)
 
 

@@ -10,6 +10,7 @@ from jtp_dist.features.passes import Passes
 from jtp_dist.features.scorer import Scorer
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.features.upload import upload_sample
+from jtp_dist.kernels.agreement import TOLERANCES, relative_error
 from jtp_dist.manifest.settings import TrainSettings
 from jtp_dist.model.base import Base
 from jtp_dist.runtime.world import LocalRank
@@ -86,3 +87,22 @@ def test_an_error_in_a_thread_reaches_the_caller_and_leaves_torch_its_threads():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("lengths", [[1], [1, 2, 33]])
+def test_products_in_bf16_or_int8_work_on_images_of_a_few_patches(lengths, tmp_path, monkeypatch):
+    monkeypatch.setattr("jtp_dist.kernels.pool_attention_cpu._MIN_ELEMENTS", 0)
+    store = workload.store(tmp_path, BASE, lengths, bits=8)
+    scorer = Scorer(BASE, 64, LocalRank("cpu"), TrainSettings())
+    u = torch.randn(BASE.sizes.attention_heads, BASE.sizes.width, generator=torch.Generator().manual_seed(0)) / 10
+
+    def attended(precision):
+        passes = Passes(store.read, scorer.layout(precision), 0)
+
+        def work(asked):
+            own = u.to(passes.dtype).expand(asked.batch.count, 1, -1, -1)
+            return torch.cat([asked.batch.attend(own)[:, 0], asked.batch.attend_plainly(own[:, :, 0])], 1)[:, None]
+
+        return passes.run([IMAGES[: len(lengths)]], work)[0].float()
+
+    assert relative_error(attended("bf16"), attended("fp32")) < TOLERANCES[torch.bfloat16]

@@ -57,3 +57,16 @@ def test_a_small_batch_refuses_only_a_tag_that_takes_steps(tmp_path):
     plan = Job(tmp_path, 200, tags=tags, defaults={"batch": 8}).plan()
     assert {name: tag["action"] for name, tag in plan["tags"].items()} == {"stripes": "train", "red_circle": "refuse"}
     assert plan["warnings"] == ["stripes: nothing uses batch, since no recipe of the tag takes steps"]
+
+
+def test_a_start_from_a_file_counts_as_having_seen_the_labels():
+    assert Recipe(init_from_file="earlier.safetensors").start_sees_labels
+    assert not Recipe(init_from_tag="wolf").start_sees_labels
+
+
+def test_a_recipe_that_too_few_images_cannot_validate_is_not_dropped_in_silence(tmp_path):
+    tags = [{"name": "stripes", "lr": 0.01}, {"name": "red_circle", "query": "seeking", "solve": True, "max_epochs": 0}]
+    warnings = Job(tmp_path, 50, tags=[*tags, "blue_square"], defaults={"force": True}).plan()["warnings"]
+    assert sorted(warning.split(",")[0] for warning in warnings) == [
+        f"{name}: its own recipe is not tried" for name in ("red_circle", "stripes")
+    ]

@@ -81,7 +81,10 @@ class Stepper:
             solved = [number for number in run.active if task.recipes[number].solve]
             requests = [Queries.of(draw.images.images, pool.exported(heads[number])[0], pool) for number in solved]
             vectors = pooled_vectors(requests, pool, passes)
-            problems = [Problem(draw, own, near_copies(even, draw.trained), tag.whitening) for even, own in vectors]
+            problems = [
+                Problem(draw, own, near_copies(even, draw.trained), tag.whitening, penalty=task.recipes[number].penalty)
+                for number, (even, own) in zip(solved, vectors, strict=True)
+            ]
             odds = task.epoch_counts.positive / task.epoch_counts.negative
             for number, head in zip(solved, solve_heads(problems), strict=True):
                 heads[number, 1:] = head.outputs(pool.architecture, odds, for_steps=True)
