@@ -26,6 +26,10 @@ class Entry(NamedTuple):
     post: str | None = None  # The id of the booru post, made unique across sources.
     parent: str | None = None  # The parent post's id. Linked posts form one group, even if the parent has no image.
     unknown: tuple[str, ...] = ()  # Labels for which the image is neither a positive nor a possible negative.
+    # Labels that the source answers with an explicit yes or no, as a table's 1 and 0 or a score do. One that is not
+    # among `labels` or `unknown` is surely absent. Unlike `negative_for`, this does not choose the image as a negative.
+    # Images with the same answered labels share one tuple.
+    answered: tuple[str, ...] = ()
 
 
 class Parsed(NamedTuple):
