@@ -6,9 +6,11 @@ An image's labels are the folders that the Open Clip Art Library's contributors 
 
 import random
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyvips
 from PIL import Image
 
@@ -27,6 +29,7 @@ _SCENES = {"seen": 2000, "unseen": 1000}
 _SCENE_SIDE = 224
 _CELL = 74  # A scene is three cells by three, with a pixel between them.
 _THING = 72
+_PAPER = 250  # Lighter pixels are not part of a thing.
 
 
 @dataclass(frozen=True)
@@ -98,23 +101,52 @@ def _write_whole(folder: Path, clipart: Path) -> dict[Path, set[str]]:
     return written
 
 
-def _write_scenes(folder: Path, whole: dict[Path, set[str]]) -> None:
-    """An image recurs in about three scenes, as near-copies do in real libraries, but never in both thirds."""
+def _scenes(whole: list[Path]) -> Iterator[tuple[Path, dict[int, Path]]]:
+    """Each scene's file, and its things by cell.
+
+    An image recurs in about three scenes, as near-copies do in real libraries, but never in both thirds.
+    """
     generator = random.Random(2)
     for third, count in _SCENES.items():
         stock = [path for path in whole if path.parent.name == third]
         for number in range(count):
-            stop.check()
             things = generator.sample(stock, 6)
-            scene = Image.new("RGB", (_SCENE_SIDE, _SCENE_SIDE), "white")
-            for path, cell in zip(things, generator.sample(range(9), 6), strict=True):
-                thing = Image.open(path).convert("RGB")
-                thing.thumbnail((_THING, _THING))
-                row, column = divmod(cell, 3)
-                left = column * (_CELL + 1) + (_CELL - thing.width) // 2
-                scene.paste(thing, (left, row * (_CELL + 1) + (_CELL - thing.height) // 2))
-            _write_caption(folder / third / f"{number}.png", set[str]().union(*(whole[path] for path in things)))
-            scene.save(folder / third / f"{number}.png", compress_level=1)
+            yield Path(third, f"{number}.png"), dict(zip(generator.sample(range(9), 6), things, strict=True))
+
+
+def _write_scenes(folder: Path, whole: dict[Path, set[str]]) -> None:
+    for name, things in _scenes(list(whole)):
+        stop.check()
+        scene = Image.new("RGB", (_SCENE_SIDE, _SCENE_SIDE), "white")
+        for cell, path in things.items():
+            thing = Image.open(path).convert("RGB")
+            thing.thumbnail((_THING, _THING))
+            row, column = divmod(cell, 3)
+            left = column * (_CELL + 1) + (_CELL - thing.width) // 2
+            scene.paste(thing, (left, row * (_CELL + 1) + (_CELL - thing.height) // 2))
+        _write_caption(folder / name, set[str]().union(*(whole[path] for path in things.values())))
+        scene.save(folder / name, compress_level=1)
+
+
+def labels_of(image: Path) -> list[str]:
+    return image.with_suffix(".txt").read_text().split(", ")
+
+
+def label_sizes(folder: Path, library: Library) -> dict[Path, dict[str, int]]:
+    """For each seen image and each of its labels, the pixels that the largest thing with that label covers."""
+    whole = sorted((folder / "whole").glob("*/*.png"), key=lambda path: int(path.stem))
+    seen = (path for path in whole if path.parent.name == "seen")
+    pixels = {path: int((np.asarray(Image.open(path).convert("L")) < _PAPER).sum()) for path in seen}
+    if library.name == "whole":
+        things = {path: [path] for path in pixels}
+    else:
+        things = {
+            folder / "scenes" / name: [*own.values()] for name, own in _scenes(whole) if name.parent.name == "seen"
+        }
+    return {
+        image: {label: pixels[thing] for thing in sorted(own, key=pixels.__getitem__) for label in labels_of(thing)}
+        for image, own in things.items()
+    }
 
 
 def _write_caption(path: Path, labels: set[str]) -> None:
