@@ -21,8 +21,14 @@ from jtp_dist.sources.demo import draw
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TAGS = ("red_circle", "blue_square", "stripes")
-# The default training, with only the job's size cut down.
-DEFAULT_TRAINING = {"force": True, "validation_samples": 10, "validation_fraction": 0, "max_epochs": 2}
+# The default training, with only the job's size cut down. So small a job can give weak heads, which are served anyway.
+DEFAULT_TRAINING = {
+    "force": True,
+    "validation_samples": 10,
+    "validation_fraction": 0,
+    "max_epochs": 2,
+    "min_precision": 0.1,
+}
 # One recipe without solves, which is quicker.
 DEFAULTS = DEFAULT_TRAINING | {"batch": 8, "lr": 0.003, "candidates": []}
 # One thread, so that heads are equal bit for bit from one process to the next, and tests can run side by side.

@@ -1,7 +1,7 @@
 """Print a plan or a release, as text or as JSON."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jtp_dist.cli import output
@@ -19,6 +19,7 @@ _MOST_NAMED = 5
 _MOST_LABELS = 8
 _LONGEST_EXAMPLE = 160  # Characters.
 _NAME_WIDTH = 30  # Longer tags wrap, so that the table fits 100 columns.
+_NAME_WIDTH_BESIDE_METRICS = 22
 
 
 def plan_document(opened: OpenedPlan) -> dict[str, Any]:
@@ -95,22 +96,24 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     if as_json:
         output.document(report.model_dump())
         return int(bool(report.failed))
-    header = ("tag", "status", "precision", "95% interval", "recall", "AP", "change", "threshold")
-    print(terminal.table(header, [_metrics_row(name, tag) for name, tag in report.tags.items()], _NAME_WIDTH))
     tags = report.tags.items()
-    if means := report.means:
-        unsure = " A ? marks too few images to tell." if any(tag.conclusive is False for _, tag in tags) else ""
-        print(f"\nIn the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}.{unsure}")
+    header = ("tag", "status", "precision", "interval", "recall", "AP", "change", "threshold", "basis")
+    print(terminal.table(header, [_metrics_row(name, tag) for name, tag in tags], _NAME_WIDTH_BESIDE_METRICS))
+    if any(tag.has_head for _, tag in tags):
+        print("", *_legend(report), sep="\n")
     section("Why", _by_reason({name: tag.why for name, tag in tags}))
     earlier = [(name, tag) for name, tag in tags if tag.head_release and tag.standing != "newest"]
     section("Earlier heads", [f"{name}: from release {tag.head_release}; {tag.head_reason}" for name, tag in earlier])
     section("Changes that wait for retrain_after", _waiting(report.tags))
-    differing = [(name, tag) for name, tag in tags if tag.client_threshold not in (tag.threshold, None)]
+    differing = [
+        (name, tag) for name, tag in tags if tag.extension and tag.client_threshold not in (tag.threshold, None)
+    ]
     section("Clients take another threshold", [f"{name}: {tag.client_threshold:.2f}" for name, tag in differing])
     section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
     section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
-    section("No longer published", report.removed)
-    section("Warnings", [f"{name}: {text}" for name, tag in tags if tag.status != "unchanged" for text in tag.warnings])
+    section("Weak, and not served", _by_reason({name: tag.reason for name, tag in tags if tag.status == "weak"}))
+    section("No longer served", report.removed)
+    section("Warnings", [f"{name}: {text}" for name, tag in tags if tag.is_news for text in tag.warnings])
     if report.plan:
         _show_images(report.images)
     counts = Counter(tag.badge for _, tag in tags)
@@ -121,11 +124,24 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
 
 def _metrics_row(name: str, tag: TagReport) -> tuple[object, ...]:
     if tag.precision_interval is None:
-        return name, tag.badge, None, None, None, None, None, None
+        return name, tag.badge, None, None, None, None, None, None, None
     precision = f"{tag.precision:.2f}{'' if tag.conclusive else '?'}"
     change = f"{tag.change.cti:+.2f}" if tag.change else ""
     rest = f"{tag.recall:.2f}", f"{tag.average_precision:.2f}", change, f"{tag.threshold:.4g}"
-    return name, tag.badge, precision, "{:.2f}-{:.2f}".format(*tag.precision_interval), *rest
+    basis = f"audit {tag.audited}" if tag.basis == "audit" else tag.basis
+    return name, tag.badge, precision, "{:.2f}-{:.2f}".format(*tag.precision_interval), *rest, basis
+
+
+def _legend(report: Report) -> Iterator[str]:
+    if means := report.means:
+        yield f"In the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}."
+    unsure = " A ? marks too few images to tell." if any(t.conclusive is False for t in report.tags.values()) else ""
+    yield f"The precision has a 95% interval.{unsure}"
+    bases = {tag.basis for tag in report.tags.values()}
+    if "estimate" in bases:
+        yield "estimate: the figures allow for missing labels by an estimate. An audit in review settles them."
+    if "audit" in bases:
+        yield "audit: the figures rest on this many answers about images that were drawn at random."
 
 
 def _by_reason(reasons: Mapping[str, str | None]) -> list[str]:

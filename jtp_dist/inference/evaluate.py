@@ -94,7 +94,7 @@ def evaluate(
         raise InputError(f"--seqlen {outside[0]}: the clients allow {SEQLENS[0]} to {SEQLENS[-1]} patches.")
     current = StoredRelease.require(Workspace.of(manifest))
     compared = _open_releases(current.workspace, releases) if releases else [current]
-    newest = ServedHeads.open(manifest, release=compared[-1])
+    newest = ServedHeads.open(manifest, release=compared[-1], weak=True)
     names = tags_with_heads(manifest, compared, tags)
     ours = {name: tag for release in (*compared, current) for name, tag in listed_tags(manifest, release).items()}
     images, paths = _in_folder(manifest, ours, on, names) if on else _held_out(current, names)

@@ -1,5 +1,6 @@
 """Open the current release together with its base, as every command that applies the heads does first."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -24,6 +25,10 @@ from jtp_dist.workspace.report import BadImage
 if TYPE_CHECKING:
     from jtp_dist.features.scorer import Scorer
 
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 5
+
 
 @dataclass(frozen=True)
 class ServedHeads:
@@ -34,11 +39,18 @@ class ServedHeads:
     tags: list[str]  # The requested tags, in the release's order. Each has a head.
 
     @classmethod
-    def open(cls, manifest: Manifest, asked: Sequence[str] = (), release: StoredRelease | None = None) -> "ServedHeads":
-        """Open the heads of the tags `asked`, or all. Pass `release` to keep several ranks on the same release."""
+    def open(
+        cls, manifest: Manifest, asked: Sequence[str] = (), release: StoredRelease | None = None, weak: bool = False
+    ) -> "ServedHeads":
+        """Open the heads of the tags `asked`, or all. Pass `release` to keep several ranks on the same release.
+
+        With `weak`, the heads that the release keeps without serving them are opened too.
+        """
         workspace = Workspace.of(manifest)
         release = release or StoredRelease.require(workspace)
         tags = tags_with_heads(manifest, [release], asked)
+        if not weak:
+            tags = _without_weak(tags, release, strict=bool(asked))
         base = open_base(manifest.model, workspace.root, release.state.base)
         base_id = identify(base, workspace.hashes)
         if base_id.key != release.state.base.key:
@@ -114,11 +126,25 @@ def tags_with_heads(manifest: Manifest, releases: Sequence[StoredRelease], asked
     """The tags `asked`, or all, that have a head in one of the releases. The newest release is last."""
     listed = [name for release in reversed(releases) for name in release.state.listed]
     names = choose_names(asked, list(dict.fromkeys([*listed, *(tag.name for tag in manifest.tags)])))
-    served = {name for release in releases for name in release.state.heads}
+    with_heads = {name for release in releases for name in release.state.heads}
     numbers = " or ".join(str(release.number) for release in releases)
     why = f"Its report says why: {releases[-1].path / 'report.html'}"
-    if asked and (headless := [name for name in names if name not in served]):
+    if asked and (headless := [name for name in names if name not in with_heads]):
         raise InputError(f'--tags: "{headless[0]}" has no head in release {numbers}. {why}')
-    if not served:
+    if not with_heads:
         raise InputError(f"release {numbers} has no heads. {why}")
-    return [name for name in names if name in served]
+    return [name for name in names if name in with_heads]
+
+
+def _without_weak(tags: Sequence[str], release: StoredRelease, strict: bool) -> list[str]:
+    served = [name for name in tags if not release.state.tags[name].weak]
+    weak = [name for name in tags if release.state.tags[name].weak]
+    cure = f"To serve a weak head, give its tag a threshold or a min_precision. See {release.path / 'report.html'}"
+    if weak and strict:
+        raise InputError(f'--tags: "{weak[0]}" is weak, so release {release.number} does not serve it. {cure}')
+    if not served:
+        raise InputError(f"every head of release {release.number} is weak, so it serves none. {cure}")
+    if weak:
+        more = f" and {len(weak) - _MOST_NAMED} more" if len(weak) > _MOST_NAMED else ""
+        log.info("left out as weak: %s%s", ", ".join(weak[:_MOST_NAMED]), more)
+    return served

@@ -166,7 +166,7 @@ def _stray_files(published: ServedHeads) -> Iterator[tuple[str, FileCheck]]:
     """Yield the files that do not belong to the release, but that a client would load from its folders."""
     release = published.release
     for version in published.base.architecture.extension_outputs:
-        tags = [tag for tag in release.state.heads if version in release.state.extension_versions(tag)]
+        tags = [tag for tag in release.state.served if version in release.state.extension_versions(tag)]
         ours = {release.path / extension_name(tag, version) for tag in tags}
         for path in sorted(set((release.path / extension_folder(version)).glob("[!.]*.safetensors")) - ours):
             fault = "it does not belong to this release, and a client would load it too"

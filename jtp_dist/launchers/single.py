@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jtp_dist import metrics
 from jtp_dist.errors import InputError, Stopped
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
@@ -28,7 +29,10 @@ from jtp_dist.workspace.report import Report
 
 FROM_THE_CHECKPOINT = ("seed", "init_from_tag", *head_files.OPTIMIZER_KEYS)
 _ENDLESS_EPOCHS = 10**9
+# The clients' own limit changes no threshold, and with it a weak head is exported too.
+_ALWAYS_SERVED = {"min_precision": metrics.CLIENT_MIN_PRECISION}
 _SINGLE_TAG_DEFAULTS = {
+    **_ALWAYS_SERVED,
     "validation_fraction": 0,
     "patience": 0,
     "candidates": (),
@@ -68,14 +72,16 @@ def manifest_of(
             f"{'.'.join(map(str, problem['loc']))} cannot be {problem['input']!r}: {problem['msg']}"
         ) from None
     release = StoredRelease.current(Workspace(root, root / "cache"))
-    listed = release.state.listed if release else {}
-    others = [
-        Tag(name=other, **export.model_dump(exclude={"built_in"}))
-        for other, export in listed.items()
-        if other != tag.name
-    ]
+    others = [_as_published(other, release) for other in release.state.listed if other != tag.name] if release else []
     sources = (FoldersSource(path=folder),)
     return Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag, *others))
+
+
+def _as_published(name: str, release: StoredRelease) -> Tag:
+    settings = release.state.listed[name].model_dump(exclude={"built_in"}, exclude_none=True)
+    if name in release.state.served and "threshold" not in settings:
+        settings = _ALWAYS_SERVED | settings
+    return Tag(name=name, **settings)
 
 
 def run(

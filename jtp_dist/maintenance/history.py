@@ -12,7 +12,7 @@ from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import REPORT, STATE, ReleaseState
 from jtp_dist.workspace.report import HistoryEntry, Report, TagReport
 
-EVENTS = ("promoted", "restored", "pinned", "held", "failed", "removed")
+EVENTS = ("promoted", "restored", "pinned", "held", "weak", "failed", "removed")
 _METRICS = {"precision", "recall", "average_precision", "cti"}
 
 
@@ -74,9 +74,9 @@ def _summary(number: int, report: Report | None, state: ReleaseState | None, dam
     if report:
         events["removed"] = report.removed
         for name, tag in report.tags.items():
-            if tag.status != "unchanged":  # A rollback has no plan, and in format 1 nothing else marks it.
+            if tag.is_news:  # A rollback has no plan, and in format 1 nothing else marks it.
                 events[tag.badge if report.plan else "restored"].append(name)
-    new_heads = any(events[event] for event in ("promoted", "restored", "pinned", "removed"))
+    new_heads = any(events[event] for event in ("promoted", "restored", "pinned", "weak", "removed"))
     return ReleaseSummary(
         release=number,
         time=report.time if report else None,
@@ -96,7 +96,7 @@ def _add_entries(heads: dict[int, ServedHead], entries: Sequence[HistoryEntry], 
 
 def _add_reported(heads: dict[int, ServedHead], tag: TagReport, number: int) -> None:
     _add_entries(heads, tag.history, None)
-    promoted = tag.status == "promoted"
+    promoted = tag.status == "promoted" or (tag.status == "weak" and tag.head_release == number)
     if promoted or (tag.extension and not heads):  # Format 1 does not say where an older head began.
         heads[number] = ServedHead(
             release=number,

@@ -69,7 +69,13 @@ def _draft(
         now = decisions.get(name, Decision(sequence=0))
         update: dict[str, object] = {"sequence": sequence}
         if now.head != (head := target.state.heads[name]):
-            update |= {"head": head, "held": False, "restored": True, "reason": reason}
+            update |= {
+                "head": head,
+                "weak": target.state.tags[name].weak,
+                "held": False,
+                "restored": True,
+                "reason": reason,
+            }
             reports[name] = TagReport(status="promoted", why=reason)
         decisions[name] = now.model_copy(update=update)
     heads = {name: path for name in state.heads if (path := current.checkpoint_path(name))} | restored

@@ -110,7 +110,7 @@ def _tags(listed: Node, defaults: Node) -> list[Tag | TagRule]:
 
 
 def _tag(entry: Node, shared: dict[str, Any]) -> Tag | TagRule:
-    """Validate one tag or rule over the defaults in `shared`. Its own `init_from_` key replaces any default one."""
+    """Validate one tag or rule over the defaults in `shared`. Its own key replaces a default that excludes it."""
     nodes = entry.value if isinstance(entry.value, dict) else {"name": entry}
     model: type[Tag | TagRule] = Tag if "name" in nodes else TagRule
     if "name" not in nodes and "match" not in nodes:
@@ -121,6 +121,7 @@ def _tag(entry: Node, shared: dict[str, Any]) -> Tag | TagRule:
             values.check_keys(Tag, nodes)
         raise entry.error(f'YAML reads this as settings without a "name"; write {{name: TAG, lr: ...}}. {QUOTE_IT}')
     own = values.to_python(model, nodes)
-    if any(own.get(start) is not None for start in STARTS):
-        shared = {key: value for key, value in shared.items() if key not in STARTS}
+    for exclusive in (STARTS, ("threshold", "min_precision")):
+        if any(own.get(key) is not None for key in exclusive):
+            shared = {key: value for key, value in shared.items() if key not in exclusive}
     return values.validated(model, shared | own, nodes, entry)

@@ -1,4 +1,4 @@
-"""Write each served head's part of a release: its files, its rows of the tables, and what the report says of it.
+"""Write each head's part of a release: its files, its rows of the tables, and what the report says of it.
 
 Calibrating a head takes tens of milliseconds. So a release keeps a summary of each, and the next release takes over the
 part of a head for which nothing has changed. It goes by checksums, so a file that was damaged since is not passed on.
@@ -25,6 +25,7 @@ from jtp_dist.model.extension import THRESHOLDS, Extension, provenance
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import Calibration, calibrate, calibration_row
 from jtp_dist.release.html import page
+from jtp_dist.release.weak import why_weak
 from jtp_dist.runtime import stop
 from jtp_dist.storage import files, spreadsheet, tensorfile
 from jtp_dist.storage.documents import Document, FrozenModel, digest
@@ -34,7 +35,7 @@ from jtp_dist.workspace.releases import ReleaseState, StoredRelease, checkpoint_
 from jtp_dist.workspace.report import TagReport
 
 SUMMARIES = "summaries.json"
-_SUMMARY_VERSION = 2  # Raise it when the same head would get other files, rows, metrics or details.
+_SUMMARY_VERSION = 3  # Raise it when the same head would get other files, rows, metrics or details.
 _TABLES = {
     "calibration.csv": b"tag,threshold,cti\n",
     "validation.csv": b"tag,threshold,tp,fp,tn,fn\n",
@@ -81,7 +82,7 @@ def write_heads(
             stop.check()
             content = files.read_bytes(path)
             prevalence = state.tags[name].prevalence
-            inputs = common, _checksum(content), dict(state.listed[name])
+            inputs = common, _checksum(content), dict(state.listed[name]), state.tags[name].stays_served
             keys = digest(inputs, _ANY_PREVALENCE), digest(inputs, prevalence)
             if before and (carried := before.carry(name, keys, content, folder)):
                 summaries[name], rows = carried
@@ -108,12 +109,18 @@ def _write_head(
 ) -> tuple[HeadSummary, list[bytes]]:
     export = state.listed[name]
     calibration = calibrate(head, export)
-    checksums = {}
-    for file, content in extension_files(name, head.head, calibration.table, state):
-        write_or_link(folder, file, content, shared)
-        checksums[file] = _checksum(content)
     report = _describe(name, head, calibration, state.tags[name].prevalence, paths)
-    rows = _rows(name, head, calibration, export.validation_thresholds, paths)
+    weak_because = None if state.tags[name].stays_served else why_weak(report, export)
+    calibration_rows, validation_rows, scores = _rows(name, head, calibration, export.validation_thresholds, paths)
+    checksums = {}
+    if weak_because:
+        report = report.model_copy(update={"status": "weak", "reason": weak_because, "extension": None})
+        rows = [b"", b"", scores]  # Clients read the first two tables.
+    else:
+        rows = [calibration_rows, validation_rows, scores]
+        for file, content in extension_files(name, head.head, calibration.table, state):
+            write_or_link(folder, file, content, shared)
+            checksums[file] = _checksum(content)
     summary = HeadSummary(
         key=key,
         report=report.model_dump(exclude_unset=True),

@@ -38,7 +38,7 @@ class ReleaseDraft:
     """A release that is decided, and not yet written."""
 
     state: ReleaseState  # `previous` and `changed_in` are filled in on publishing.
-    heads: dict[str, Path]  # Each served head's checkpoint. They are read one at a time.
+    heads: dict[str, Path]  # Each head's checkpoint. They are read one at a time.
     report: Report  # What happened. The heads' metrics are filled in on publishing.
     paths: Mapping[str, str]  # Of images, by hash.
     thumbnails: bool
@@ -80,8 +80,8 @@ def _complete(
     decisions = dict(draft.state.tags)
     tags = {}
     for name, happened in draft.report.tags.items():
-        decision = decisions[name]
         of_head = heads.summaries[name].report if name in heads.summaries else {}
+        decision = decisions[name] = decisions[name].model_copy(update={"weak": of_head.get("status") == "weak"})
         promoted = happened.status == "promoted"
         if decision.head and of_head and [entry.head for entry in decision.history[-1:]] != [decision.head]:
             since = number if promoted else first_releases().get(decision.head, number)
@@ -90,23 +90,24 @@ def _complete(
             decisions[name] = decision.model_copy(update={"history": history})
         replaced = before.checkpoint(name) if before and promoted and of_head else None
         tags[name] = _tag_report(happened, of_head, decisions[name], draft.state.listed[name], replaced)
-    removed = [name for name in before.state.heads if name not in draft.heads] if before else []
-    changed_in = before.state.changed_in if before and not removed and _serves_the_same(draft, before) else number
-    state = draft.state.model_copy(
-        update={"previous": before and before.number, "changed_in": changed_in, "tags": decisions}
-    )
+    state = draft.state.model_copy(update={"previous": before and before.number, "tags": decisions})
+    served = state.served
+    removed = [name for name in before.state.served if name not in served] if before else []
+    changed_in = before.state.changed_in if before and _has_the_same_heads(state, draft.report, before) else number
+    state = state.model_copy(update={"changed_in": changed_in})
     now = datetime.now(UTC).isoformat(timespec="seconds")
     return state, draft.report.model_copy(
         update={"release": number, "time": now, "base": state.base.title, "tags": tags, "removed": removed}
     )
 
 
-def _serves_the_same(draft: ReleaseDraft, before: StoredRelease) -> bool:
+def _has_the_same_heads(state: ReleaseState, happened: Report, before: StoredRelease) -> bool:
     """Whether every head is the one of the release before, with the same metadata and threshold."""
-    promoted = any(tag.status == "promoted" for tag in draft.report.tags.values())
-    same_settings = all(draft.state.listed[name] == before.state.listed.get(name) for name in draft.heads)
-    same_metadata = (draft.state.base.title, draft.state.about) == (before.state.base.title, before.state.about)
-    return not promoted and same_settings and same_metadata
+    promoted = any(tag.status == "promoted" for tag in happened.tags.values())
+    same_heads = (state.heads, state.served) == (before.state.heads, before.state.served)
+    same_settings = all(state.listed[name] == before.state.listed.get(name) for name in state.heads)
+    same_metadata = (state.base.title, state.about) == (before.state.base.title, before.state.about)
+    return not promoted and same_heads and same_settings and same_metadata
 
 
 def _first_releases(workspace: Workspace) -> dict[str, int]:
@@ -122,9 +123,10 @@ def _tag_report(
     export: ExportSettings,
     replaced: Checkpoint | None,
 ) -> TagReport:
-    """Join what happened to a tag in this release, its served head's figures, and where that head comes from."""
+    """Join what happened to a tag in this release, its head's figures, and where that head comes from."""
     own: dict[str, Any] = {
         "status": happened.status,
+        "reason": happened.reason,
         "warnings": [*decision.warnings, *happened.warnings, *of_head.get("warnings", ())],
         "built_in": export.built_in,
         "standing": decision.standing if decision.head or decision.held else None,
@@ -133,6 +135,10 @@ def _tag_report(
         "waiting": decision.waiting,
         "history": decision.history,
     }
+    if decision.weak and happened.status == "failed":
+        own["warnings"].append(f"its earlier head is weak, and not served: {of_head['reason']}")
+    elif decision.weak:
+        own |= {"status": "weak", "reason": of_head["reason"]}
     if replaced:
         sample = head_metrics.measured_sample(replaced, decision.prevalence)
         old = head_metrics.measure(sample, calibrate(replaced, export).threshold)

@@ -147,7 +147,7 @@ class _Gathering:
         self._heads[name] = head
         self._pinned_paths |= release.paths
         reason = f"pinned to release {number}"
-        pinned = release.state.tags[name].model_dump(include={"head", "trained_with", "curated", "agreement"})
+        pinned = release.state.tags[name].model_dump(include={"head", "weak", "trained_with", "curated", "agreement"})
         pinned |= {"pinned": number, "reason": reason}
         # With nothing decided, the tag is trained as soon as the pin goes.
         self._decisions[name] = decision.model_copy(update=pinned | {"decided": None, "held": False, "restored": False})

@@ -175,7 +175,7 @@ def _removed(
     if release is None:
         return []
     kept = set(listed if release.state.base.key == base.key else trained)
-    removed = [name for name in release.state.heads if name not in kept]
+    removed = [name for name in release.state.served if name not in kept]
     new = [name for name in listed if name not in release.state.listed]
     for name in removed:
         if name in listed:

@@ -27,7 +27,8 @@ CHECKPOINTS = "checkpoints"
 class Decision(FrozenModel):
     sequence: int  # The sequence number of the last plan or rollback that decided this tag.
     decided: TagInputs | None = None  # The tag is unchanged for as long as its inputs are these.
-    head: str | None = None  # The tag key of the served head.
+    head: str | None = None  # The tag key of its head.
+    weak: bool = False  # Whether that head is kept without being served. Publishing decides it.
     held: bool = False  # Whether the gate held back the head of `decided`.
     prevalence: float | None = None
     warnings: list[str] = []
@@ -45,6 +46,11 @@ class Decision(FrozenModel):
     def standing(self) -> Standing:
         return "pinned" if self.pinned else "held" if self.held else "restored" if self.restored else "newest"
 
+    @property
+    def stays_served(self) -> bool:
+        """A pin or a rollback asks for what an earlier release served, whatever the head's precision."""
+        return bool(self.pinned or self.restored) and not self.weak
+
 
 class ReleaseState(JobDescription):
     FORMAT = 2
@@ -56,7 +62,13 @@ class ReleaseState(JobDescription):
 
     @property
     def heads(self) -> dict[str, str]:
+        """The tag key of each tag's head, weak or not."""
         return {tag: decision.head for tag, decision in self.tags.items() if decision.head}
+
+    @property
+    def served(self) -> dict[str, str]:
+        """The same without the weak heads."""
+        return {tag: head for tag, head in self.heads.items() if not self.tags[tag].weak}
 
     def extension_versions(self, tag: str) -> list[int]:
         """The older client crashes on an extension for a tag that the base has, so it gets none."""
@@ -129,7 +141,7 @@ class StoredRelease:
         return Report.read(self.path / REPORT)
 
     def checkpoint(self, tag: str) -> Checkpoint | None:
-        """The served head's checkpoint. If the release's copy is damaged, the copy in the run's folder."""
+        """The checkpoint of the tag's head. If the release's copy is damaged, the copy in the run's folder."""
         return next(filter(None, map(Checkpoint.read_if_intact, self._copies(tag))), None)
 
     def checkpoint_path(self, tag: str) -> Path | None:

@@ -15,9 +15,11 @@ from jtp_dist.storage.documents import FrozenModel, newer_field, refuse_newer
 from jtp_dist.workspace.checkpoints import Counts
 
 FORMAT = 1
-Status = Literal["promoted", "unchanged", "held", "failed"]
+Status = Literal["promoted", "unchanged", "held", "weak", "failed"]
 # Why the served head is served: it is the newest, a newer one was held, a rollback restored it, or it is pinned.
 Standing = Literal["newest", "held", "restored", "pinned"]
+# What the figures rest on: absent labels that are known to be no, an estimate of the missing ones, or audit answers.
+Basis = Literal["labels", "estimate", "audit"]
 Interval = tuple[float, float]
 
 
@@ -37,6 +39,10 @@ class Metrics(FrozenModel):
     false_positive_rate: float | None = None
     false_positive_rate_interval: Interval | None = None
     prevalence: float | None = None
+    labelled_share: float | None = None  # The estimated share of the tag's images that have its label.
+    labelled_share_interval: Interval | None = None
+    audited: int = 0  # The audit answers behind the figures.
+    basis: Basis | None = None
 
 
 class MetricsChange(FrozenModel):
@@ -58,10 +64,10 @@ class HistoryEntry(FrozenModel):
 
 
 class TagReport(Metrics):
-    """The counts and metrics describe the head in `extension`."""
+    """The counts and metrics describe the tag's head, which is in `extension` unless it is weak."""
 
     status: Status
-    reason: str | None = None  # Why it was held or failed.
+    reason: str | None = None  # Why it was held, is weak or failed.
     why: str | None = None  # Why it was trained or rolled back.
     part: int | None = None
     steps: int = 0
@@ -90,9 +96,20 @@ class TagReport(Metrics):
         return {name: value for name, value in stored.items() if not name.startswith("precision_at_prevalence")}
 
     @property
+    def has_head(self) -> bool:
+        return self.measured_on is not None
+
+    @property
+    def is_news(self) -> bool:
+        """Whether something happened to the tag in this release. A weak tag has that status on quiet nights too."""
+        return self.why is not None if self.status == "weak" else self.status != "unchanged"
+
+    @property
     def badge(self) -> str:
         """The status for people, who should not read a restored, pinned or held head as new or as merely unchanged."""
-        return self.status if self.status == "failed" or self.standing in (None, "newest") else str(self.standing)
+        if self.status in ("failed", "weak") or self.standing in (None, "newest"):
+            return self.status
+        return str(self.standing)
 
 
 class BadImage(FrozenModel):
@@ -137,7 +154,7 @@ class Report(FrozenModel):
     images: Images = Images()
     parts: list[PartReport] = []
     tags: dict[str, TagReport] = {}
-    removed: list[str] = []  # Tags that had a head in the release before, and have none now.
+    removed: list[str] = []  # Tags that the release before served, and this one does not.
     plan_seconds: float = 0.0
     warnings: list[str] = []
 

@@ -136,7 +136,7 @@ def test_a_row_has_the_reports_status_figures_and_change(visit, job):
     ]
     plain = [f"{tag['average_precision']:.2f}", f"{tag['cti']:.2f}", f"{tag['change']['cti']:+.2f}"]
     *cells, warnings = page.locator(ROWS).first.locator("td").all_text_contents()
-    assert cells == ["promoted", *ranged, *plain, str(tag["train"]["positive"])]
+    assert cells == ["promoted", *ranged, tag["basis"] or "–", *plain, str(tag["train"]["positive"])]
     assert tag["warnings"][0] in warnings
     page.locator(ROWS).last.click()
     assert tags["<i>unseen"]["reason"].rstrip(".") in page.locator(".panel .failed").text_content()

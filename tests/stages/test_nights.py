@@ -90,7 +90,7 @@ def test_broken_labels_leave_the_heads_and_the_cache_alone_until_they_are_repair
 )
 def test_labels_are_accepted_once(job, breakage, flag):
     job.write(BREAKAGES[breakage](job.rows()))
-    assert set(statuses(job.run(flag)).values()) <= {"promoted", "held"}
+    assert set(statuses(job.run(flag)).values()) <= {"promoted", "held", "weak"}
     assert statuses(job.run()) == UNCHANGED
 
 
@@ -223,7 +223,7 @@ def test_a_head_that_will_stop_being_served_is_named_with_the_likely_slip(job):
     job.change(tags=["red_circle", "blue_square", "stripse"])
     result = job.cli("plan")
     assert "Will no longer be served:\n  stripes" in result.stdout and 'Is "stripse" a slip' in result.stderr
-    assert "No longer published:\n  stripes" in job.cli("run").stdout
+    assert "No longer served:\n  stripes" in job.cli("run").stdout
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,11 @@ def test_its_unfinished_plan_resumes_and_extracts_nothing(stored, monkeypatch):
     for stage in ("extract", "train"):
         assert cli(stage, manifest, "--plan", plan, "--part", 0).status == 0
     result = cli("gather", manifest, "--plan", plan, "--json")
-    assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "unchanged", "stripes": "promoted"}
-    assert before.items() < snapshot(workspace / "current" / "extensions").items()
+    # Two of the fixture's barely trained heads are weak, and the old version served one of those.
+    assert statuses(result.json) == {"red_circle": "unchanged", "blue_square": "weak", "stripes": "weak"}
+    assert result.json["removed"] == ["blue_square"] and result.json["tags"]["stripes"]["head_release"] == 2
+    served = {key: value for key, value in before.items() if key[0] == "red_circle.safetensors"}
+    assert served and served.items() <= snapshot(workspace / "current" / "extensions").items()
     assert cli("verify", manifest).status == 0
 
 

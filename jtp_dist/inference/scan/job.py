@@ -83,7 +83,7 @@ class ChunkResult:
 
 def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
     # Check the request before anything is created.
-    world.first(lambda: _tags_to_scan(ServedHeads.open(manifest, options.tags), options))
+    world.first(lambda: _tags_to_scan(ServedHeads.open(manifest, options.tags, weak=True), options))
     from jtp_dist.runtime.compute import take_device
 
     local = world.local(options.device)
@@ -91,7 +91,7 @@ def scan(manifest: Manifest, options: ScanOptions, world: World) -> Scan:
     with ExitStack() as held:
         enter_workspace(manifest, world, held, options.wait)
         release = world.first(lambda: StoredRelease.require(Workspace.of(manifest)))
-        published = world.own(lambda: ServedHeads.open(manifest, options.tags, release))
+        published = world.own(lambda: ServedHeads.open(manifest, options.tags, release, weak=True))
         tags = world.first(lambda: _tags_to_scan(published, options))
         scanner = world.own(lambda: Scanner(published, [tag.name for tag in tags], local))
 

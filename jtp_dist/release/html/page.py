@@ -35,7 +35,7 @@ def render(
     paths: Mapping[str, str],
     thumbnails: Workspace | None,
 ) -> bytes:
-    """`heads` has each served tag's `head_details`, and `paths` those of held-out images, by hash.
+    """`heads` has each head's `head_details`, and `paths` those of held-out images, by hash.
 
     `thumbnails` is where they are kept, or None to show none.
     """
@@ -89,13 +89,13 @@ def head_details(tag: TagReport, head: Checkpoint) -> dict[str, Any]:
 
 def _illustrated(report: Report) -> set[str]:
     """The tags that a reader is most likely to open: those that this run changed, and then those that rank worst."""
-    served = [(t.status == "unchanged", t.average_precision, name) for name, t in report.tags.items() if t.extension]
-    return {name for *_, name in sorted(served)[:_MOST_ILLUSTRATED]}
+    ranked = [(not tag.is_news, tag.average_precision, name) for name, tag in report.tags.items() if tag.has_head]
+    return {name for *_, name in sorted(ranked)[:_MOST_ILLUSTRATED]}
 
 
 def _is_quiet(report: Report, changed_in: int) -> bool:
     """Such a night's page holds nothing that tells it from the last one's, so that their releases share the file."""
-    unchanged = all(tag.status == "unchanged" for tag in report.tags.values())
+    unchanged = not any(tag.is_news for tag in report.tags.values())
     return changed_in != report.release and unchanged and not report.images.extracted
 
 

@@ -18,11 +18,12 @@ const ACCENT = "var(--accent)", SECOND = "var(--second)", OTHER_COLOURS = 5;
 let thumbnails;  // By image hash, or null if thumbnails are off.
 
 function metricsCard(tag) {
-  const ranged = (name) => [`${fixed(tag[name])} `, html("small", {}, tag[`${name}_interval`].map((end) => fixed(end)).join("–"))];
+  const ranged = (name) => [`${fixed(tag[name])} `, html("small", {}, tag[`${name}_interval`]?.map((end) => fixed(end)).join("–"))];
   const images = (side) => tag[side].positive + tag[side].negative > 0 && `${tag[side].positive} + ${tag[side].negative}`;
   const rows = [
     ["Precision", ranged("precision")],
     ["Recall", ranged("recall")],
+    ["Its images that have the label", tag.labelled_share !== null && ranged("labelled_share")],
     ["Share of the library", percent(tag.prevalence)],
     ["False-positive rate", percent(tag.false_positive_rate)],
     ["Average precision", fixed(tag.average_precision, 3)],
@@ -36,12 +37,18 @@ function metricsCard(tag) {
     ["Steps in all", tag.steps > 0 && String(tag.steps)],
   ];
   const { positive, negative } = tag.measured;
-  const basis = tag.measured_on === "test" ? "test images" : positive > tag.validation.positive ? "validation images and left-out training images" : "validation images";
+  const sample = tag.measured_on === "test" ? "test images" : positive > tag.validation.positive ? "validation images and left-out training images" : "validation images";
+  const basis = {
+    labels: "The sources say that an absent label is a no, so the figures rest on the labels as they are.",
+    estimate: "The figures allow for missing labels by an estimate. An audit in jtp-dist review settles them.",
+    audit: `The figures rest on an audit: ${tag.audited} ${tag.audited === 1 ? "answer" : "answers"} about images that were drawn at random.`,
+  }[tag.basis];
   return card(
     "In the library", "with 95% intervals",
     listed(rows),
+    basis && note(basis),
     note(
-      `Measured on ${positive} + ${negative} ${basis}.`,
+      `Measured on ${positive} + ${negative} ${sample}.`,
       !tag.conclusive && " That is too few to tell.",
       tag.measured_on !== "test" && " They also chose the head and its threshold, which flatters the figures.",
     ),
@@ -156,17 +163,18 @@ function origin(tag) {
 }
 
 function panel(number) {
-  const tag = stored(`details-${number}`), served = "candidates" in tag;
-  const stays = served ? ". The earlier head stays published, and is shown below." : "";
+  const tag = stored(`details-${number}`), hasHead = "candidates" in tag;
+  const stays = tag.extension ? " The earlier head stays served, and is shown below." : "";
+  const titles = { held: "Held back", weak: "Weak, and not served", failed: "Failed" };
   const notes = [
     origin(tag) && html("li", { class: "origin" }, origin(tag)),
-    tag.reason && html("li", { class: tag.status }, `${tag.status === "held" ? "Held back" : "Failed"}: ${tag.reason.replace(/\.$/, "")}${stays}`),
+    tag.reason && html("li", { class: tag.status }, `${titles[tag.status]}: ${tag.reason.replace(/\.$/, "")}.${stays}`),
     ...tag.warnings.map((warning) => html("li", { class: "warning" }, warning)),
   ].filter(Boolean);
   return html(
     "div", { class: "panel" },
     notes.length > 0 && html("ul", { class: "notes" }, notes),
-    served && [
+    hasHead && [
       html("div", { class: "columns" }, metricsCard(tag), trainingCard(tag), thresholdsCard(tag)),
       html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${tag.measured_on} images alone.`),
       html(
@@ -175,7 +183,7 @@ function panel(number) {
         mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1], tag.illustrated),
       ),
       historyCard(tag),
-      html("small", {}, html("code", {}, tag.extension)),
+      tag.extension && html("small", {}, html("code", {}, tag.extension)),
     ],
   );
 }
