@@ -3,11 +3,12 @@
 People also edit the table in a spreadsheet and keep it in git. So rows are only ever added, and the last row wins.
 """
 
+import codecs
 import csv
 import io
 import os
 import re
-import shutil
+import tempfile
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,11 +17,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jtp_dist.errors import InputError
+from jtp_dist.errors import InputError, Stopped
 from jtp_dist.library.image_table import hex_hashes
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.tables.rows import Rows
-from jtp_dist.storage import decoding, files, spreadsheet
+from jtp_dist.storage import appending, decoding, files, spreadsheet
 
 # "skip" leaves the image out of the tag. "undo" withdraws the earlier rows, so that the sources decide again.
 Answer = Literal["1", "0", "skip", "undo"]
@@ -39,7 +40,8 @@ _ANSWERS: dict[str, Answer] = {
 }
 _HASH = re.compile("[0-9a-f]{32}")
 _MERGE_MARK = re.compile("<{7}|={7}$|>{7}")
-_MOST_BYTES = 2**30
+_BLANK = b"\xef\xbb\xbf \r\n"
+_TRIES = 5
 _LOCK_SECONDS = 30
 
 
@@ -173,59 +175,105 @@ def correction_for(table: Path, tag: str, file: Path, image: str, label: Answer)
 
 
 def append(path: Path, added: Iterable[Correction]) -> Corrections:
-    """Add rows in the table's own columns, delimiter and line ends, and return the table once it is on the disk.
-
-    The file is replaced by one rename, and only after its draft has been read back with every earlier row intact.
-    """
+    """Add rows in the table's own columns, delimiter and line ends, and return the table once they are on the disk."""
     added = list(added)
-    real = path.resolve()  # A link to the table stays a link.
+    real = path.resolve()
     with files.locked(real.with_name(f".{real.name}.lock"), str(path), _LOCK_SECONDS):
-        while True:
-            stored = files.read_bytes(real) if real.exists() else b""
-            before, content = _extended(path, stored, added)
-            with files.draft(real.parent) as draft:
-                draft.write_bytes(content)
-                after = _parse(_open_rows(draft)).rows
-                if [row[:4] for row in after] != [row[:4] for row in before.rows + added]:
-                    raise _cannot_extend(path)
-                if stored:
-                    shutil.copymode(real, draft)
-                files.sync(draft)
-                if stored == (files.read_bytes(real) if real.exists() else b""):  # Editors take no lock.
-                    files.publish(draft, real)
-                    return Corrections(path, after, before.warnings)
+        # People and their editors take no lock, so the table may change at any moment.
+        for _ in range(_TRIES):
+            stored = _stored(real)
+            try:
+                addition = _addition(path, stored, added)
+                table = _rehearse(path, addition.applied_to(stored), added)
+            except InputError:
+                if stored == _stored(real):
+                    raise
+                continue
+            if addition.write(real, stored):
+                return table
+    raise Stopped(f"another program keeps rewriting {path}. Answer again when it has ended.")
 
 
-def _extended(path: Path, stored: bytes, added: Sequence[Correction]) -> tuple[Corrections, bytes]:
-    """The table as it is, and its bytes with the rows added."""
-    if not _has_content(path):
+def _stored(path: Path) -> bytes:
+    return files.read_bytes(path) if path.exists() else b""
+
+
+class _Addition(NamedTuple):
+    """The bytes that add rows to a table, in its encoding."""
+
+    rows: bytes
+    encoding: str = "utf-8"
+    line_end: str = "\n"
+    headers: str = ""  # Those that the table lacks, each after a delimiter.
+    header_end: int = 0  # The offset at which they belong.
+
+    def applied_to(self, stored: bytes) -> bytes:
+        headers = self.headers.encode(self.encoding)
+        return stored[: self.header_end] + headers + stored[self.header_end :] + self._break_after(stored) + self.rows
+
+    def write(self, path: Path, stored: bytes) -> bool:
+        """Return whether the file has the rows. It does not if it was `stored`, and an editor has saved it since."""
+        now = _stored(path)
+        if not now.startswith(stored):
+            return False
+        if self.headers:
+            if line_end := self._break_after(now):
+                appending.append(path, line_end)
+            empty_lines = ("\n" * len(self.headers)).encode(self.encoding)
+            appending.insert(path, self.header_end, self.headers.encode(self.encoding), empty_lines)
+            now = _stored(path)
+        appending.append(path, self._break_after(now) + self.rows)
+        return self.rows in _stored(path)
+
+    def _break_after(self, stored: bytes) -> bytes:
+        is_whole = not stored or stored.endswith(tuple(end.encode(self.encoding) for end in "\r\n"))
+        return b"" if is_whole else self.line_end.encode(self.encoding)
+
+
+def _addition(path: Path, stored: bytes, added: Sequence[Correction]) -> _Addition:
+    if not stored.strip(_BLANK):
         # Without the byte-order mark, Excel would take the file for its local code page.
-        rows = [tuple(_COLUMNS), *(row[:4] for row in added)]
-        return Corrections(path, [], []), spreadsheet.lines(rows, for_people=True).encode("utf-8-sig")
-    rows_read = _open_rows(path)
-    before = _parse(rows_read)
-    encoding = decoding.read_text(path, _MOST_BYTES).encoding
-    delimiter = rows_read.delimiter
+        lines = spreadsheet.lines([tuple(_COLUMNS), *(row[:4] for row in added)], for_people=True)
+        return _Addition(lines.encode("utf-8" if stored else "utf-8-sig"))
+    table = _open_rows(path)
+    next(iter(table), None)
     try:
-        lines = re.split("(\r\n|\n|\r)", stored.decode(encoding))  # Lines alternate with their ends.
-        cells = (next(csv.reader([line.lstrip("\ufeff")], delimiter=delimiter or ","), []) for line in lines)
-        names = ([name.strip() for name in header] for header in cells)
-        at, header = next((at, row) for at, row in enumerate(names) if set(rows_read.headers.values()) <= set(row))
-        columns = {role: rows_read.headers.get(role, role) for role in _COLUMNS}
-        for name in columns.values():
-            if name not in header:
-                header.append(name)
-                lines[at] += delimiter + name
-        line_end = lines[at + 1] if at + 1 < len(lines) else "\n"
+        encoding = decoding.decode(stored, path).encoding
+        if encoding == "utf-16":  # That codec would put a byte-order mark before the new rows.
+            encoding = "utf-16-be" if stored.startswith(codecs.BOM_UTF16_BE) else "utf-16-le"
+        for line in re.finditer("([^\r\n]*)(\r\n|\n|\r|$)", stored.decode(encoding)):
+            cells = next(csv.reader([line[1].lstrip("\ufeff")], delimiter=table.delimiter or ","), [])
+            header = [name.strip() for name in cells]
+            if table.delimiter and set(table.headers.values()) <= set(header):
+                header_end = len(line.string[: line.end(1)].encode(encoding))
+                break
+        else:
+            raise _cannot_extend(path)
+        columns = [table.headers.get(role, role) for role in _COLUMNS]
+        lacking = [name for name in columns if name not in header]
+        line_end = line[2] or "\n"
         text = io.StringIO()
-        text.write("".join(lines) + (line_end if lines[-1] else ""))
-        writer = csv.writer(text, delimiter=delimiter, lineterminator=line_end)
-        for row in added:
-            by_header = dict(zip(columns.values(), map(spreadsheet.escape_formula, row[:4]), strict=True))
-            writer.writerow([by_header.get(name, "") for name in header])
-        return before, text.getvalue().encode(encoding)
-    except (UnicodeError, StopIteration, csv.Error):
+        writer = csv.DictWriter(text, header + lacking, delimiter=table.delimiter, lineterminator=line_end)
+        writer.writerows(dict(zip(columns, map(spreadsheet.escape_formula, row[:4]), strict=True)) for row in added)
+        headers = "".join(table.delimiter + name for name in lacking)
+        return _Addition(text.getvalue().encode(encoding), encoding, line_end, headers, header_end)
+    except (decoding.NotText, UnicodeError, csv.Error):
         raise _cannot_extend(path) from None
+
+
+def _rehearse(path: Path, extended: bytes, added: Sequence[Correction]) -> Corrections:
+    """Read `extended`, which must hold the table's rows as they read today, and then the added ones."""
+    before = Corrections.read(path)
+    with tempfile.NamedTemporaryFile() as copy:
+        Path(copy.name).write_bytes(extended)
+        try:
+            after = _parse(_open_rows(Path(copy.name))).rows
+        except InputError:
+            raise _cannot_extend(path) from None
+    earlier = before.rows[: len(after) - len(added)]  # The others were appended by somebody just now.
+    if [row[:4] for row in after] != [row[:4] for row in (*earlier, *added)]:
+        raise _cannot_extend(path)
+    return replace(before, rows=after)
 
 
 def _cannot_extend(path: Path) -> InputError:
@@ -234,7 +282,7 @@ def _cannot_extend(path: Path) -> InputError:
 
 def _has_content(path: Path) -> bool:
     try:
-        return path.stat().st_size > 16 or bool(path.read_bytes().strip(b"\xef\xbb\xbf \r\n"))
+        return path.stat().st_size > 16 or bool(path.read_bytes().strip(_BLANK))
     except FileNotFoundError:
         if path.is_symlink():
             raise InputError(f"{path} links to a file that does not exist. Check that its disk is mounted.") from None

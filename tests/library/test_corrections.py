@@ -1,7 +1,11 @@
 import errno
 import gzip
+import itertools
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from operator import attrgetter
 
 import pytest
 from hypothesis import given, settings
@@ -160,10 +164,46 @@ def test_writers_side_by_side_lose_no_row(tmp_path):
     assert sorted(row[1] for row in cells(path)) == sorted(f"{n}.png" for n in range(12))
 
 
-def test_an_editors_save_during_a_write_is_kept(tmp_path, monkeypatch):
-    path = table(tmp_path, "tag,path,label\n")
-    saves = ["tag,path,label\nwolf,a.png,1\n"]
-    monkeypatch.setattr(corrections.files, "sync", lambda _: saves and path.write_text(saves.pop()))
+@pytest.mark.parametrize("header", ["tag,path,label", "tag,path,label,image"])
+@pytest.mark.parametrize("keeps_it_open", [False, True])
+def test_rows_that_a_person_appends_meanwhile_are_all_kept(tmp_path, header, keeps_it_open):
+    path = table(tmp_path, f"{header}\n")
+    answered = threading.Event()
+
+    def by_hand():
+        with path.open("ab", buffering=0) as held:
+            for count in itertools.count(1):
+                with nullcontext(held) if keeps_it_open else path.open("ab") as file:
+                    file.write(f"wolf,{count}.png,1\n".encode())
+                if answered.wait(0.001):
+                    break
+        return count
+
+    with ThreadPoolExecutor(1) as threads:
+        typed = threads.submit(by_hand)
+        try:
+            for number in range(20):
+                append(path, [Correction("fox", f"{number}.png", "0", B)])
+        finally:
+            answered.set()
+    rows = cells(path)
+    assert [row for row in rows if row[0] == "fox"] == [("fox", f"{n}.png", "0", B) for n in range(20)]
+    assert [row[1] for row in rows if row[0] == "wolf"] == [f"{n + 1}.png" for n in range(typed.result())]
+
+
+@pytest.mark.parametrize("step", ["_rehearse", "appending.append"])
+def test_an_editors_save_during_a_write_is_kept_with_the_new_row(tmp_path, monkeypatch, step):
+    path = table(tmp_path, "tag,path,label,image\n")
+    saves = ["path;tag;label\na.png;wolf;1\n"]
+    real = attrgetter(step)(corrections)
+
+    def then_save(*arguments):
+        result = real(*arguments)
+        if saves:
+            path.write_text(saves.pop())
+        return result
+
+    monkeypatch.setattr(f"{corrections.__name__}.{step}", then_save)
     append(path, [Correction("fox", "b.png", "0", B)])
     assert cells(path) == [("wolf", "a.png", "1", ""), ("fox", "b.png", "0", B)]
 
