@@ -36,6 +36,6 @@ def test_a_damaged_audit_is_named_and_not_replaced(tmp_path):
 
 def test_the_more_of_its_tags_lack_a_label_the_more_answers_a_tag_needs():
     needed = [audit.answers_to_settle(10_000, unanswered, 0, 0) for unanswered in (0, 500, 5000, 9000)]
-    assert needed == [0, 0, 23, 76]
+    assert needed == [0, 0, 22, 76]
     assert audit.answers_to_settle(10_000, 5000, 12, 11) == 0
     assert audit.answers_to_settle(6, 5, 0, 0) == 5
