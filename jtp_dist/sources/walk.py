@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -31,9 +32,13 @@ MAX_PATHS_TO_A_FOLDER = 10_000
 
 _VIDEO_SUFFIXES = frozenset({"avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "swf", "webm", "wmv"})
 _SYSTEM_FILES = frozenset({"desktop.ini", "ehthumbs.db", "icon\r", "thumbs.db"})
-_SYSTEM_FOLDERS = frozenset(
-    {"#recycle", "#snapshot", "$recycle.bin", "@eadir", "@recently-snapshot", "@recycle", "__macosx", "lost+found"}
-    | {"network trash folder", "recycler", "system volume information"}
+# Systems put a mark before the names of their bins, snapshots and previews. `@artist` and `#fox` have one too.
+_SYSTEM_FOLDER = re.compile(
+    r"""[@#$~](.*[\W_])?(recycled?|recyclebin|trash|(share)?snap(shot)?s?|gmt-\d{4}|eadir|thumb(nail)?s?|transcode|tmp)
+        ([\W_].*)?
+    | (network\ )?trash\ ?(folder|box) | recycle(r|\ bin) | system\ volume\ information | temporary\ items
+    | __macosx | lost\+found | found\.\d{3} | backups\.backupdb | \..*""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 _BROKEN_LINK = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 _Identity = tuple[int, int]  # Device and inode.
@@ -145,7 +150,7 @@ def _walk(root: Path, tags: set[str]) -> tuple[list[Folder], Skipped]:
 
 def _skip_by_name(name: str, prefix: str, parent: _Content) -> str | None:
     """Return the reason to skip a folder without listing it, or None. Such folders are often unreadable."""
-    if _is_system_folder(name):
+    if _SYSTEM_FOLDER.fullmatch(name):
         return "system folders"
     if name == "_cache":
         return "folders of the single-tag trainer"
@@ -160,6 +165,8 @@ def _skip_by_content(prefix: str, content: _Content) -> str | None:
     """Return the reason to skip a listed folder that is a workspace or holds checkpoints, or None."""
     if "workspace.json" in content.others:
         return "workspaces"
+    if "CACHEDIR.TAG" in content.others:  # The standard mark of a program's cache.
+        return "system folders"
     if f"/{prefix}".endswith("/checkpoints/") and any(name.endswith(".pt") for name in content.others):
         return "folders of the single-tag trainer"
     return None
@@ -209,17 +216,13 @@ def folders_of_members(prefix: str, members: Iterable[tuple[str, int]], times: b
         *parents, name = path.split("/")
         inner = prefix + path.removesuffix(name)
         folder = folders.get(inner) or folders.setdefault(inner, Folder(inner, [], []))
-        if reason := "system files" if any(map(_is_system_folder, parents)) else _skip_file(name):
+        if reason := "system files" if any(map(_SYSTEM_FOLDER.fullmatch, parents)) else _skip_file(name):
             skipped.add(reason, prefix + path)
             if reason == OTHER_FILES:
                 folder.others.append(name)
         else:
             folder.images.append(File(name, size, times))
     return list(folders.values())
-
-
-def _is_system_folder(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
 def _identity(status: os.stat_result) -> _Identity:

@@ -37,6 +37,14 @@ def test_clutter_is_skipped_and_counted(tmp_path):
     )
 
 
+def test_bins_snapshots_and_caches_are_skipped_and_names_like_theirs_are_not(tmp_path):
+    system = ["#recycle", "@Recycle", "$RECYCLE.BIN", "Recycle Bin", "trashbox", "Network Trash Folder", ".Trash-1000"]
+    system += ["#snapshot", "~snapshot", "@Recently-Snapshot", "@sharesnap", "@GMT-2026.01.02-03.04.05", "@eaDir"]
+    own = ["#fox", "#thumbsup", "@_@", "@snapdragon", "@trashpanda", "snapshot", "trash"]
+    touch(tmp_path, *(f"{name}/fox/a.png" for name in system + own), "previews/a.png", "previews/CACHEDIR.TAG")
+    assert listed(tmp_path) == ([f"{name}/fox/a.png" for name in own], {"system folders": len(system) + 1})
+
+
 def test_a_tag_that_looks_like_clutter_is_kept(tmp_path):
     touch(tmp_path, ".hack/a.png", "checkpoints/a.png", "x/checkpoints/a.png", "x/checkpoints/1.pt")
     assert listed(tmp_path, [".hack"])[0] == [".hack/a.png", "checkpoints/a.png"]
