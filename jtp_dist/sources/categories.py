@@ -29,7 +29,8 @@ def read_categories(tag_table: Path | None, labels: Collection[str]) -> dict[str
         return {}
     rows = _tag_rows(tag_table)
     # Not `normalise`, which would remember a million names, and take `artist:fox` for `fox`.
-    numbers = {name: str(category).strip() for name, category in rows if name in labels}
-    is_danbooru = not rows.delimiter or "is_deprecated" in rows.other_headers
+    numbers = {name: str(category).strip() for name, category in rows if name in labels or name == "highres"}
+    # The sites differ from 5 on, which is Danbooru's meta. Only it deprecates tags, and only its lists have `highres`.
+    is_danbooru = "is_deprecated" in rows.other_headers or numbers.get("highres") == "5"
     names = _DANBOORU_CATEGORIES if is_danbooru else _E621_CATEGORIES
-    return {label: names[number] for label, number in numbers.items() if number in names}
+    return {label: names[number] for label, number in numbers.items() if number in names and label in labels}

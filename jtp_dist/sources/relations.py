@@ -11,7 +11,9 @@ _COLUMNS = {
     "consequent": ("consequent_name", "consequent"),
     "status": ("status",),
 }
-_INACTIVE = ("approved", "deleted", "error", "inactive", "pending", "processing", "queued", "rejected", "retired")
+# The boorus apply a relation as soon as it is approved, while its posts are still being updated.
+_ACTIVE = ("", "active", "processing", "queued")
+_INACTIVE = ("approved", "deleted", "error", "inactive", "pending", "rejected", "retired")
 
 
 class Relations:
@@ -74,9 +76,9 @@ def _active_rows(path: Path | None, warnings: list[str]) -> Iterator[tuple[str, 
     rows = Rows(path, _COLUMNS, required=[["antecedent"], ["consequent"]])
     for cells in rows:
         antecedent, consequent, status = (normalise("" if cell is None else str(cell)) for cell in cells)
-        if status not in ("active", "", "status") and not status.startswith(_INACTIVE):
+        if status not in (*_ACTIVE, "status") and not status.startswith(_INACTIVE):
             raise rows.error(f'the status "{status[:80]}" is unknown. Write "active", "pending" or "deleted".')
-        if status in ("active", "") and antecedent and consequent and antecedent != consequent:
+        if status in _ACTIVE and antecedent and consequent and antecedent != consequent:
             yield antecedent, consequent, rows
     warnings += rows.warnings
 

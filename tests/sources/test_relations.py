@@ -21,7 +21,7 @@ def test_without_tables_labels_stay_as_they_are():
 def test_implications_follow_aliases_and_only_active_rows_count(load):
     relations = load(
         "Snow Fox,white_fox,active\nwhite_fox,arctic_fox,Active\ndog,wolf,deleted\n",
-        "white_fox,fox,active\nfox,canid,active\nfox,cat,pending\n",
+        "white_fox,fox,processing\nfox,canid,queued\nfox,cat,pending\n",
     )
     assert relations.canonical("snow_fox") == "arctic_fox"
     assert relations.expand(["snow_fox", "dog"]) == {"arctic_fox", "fox", "canid", "dog"}
