@@ -17,14 +17,17 @@ NAMESPACES = (
     "contributor",
     "copyright",
     "creator",
+    "game",
     "general",
     "lore",
+    "mangaka",
     "medium",
     "meta",
     "person",
     "series",
     "species",
     "studio",
+    "theme",
 )
 
 _NAMESPACE = re.compile(rf"^(?:(?:{'|'.join(NAMESPACES)}):_*(?=[^_]))+")

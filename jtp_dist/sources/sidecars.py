@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.sources import nested
 from jtp_dist.sources.base import TextSource, is_many
+from jtp_dist.sources.labels import distinct
 from jtp_dist.sources.listing import Listing, some_of
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.text.reader import LabelReader
@@ -18,10 +19,8 @@ MAX_BYTES = 2**20
 
 # An image has at most one sidecar of each group, the first that exists. kohya keeps sentences in `.caption`.
 _SUFFIXES = ((".txt", ".caption"), (".tags.txt",), (".json", ".tags.json"))
-_LIST_KEYS = ("tag_string", "tags", "labels", "keywords", "hashtags")
-_CAPTION_KEYS = ("caption", "text")
 # The boorus put spaces between labels, and Hydrus line ends.
-_STYLES = {"tag_string": "spaces", "by category": "spaces", ".tags.txt": "lines"}
+_STYLES = {"tag_string": "spaces", nested.BY_CATEGORY: "spaces", ".tags.txt": "lines"}
 
 
 def is_sidecar(name: str) -> bool:
@@ -102,6 +101,7 @@ def label_from_sidecars(
         if labels:  # An empty caption is one that nobody has written yet.
             listing.entries[index] = entry._replace(labels=labels, unknown=unknown)
     reader.finish(root)
+    files.add_facts(sidecars)
     listing.skipped.discard(OTHER_FILES, files.used)
     _warn_of_strays(listing, sidecars, others)
 
@@ -123,6 +123,14 @@ def _extends(path: str, stems: set[str]) -> bool:
     return any(path.rsplit(".", count)[0] in stems for count in (1, 2, 3))
 
 
+class _Facts(NamedTuple):
+    """What a JSON sidecar says besides its labels. These are fields of `Entry`."""
+
+    post: str | None
+    parent: str | None
+    answered: tuple[str, ...]
+
+
 class _SidecarFiles:
     """Reads sidecars, and collects their lists and what the user should know about the files."""
 
@@ -142,6 +150,8 @@ class _SidecarFiles:
         self._without_labels: dict[str, Any] = {}  # The first JSON that has no labels.
         self.lists: dict[str, dict[str, Written]] = {}  # By the kind of file or the JSON's key, and then by path.
         self.used: set[str] = set()
+        self._facts: dict[str, _Facts] = {}  # By path.
+        self._answered: dict[tuple[str, ...], tuple[str, ...]] = {}  # Each maps to itself, so that images share it.
 
     def add(self, paths: Sequence[str]) -> None:
         """Read one image's sidecars."""
@@ -151,16 +161,22 @@ class _SidecarFiles:
             try:
                 text = self._text(path)
                 if path.lower().endswith(".json"):
-                    found = self._in_json(path, text, has_caption=is_caption(paths[0]))
-                else:
-                    found = "caption file" if is_caption(path) else ".tags.txt", text.strip()
+                    self._add_json(path, text, has_caption=is_caption(paths[0]))
+                    continue
             except decoding.NotText as fault:
                 self._faults.append(str(fault))
                 continue
-            if found:
-                self.used.add(path)
-                if found[1]:
-                    self.lists.setdefault(found[0], {})[path] = found[1]
+            self.used.add(path)
+            if text := text.strip():
+                self.lists.setdefault("caption file" if is_caption(path) else ".tags.txt", {})[path] = text
+
+    def add_facts(self, sidecars: Mapping[str, Sequence[str]]) -> None:
+        """Give the entries their families, and their answered labels. A no alone makes an image labelled."""
+        entries = self._listing.entries
+        for index, entry in enumerate(entries if self._facts else ()):
+            for post, parent, answered in filter(None, map(self._facts.get, sidecars.get(entry.path, ()))):
+                labels = entry.labels or () if answered else entry.labels
+                entries[index] = entry._replace(labels=labels, post=post, parent=parent, answered=answered)
 
     def finish(self) -> None:
         """Refuse a source without any label, and warn of unusable files and unexpected encodings."""
@@ -200,33 +216,20 @@ class _SidecarFiles:
             self._unexpected.setdefault(encoding, []).append(path)
         return text
 
-    def _in_json(self, path: str, text: str, has_caption: bool) -> tuple[str, Written] | None:
+    def _add_json(self, path: str, text: str, has_caption: bool) -> None:
         try:
             document = json.loads(text)
-            found = _labels_in(document, _LIST_KEYS if has_caption else _LIST_KEYS + _CAPTION_KEYS)
+            stated = nested.in_record(document, with_caption=not has_caption)
         except (ValueError, RecursionError) as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:200].rstrip(".")
             raise decoding.NotText(f"{self._listing.root}/{path} is not valid JSON ({cause}).") from None
-        if not found and not self._without_labels:
+        for key, written in stated.lists.items():
+            self.lists.setdefault(key, {})[path] = written
+        if stated:
+            self.used.add(path)
+        elif not self._without_labels:
             self._without_labels[path] = document
-        return found
-
-
-def _labels_in(document: Any, keys: Sequence[str]) -> tuple[str, Written] | None:
-    """Return the key that holds a JSON sidecar's labels, and the labels."""
-    if isinstance(document, list) and all(isinstance(item, str) for item in document):
-        return "list", tuple(document)
-    if isinstance(document, list) and len(document) == 1:  # ExifTool wraps its object in a list.
-        return _labels_in(document[0], keys)
-    if not isinstance(document, dict):
-        return None
-    values = {key.lower(): value for key, value in document.items() if value}
-    if values.keys().isdisjoint(_LIST_KEYS) and (written := nested.by_category(values)):
-        return "by category", written
-    if key := next((key for key in keys if key in values), None):
-        return key, nested.written_in(values[key])
-    # e621 wraps its answer in "post", and Hydrus nests its lists in objects that the user names.
-    inner = [
-        value for key, value in values.items() if key.endswith(" tags") or (len(document) == 1 and "url" not in key)
-    ]
-    return _labels_in(inner[0], keys) if len(inner) == 1 else None
+        post, parent = (own and f"{self._listing.root}#{own}" for own in nested.family_in(document))
+        if post or parent or stated.answered:
+            answered = distinct(stated.answered)
+            self._facts[path] = _Facts(post, parent, self._answered.setdefault(answered, answered))

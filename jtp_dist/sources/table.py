@@ -116,9 +116,8 @@ def _is_about_images(path: Path) -> bool:
         return False
     except InputError:
         return True  # Reading it gives the user the cause.
-    return nested.has_categories(tuple(rows.other_headers)) or not rows.headers.keys().isdisjoint(
-        ("path", "md5", "tags")
-    )
+    has_lists = nested.label_keys(tuple(rows.other_headers))
+    return bool(has_lists) or not rows.headers.keys().isdisjoint(("path", "md5", "tags"))
 
 
 def _likely_folders(table: Path, survey: Survey) -> list[str]:

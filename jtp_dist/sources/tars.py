@@ -27,11 +27,15 @@ from jtp_dist.storage.documents import digest
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
+_SCAN_VERSION = "2"  # Raise it when a scan would find other members or other damage.
 _MAX_NAME_BYTES = 1024  # An index pads every name to its longest.
 _INDEXES_IN_MEMORY = 1 << 14  # Extraction visits all tars at random. An index takes about 30 bytes for each member.
 _COMPRESSED_NAME = re.compile(r"\.(tar\.(gz|bz2|xz|zst|lz4)|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 _COMPRESSED_CONTENT = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
-_EMPTY_BLOCK = bytes(tarfile.BLOCKSIZE)
+_MAX_PADDING = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE  # A tar ends with two empty blocks, and fills its record.
+_MAGIC = b"ustar"
+_MAGIC_AT = 257  # Within a header.
+_SEARCHED = 2**20  # Bytes at once.
 
 _lock = threading.Lock()  # Otherwise every decoding thread would scan the same tar at once.
 
@@ -43,6 +47,12 @@ class UnreadableTar(InputError):
 def is_tar(name: str) -> bool:
     """Whether a file's name is that of a tar, compressed or not."""
     return name.lower().endswith(".tar") or is_compressed(name)
+
+
+def holds_labels(member: str) -> bool:
+    """Whether a member is a sidecar or WebDataset's class number, either of which may be gzipped."""
+    name = member.lower().removesuffix(".gz")
+    return is_sidecar(name) or name.endswith(".cls")
 
 
 def is_compressed(name: str) -> bool:
@@ -80,38 +90,42 @@ class Tar:
 
     def texts(self, hashes_folder: Path | None) -> dict[str, bytes]:
         """Return the members that may hold labels. One past MAX_BYTES is cut a byte later, and stays too long."""
-        wanted = {name: min(size, MAX_BYTES + 1) for name, size in self.members() if is_sidecar(name)}
+        wanted = {name: min(size, MAX_BYTES + 1) for name, size in self.members() if holds_labels(name)}
 
         def read() -> arrays.Arrays:
             with self.path.open("rb", buffering=0) as file:
                 texts = [os.pread(file.fileno(), size, self.extent(name)[0]) for name, size in wanted.items()]
             return {"texts": np.frombuffer(zlib.compress(b"".join(texts), 1), np.uint8)}
 
-        joined = zlib.decompress(_remembered(self.path, self.stamp, hashes_folder, ".texts", read)["texts"].data)
+        stored = _remembered(self.path, self.stamp, hashes_folder, ".texts", digest(*wanted), read)
+        joined = zlib.decompress(stored["texts"].data)
         ends = np.cumsum(list(wanted.values())).tolist()
         return {name: joined[end - size : end] for (name, size), end in zip(wanted.items(), ends, strict=True)}
 
     def damage_warning(self) -> str | None:
         if self.damaged_at is None:
             return None
-        return f"{self.path} is cut short or damaged at byte {self.damaged_at:,}. Only its whole members are read."
+        return (
+            f"{self.path} is cut short or damaged at byte {self.damaged_at:,}. Only its whole members are read. "
+            "Download or copy it again."
+        )
 
 
 @lru_cache(maxsize=_INDEXES_IN_MEMORY)
 def _open(path: Path, stamp: Stamp, hashes_folder: Path | None) -> Tar:
-    index = _remembered(path, stamp, hashes_folder, "", lambda: _scan(path))
+    index = _remembered(path, stamp, hashes_folder, "", _SCAN_VERSION, lambda: _scan(path))
     names = index["names"].view(f"S{index['names'].shape[1]}")[:, 0]
     return Tar(path, stamp, names, index["extents"], next(iter(index["damage"].tolist()), None))
 
 
 def _remembered(
-    path: Path, stamp: Stamp, hashes_folder: Path | None, suffix: str, read: Callable[[], arrays.Arrays]
+    path: Path, stamp: Stamp, hashes_folder: Path | None, suffix: str, version: str, read: Callable[[], arrays.Arrays]
 ) -> arrays.Arrays:
-    """Return what `read` found in this very tar before, or else call it and store the result."""
+    """Return what `read` found in this very tar under the same `version`, or else call it and store the result."""
     if hashes_folder is None:
         return files.retried(read, path)
     stored_at = hashes_folder / "tars" / f"{digest(os.path.abspath(path))}{suffix}.safetensors"
-    key = np.frombuffer(b"%d %b" % stamp, np.uint8)
+    key = np.frombuffer(b"%d %b %b" % (*stamp, version.encode()), np.uint8)
     stored = arrays.read_if_intact(stored_at, _FORMAT)
     if stored and np.array_equal(stored["stamp"], key):
         return stored
@@ -128,12 +142,11 @@ def _remembered(
 def _scan(path: Path) -> arrays.Arrays:
     with path.open("rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
-        if head.startswith(_COMPRESSED_CONTENT) and head[257:262] != b"ustar":
+        if head.startswith(_COMPRESSED_CONTENT) and not head.startswith(_MAGIC, _MAGIC_AT):
             raise UnreadableTar(
                 f"{path} is compressed, and images can be read in place only from a plain tar. "
                 "Decompress it to a .tar file, as with gunzip. It need not be unpacked further."
             )
-        file.seek(0)
         extents, damage = _read_headers(file)
     if damage[:1] == [0] and not extents:
         raise UnreadableTar(f"{path} is not a tar file, or is cut short in its first member. Download it again.")
@@ -150,30 +163,48 @@ def _read_headers(file: BinaryIO) -> tuple[dict[bytes, tuple[int, int]], list[in
     size = os.fstat(file.fileno()).st_size
     extents: dict[bytes, tuple[int, int]] = {}
     links: dict[bytes, bytes] = {}
-    gaps = []  # Where something other than a member follows. In a sound tar that is padding.
-    end = 0
-    # With `ignore_zeros`, tarfile reads on after a damaged header, and through tars that were joined with cat.
-    with suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:", ignore_zeros=True) as tar:
-        for member in tar:
-            stop.check()
-            if member.offset != end and not tar.pax_headers:  # A global header, as git writes, is no member.
-                gaps.append(end)
-            end = member.offset
-            if member.isreg() and member.offset_data + member.size > size:
-                break
-            blocks = -(-member.size // tarfile.BLOCKSIZE) if member.isreg() else 0
-            end = member.offset_data + blocks * tarfile.BLOCKSIZE
-            name = _normalised(member.name)
-            if name.startswith(b"../") or len(name) > _MAX_NAME_BYTES:
-                continue
-            if member.isreg() and not member.issparse():
-                extents[name] = member.offset_data, member.size
-            elif member.islnk():
-                links[name] = _normalised(member.linkname)
-            elif member.issym():
-                links[name] = _normalised(posixpath.join(posixpath.dirname(member.name), member.linkname))
+    damage = []
+    start = 0
+    while start < size:  # Another run of members follows damage, and each of the tars that were joined with cat.
+        file.seek(start)
+        end = start
+        name = b""
+        with suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as tar:
+            for member in tar:
+                stop.check()
+                if member.isreg() and member.offset_data + member.size > size:
+                    break
+                end = tar.offset
+                name = _normalised(member.name)
+                if name.startswith(b"../") or len(name) > _MAX_NAME_BYTES:
+                    continue
+                if member.isreg() and not member.issparse():
+                    extents[name] = member.offset_data, member.size
+                elif member.islnk():
+                    links[name] = _normalised(member.linkname)
+                elif member.issym():
+                    links[name] = _normalised(posixpath.join(posixpath.dirname(member.name), member.linkname))
+        start = _next_header(file, end + tarfile.BLOCKSIZE, size)
+        gap = os.pread(file.fileno(), min(max(start - end, 0), _MAX_PADDING), end)
+        # An unfinished download has its full size, and zeros for what is missing. Those may begin within a member.
+        if not tarfile.BLOCKSIZE <= len(gap) < _MAX_PADDING or any(gap):
+            damage.append(end)
+            if gap[:1] == b"\0" and name in extents and os.pread(file.fileno(), 1, sum(extents[name]) - 1) == b"\0":
+                del extents[name]
     extents |= {name: extents[target] for name, target in links.items() if target in extents}
-    return extents, [at for at in (*gaps, end) if os.pread(file.fileno(), tarfile.BLOCKSIZE, at) != _EMPTY_BLOCK]
+    return extents, damage if size else [0]
+
+
+def _next_header(file: BinaryIO, start: int, size: int) -> int:
+    """Return the offset of the first header from the block at `start` on, or else the file's size."""
+    for offset in range(start, size, _SEARCHED):
+        stop.check()
+        blocks = os.pread(file.fileno(), _SEARCHED, offset)
+        at = -1
+        while (at := blocks.find(_MAGIC, at + 1)) >= 0:
+            if at % tarfile.BLOCKSIZE == _MAGIC_AT:
+                return offset + at - _MAGIC_AT
+    return size
 
 
 def _normalised(name: str) -> bytes:

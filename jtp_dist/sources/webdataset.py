@@ -1,8 +1,8 @@
-"""Images in tar shards, labelled by the shards' .txt or .json members, or by a table."""
+"""Images in tar shards, labelled by the shards' .txt, .json or .cls members, or by a table."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -10,17 +10,22 @@ from typing import Literal
 from jtp_dist.errors import InputError
 from jtp_dist.sources import tars
 from jtp_dist.sources.base import Recognised, Survey, TextSource, unlabelled
+from jtp_dist.sources.labels import distinct
 from jtp_dist.sources.listing import Listing, Skipped
 from jtp_dist.sources.masks import without_masks
+from jtp_dist.sources.nested import BrokenList, with_class_names
 from jtp_dist.sources.reading import folders_in_tars, tars_in
 from jtp_dist.sources.sidecars import MAX_BYTES, is_sidecar, label_from_sidecars, sidecars_of
 from jtp_dist.sources.table import label_tables
 from jtp_dist.sources.tables.posts import Columns, Table
 from jtp_dist.sources.walk import OTHER_FILES, Folder, walk
-from jtp_dist.storage.decoding import NotText
+from jtp_dist.storage import decoding
 
 # WebDataset's key ends at a name's first dot, so `1.image.jpg` and `1.caption.txt` are one sample.
 _SAMPLE_TEXT = re.compile(r"([^.]+)(?:\.[a-z_]+)?(\.txt|\.json)", re.IGNORECASE)
+_GZ = re.compile(r"\.gz$", re.IGNORECASE)
+_CLASS_NUMBER = re.compile("-?[0-9]{1,9}")
+_CLASS_LISTS = ("classnames.txt", "classes.txt")  # One name to a line, in the order of the class numbers.
 
 
 class WebDatasetSource(TextSource):
@@ -60,11 +65,22 @@ class WebDatasetSource(TextSource):
         tag_names: Sequence[str],
         hashes_folder: Path | None,
     ) -> None:
-        renamed = {name: member for folder in folders for name, member in sidecars_by_key(folder).items()}
-        others = [*renamed, *(folder.prefix + name for folder in folders for name in folder.others)]
-        if not any(map(is_sidecar, others)):
+        # Members are looked up under the names that a loose image's sidecars would have.
+        renamed = {
+            folder.prefix + name[:-3]: folder.prefix + name
+            for folder in folders
+            for name in folder.others
+            if _GZ.search(name)
+        }
+        folders = [folder._replace(others=[_GZ.sub("", name) for name in folder.others]) for folder in folders]
+        for folder in folders:
+            renamed |= {name: renamed.get(member, member) for name, member in sidecars_by_key(folder).items()}
+        others = list(
+            dict.fromkeys([*renamed, *(folder.prefix + name for folder in folders for name in folder.others)])
+        )
+        if not any(map(tars.holds_labels, others)):
             raise InputError(
-                f"the tars in {self.path} have no .txt or .json members beside their images, such as "
+                f"the tars in {self.path} have no .txt, .json or .cls members beside their images, such as "
                 f'{listing.entries[0].path}. Set "table" on the source to the table of their labels.'
             )
 
@@ -77,13 +93,42 @@ class WebDatasetSource(TextSource):
             end = path.index("/")
             while path[:end] not in paths:
                 end = path.index("/", end + 1)
-            content = texts_of(path[:end])[path[end + 1 :]]
-            if len(content) > MAX_BYTES:
-                raise NotText(f"{listing.root}/{path} is larger than {MAX_BYTES >> 20} MiB, the limit.")
-            return content
+            return decoding.unpack(texts_of(path[:end])[path[end + 1 :]], f"{listing.root}/{path}", MAX_BYTES)
 
-        label_from_sidecars(listing, others, self, tag_names, read)
-        listing.skipped.discard(OTHER_FILES, set(renamed.values()))
+        classes = self._classes(listing, {path for path in others if path.endswith(".cls")}, read)
+        try:
+            if not classes or any(map(is_sidecar, others)):
+                label_from_sidecars(listing, others, self, tag_names, read)
+        except InputError as fault:
+            if not classes:
+                raise
+            listing.warnings.append(f"Only the .cls members give labels, because {fault}")
+        for index, label in classes.items():
+            entry = listing.entries[index]
+            listing.entries[index] = entry._replace(labels=distinct([*(entry.labels or ()), label]))
+        listing.skipped.discard(OTHER_FILES, {path for path in renamed.values() if tars.holds_labels(path)})
+
+    def _classes(self, listing: Listing, members: set[str], read: Callable[[str], bytes]) -> dict[int, str]:
+        """Return the class of each entry that has one among the .cls `members`: its name if known, or its number."""
+        if not members:
+            return {}
+        lists = (folder / name for folder in (listing.root, listing.root.parent) for name in _CLASS_LISTS)
+        file = next(filter(Path.is_file, lists), None)
+        names = decoding.read_text(file, MAX_BYTES, self.encoding).text.splitlines() if file else []
+        classes = {}
+        for index, entry in enumerate(listing.entries):
+            folder, _, name = entry.path.rpartition("/")
+            keys = (f"{folder}/{key}.cls" for key in (name.rpartition(".")[0], name.partition(".")[0]))
+            if member := next(filter(members.__contains__, keys), None):
+                text = decoding.decode(read(member), f"{listing.root}/{member}", self.encoding).text.strip()
+                try:
+                    label = with_class_names(int(text), names) if _CLASS_NUMBER.fullmatch(text) else text
+                except BrokenList as fault:
+                    raise InputError(f"{listing.root}/{member}, with the names in {file}: {fault}") from None
+                if label not in (None, "", -1):
+                    classes[index] = str(label)
+        listing.skipped.discard(OTHER_FILES, members | set(_CLASS_LISTS))
+        return classes
 
     @classmethod
     def recognise(cls, survey: Survey) -> Recognised:

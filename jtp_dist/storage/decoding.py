@@ -17,6 +17,12 @@ from jtp_dist.runtime import stop
 from jtp_dist.storage import files
 
 MAX_LINE = 16 * 2**20  # Characters.
+# A packed file holds at most so many bytes and rows, and so many more for each byte that it stores. Tables of images
+# unpack to 5 to 30 times their size, and take a byte or more for each row.
+MAX_UNPACKED = 64 * 2**20
+MAX_UNPACKED_PER_BYTE = 100
+MAX_ROWS = 1_000_000
+MAX_ROWS_PER_BYTE = 4
 
 _BLOCK = 2**16
 _GZIP = b"\x1f\x8b"
@@ -143,8 +149,6 @@ def _decode(content: bytes, encoding: str, path: str | Path) -> str:
 
 
 def _read_bytes(path: str | Path, limit: int) -> bytes:
-    """Read a file and unpack any gzip. The `limit` in bytes holds before and after unpacking."""
-
     def read() -> bytes:
         # A plain descriptor is used because `open` costs more than reading a caption.
         descriptor = os.open(path, os.O_RDONLY)
@@ -157,14 +161,39 @@ def _read_bytes(path: str | Path, limit: int) -> bytes:
             os.close(descriptor)
 
     try:
-        content = files.retried(read, path)
-        if content.startswith(_GZIP) and len(content) <= limit:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
-    except (OSError, EOFError, zlib.error) as error:
+        return unpack(files.retried(read, path), path, limit)
+    except OSError as error:
         raise unreadable(path, error) from None
+
+
+def unpack(content: bytes, path: str | Path, limit: int) -> bytes:
+    """Return a file's content, unpacked if it is gzip. The `limit` in bytes holds before and after unpacking."""
+    if content.startswith(_GZIP) and len(content) <= limit:
+        packed = io.BytesIO(content)
+        unpacked = io.BytesIO()
+        try:
+            with gzip.GzipFile(fileobj=packed) as file:
+                while unpacked.tell() <= limit and unpacked.write(file.read(_BLOCK)):
+                    check_packing(path, packed.tell(), unpacked.tell())
+        except (OSError, EOFError, zlib.error) as error:
+            raise unreadable(path, error) from None
+        content = unpacked.getvalue()
     if len(content) > limit:
         raise NotText(f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file.")
     return content
+
+
+def check_packing(path: str | Path, stored: int, unpacked: int = 0, rows: int = 0) -> None:
+    """Refuse a packed file if `stored` of its bytes have given too many bytes or rows."""
+    if unpacked > MAX_UNPACKED + MAX_UNPACKED_PER_BYTE * stored:
+        fault = f"unpacks to over {MAX_UNPACKED_PER_BYTE} times its size"
+    elif rows > MAX_ROWS + MAX_ROWS_PER_BYTE * stored:
+        fault = f"has over {MAX_ROWS_PER_BYTE} rows for each of its bytes"
+    else:
+        return
+    raise NotText(
+        f"{path} {fault}, which is the limit, so it seems to repeat itself. If it is right, save it as plain text."
+    )
 
 
 def _blocks(path: Path, encoding: str) -> Iterator[str]:
@@ -173,12 +202,17 @@ def _blocks(path: Path, encoding: str) -> Iterator[str]:
         with files.retried(lambda: path.open("rb"), path) as stored:
             unpacked = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(_GZIP) else stored
             text = io.TextIOWrapper(unpacked, encoding, newline="")
+            size = lines = 0
             while block := text.read(_BLOCK):
                 stop.check()
                 rest_of_line = text.readline(MAX_LINE)
                 if len(rest_of_line) == MAX_LINE:
                     raise LongLine(f"{path} has a line of over {MAX_LINE:,} characters. A table has one row per line.")
-                yield block + rest_of_line
+                block += rest_of_line
+                size += len(block)
+                lines += max(block.count("\n"), block.count("\r"))
+                check_packing(path, stored.tell(), size, lines)
+                yield block
     except UnicodeError:
         raise _undecodable(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:

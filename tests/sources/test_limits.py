@@ -1,10 +1,13 @@
 """Input past a limit is refused in words, by a process that has little memory and little time."""
 
 import gzip
+import io
 import itertools
 import subprocess
 import sys
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
@@ -37,6 +40,15 @@ def gigabyte(of):
     return gzip.compress(of * 2**20) * 1024
 
 
+def parquet(rows, length):
+    """A table whose rows are all the same, with a cell of so many characters."""
+    same = np.zeros(rows, np.int8)
+    table = pyarrow.table({"id": same, "tags": pyarrow.DictionaryArray.from_arrays(same, ["a" * length])})
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(table, file, store_schema=False, dictionary_pagesize_limit=2**30)
+    return file.getvalue()
+
+
 def aliases(step):
     return "x-0: &a0 {a: b}\n" + "".join(f"x-{n + 1}: &a{n + 1} {step.replace('N', str(n))}\n" for n in range(60))
 
@@ -52,13 +64,23 @@ CASES = {
     "open quote": ("t.csv", lambda: gzip.compress(b'id,tags\n7,"') + gigabyte(b"a" * 7 + b"\n"), "never closes"),
     "columns": ("t.csv", lambda: "id,tags\n7" + "," * 200_000, "200,001 cells"),
     "json nesting": ("t.csv", lambda: '{"id": 7, "tags": ' + "[" * 100_000, "too deep"),
+    "repeated row": ("t.csv", lambda: gzip.compress(b"id,tags\n") + gigabyte(b"8,a\n"), "4 rows for each of its"),
+    "rows of an image": ("t.csv", lambda: "id,tags\n" + "7,fox\n" * 200_000, "over 100,000 rows name this image"),
+    "cell": ("t.csv", lambda: "id,tags\n7," + "a" * 2**21, "over 1,048,576 characters"),
+    "json line": ("t.jsonl", lambda: gzip.compress(b'{"id": 7, "tags": "') + gigabyte(b"a"), "a line of over"),
+    "json document": ("t.json.gz", lambda: gzip.compress(b"[\n") + gigabyte(b" "), "100 times its size"),
+    "parquet cell": ("t.parquet", lambda: parquet(1, 100 * 2**20), "16 KiB for the average cell"),
+    "parquet dictionary": ("t.parquet", lambda: parquet(10_000, 2**23), "100 times its size"),
+    "parquet rows": ("t.parquet", lambda: parquet(3_000_000, 1), "4 rows for each of its"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_input_past_a_limit_is_refused(tmp_path, case):
     name, content, message = CASES[case]
-    assert message in run(tmp_path, {name: content()})
+    manifest = HEAD.replace("t.csv", name) + "tags: [fox]"
+    # pyarrow reserves far more address space than it uses.
+    assert message in run(tmp_path, {"m.yaml": manifest} | {name: content()}, 2048 if "parquet" in case else 256)
 
 
 def test_a_huge_caption_is_left_unread(tmp_path):

@@ -75,13 +75,27 @@ def test_of_joined_tars_all_members_are_read_and_the_last_of_a_name_counts(tmp_p
         (lambda content: content[:2100], ["a.png"]),
         (lambda content: content[:3000], ["a.png"]),
         (lambda content: content[:2048] + b"x" * 512 + content[2560:], ["a.png", "c.webp"]),
+        (lambda content: content[:2048] + bytes(2**21), ["a.png"]),
+        (lambda content: content[:2048] + bytes(2**21) + content[4096:], ["a.png", "c.webp"]),
     ],
-    ids=["between members", "in a header", "in an image", "a damaged header"],
+    ids=["between members", "in a header", "in an image", "a damaged header", "zeros at the end", "a hole"],
 )
 def test_a_cut_or_damaged_tar_gives_its_whole_members_and_a_warning(tmp_path, caplog, damage, whole):
     (tmp_path / "0.tar").write_bytes(damage(tar_bytes(MEMBERS)))
     assert contents(tmp_path) == {name: MEMBERS[name] for name in whole}
     assert "0.tar is cut short or damaged at byte 2,048" in caplog.text
+
+
+def test_a_member_in_which_the_zeros_begin_is_left_out(tmp_path, caplog):
+    (tmp_path / "0.tar").write_bytes(tar_bytes(MEMBERS)[:3000] + bytes(2**15))
+    assert contents(tmp_path) == {"a.png": b"first"}
+    assert "0.tar is cut short or damaged" in caplog.text
+
+
+@pytest.mark.parametrize("blocks", range(20))
+def test_padding_is_no_damage(tmp_path, caplog, blocks):
+    (tmp_path / "0.tar").write_bytes(tar_bytes({"a.png": bytes(512 * blocks + 1)}) * 2)
+    assert list(contents(tmp_path)) == ["a.png"] and not caplog.records
 
 
 @pytest.mark.parametrize(

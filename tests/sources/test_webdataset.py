@@ -56,11 +56,34 @@ def test_a_samples_key_ends_at_the_first_dot_unless_images_share_it(tmp_path):
     assert labelled == {"0.tar/1.image.jpg": ("fox",), "0.tar/2.jpg": ("cat",)}
 
 
+def test_gzipped_members_are_read_up_to_the_limit(tmp_path):
+    members = {"1.jpg": "1", "1.json.gz": gzip.compress(b'{"tags": ["fox"]}'), "2.image.jpg": "2"}
+    members |= {"2.txt.gz": gzip.compress(b"cat"), "3.jpg": "3", "3.txt.gz": gzip.compress(b"a" * 2**21)}
+    write_tar(tmp_path / "0.tar", members)
+    labels, listing = labels_in(tmp_path)
+    assert list(labels.values()) == [("fox",), ("cat",), None]
+    assert "limit of 1 MiB" in listing.warnings[0] and not listing.skipped
+
+
+def test_a_class_is_its_number_or_its_name_in_the_list_beside_the_shards(tmp_path):
+    shards = tmp_path / "train"
+    members = {"1.jpg": "1", "1.cls": "1\n", "2.image.jpg": "2", "2.cls": "0", "3.jpg": "3", "3.cls": "-1"}
+    write_tar(shards / "0.tar", members)
+    assert list(labels_in(shards)[0].values()) == [("1",), ("0",), None]
+    (tmp_path / "classnames.txt").write_text("wolf\nred fox\n")
+    write_tar(shards / "0.tar", members | {"1.txt": "snow, tree"})
+    labels, listing = labels_in(shards)
+    assert (list(labels.values()), listing.skipped) == ([("snow", "tree", "red_fox"), ("wolf",), None], {})
+    (tmp_path / "classnames.txt").write_text("wolf\n")
+    with pytest.raises(InputError, match=r"1\.cls, with the names in .*classnames\.txt: class 1 has no name"):
+        labels_in(shards)
+
+
 def test_a_text_past_the_limit_costs_only_its_own_labels(tmp_path):
     write_tar(tmp_path / "0.tar", {"1.jpg": "1", "1.txt": "fox, " * 2**18, "2.jpg": "2", "2.txt": "cat, fox"})
     labels, listing = labels_in(tmp_path)
     assert list(labels.values()) == [None, ("cat", "fox")]
-    assert "0.tar/1.txt is larger than 1 MiB" in listing.warnings[0]
+    assert "0.tar/1.txt is larger than the limit of 1 MiB" in listing.warnings[0]
 
 
 @pytest.mark.parametrize("rows", ["id,tags\n101,fox\n102,cat\n", "path,tags\n101.jpg,fox\n1.tar/102.png,cat\n"])

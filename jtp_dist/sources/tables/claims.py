@@ -1,6 +1,7 @@
 """Decide which images each of a table's rows describes. A path or an md5 is certain, and the rest are guesses."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,9 +23,10 @@ _DIGITS_OF_AN_ID = 3
 class Guess(NamedTuple):
     """Images that a row may describe. The other rows decide."""
 
-    renamed: Sequence[int]  # The row's path, with another suffix.
+    renamed: Sequence[int]  # The row's path, with another suffix or from another machine.
     numbered: Sequence[int]  # The name is the row's id.
     within: Sequence[int]  # The name holds the row's id.
+    path: str
     id: str
     md5: str | None
 
@@ -60,7 +62,7 @@ class Claims:
             )
             if images:
                 return images, None
-            renamed = lookup.by_path_with_another_suffix(path)
+            renamed = lookup.by_path_with_another_suffix(path) or lookup.by_address(path)
         if md5:
             md5 = str(md5).strip().lower()
             images = lookup.by_stem.get(md5, ())
@@ -71,7 +73,7 @@ class Claims:
         within = lookup.by_inner_id.get(number, ()) if number else ()
         if not (renamed or numbered or within):
             return images, None
-        return images, Guess(renamed, numbered, within, number, md5 if md5 and MD5.fullmatch(md5) else None)
+        return images, Guess(renamed, numbered, within, path or "", number, md5 if md5 and MD5.fullmatch(md5) else None)
 
     def settle(self, rows: Sequence[tuple[Sequence[int], Guess | None]]) -> list[Sequence[int]]:
         """Return each row's images, given what `find` returned for all rows."""
@@ -81,12 +83,15 @@ class Claims:
         certain = {index for images, _ in rows for index in images}
         numbered = {index for guess in guesses for index in guess.numbered} - certain
         within = {index for guess in guesses for index in guess.within} - certain
+        # `train/1.png` and `test/1.png` on another machine cannot both be the `1.png` here.
+        paths = Counter(index for index, _ in {(index, guess.path) for guess in guesses for index in guess.renamed})
+        renamed = {index for index, count in paths.items() if count == 1} - certain
         by_md5 = sum(map(self.lookup.has_md5_in_name, certain))
         checks_md5 = by_md5 >= _NAMED_BY_MD5 * (by_md5 + len(numbered) + len(within))
         is_usual = 2 * len(within) >= len(self._listing.entries)
 
         def accepted(images: Sequence[int], guess: Guess) -> Sequence[int]:
-            found = [*images, *(index for index in guess.renamed if index not in certain and not images)]
+            found = [*images, *(index for index in guess.renamed if index in renamed and not images)]
             for index in guess.numbered:
                 if index in numbered and not (guess.md5 and checks_md5 and self._differs(index, guess.md5)):
                     found.append(index)

@@ -9,10 +9,10 @@ import numpy as np
 
 from jtp_dist.sources.labels import distinct, normalise
 from jtp_dist.sources.listing import Parsed
+from jtp_dist.sources.nested import NOTHING
 from jtp_dist.sources.tables.rows import Others, Rows
 
 NO, YES, BLANK, OTHER = range(4)
-NOTHING = frozenset({"", "none", "null", "nan", "na", "n/a", "\\n", "-"})
 
 # The words of English and of German, French and Spanish spreadsheets. In CelebA, -1 is no. Beside 0 it is unsure.
 _YES = frozenset({"t", "true", "1", "y", "yes", "x", "✓", "wahr", "vrai", "verdadero"})
@@ -55,9 +55,12 @@ class FlagColumns:
                 if is_text and self._named.isdisjoint(map(normalise, row.headers)):
                     self.doubtful.append(header)
 
-    def parsed(self) -> dict[int, Parsed]:
-        """Return each row's labels by its number. A blank is unknown in a column that has a no, and otherwise a no."""
-        found: dict[int, Parsed] = {}
+    def parsed(self) -> dict[int, tuple[Parsed, tuple[str, ...]]]:
+        """Return each row's labels by its number, with the labels that it answers by a yes or a no.
+
+        A blank is unknown in a column that has a no, and otherwise a label that is merely absent.
+        """
+        found = {}
         for headers, by_number in self._cells.items():
             cells = np.frombuffer(b"".join(by_number.values()), np.uint8).reshape(-1, len(headers))
             is_label = np.array([header not in self.passed_over for header in headers])
@@ -67,7 +70,8 @@ class FlagColumns:
             if not (is_label & (cells == YES).any(0)).any() and len(self._cells) == 1:
                 continue
             names = np.array(headers, object)
+            answered = distinct(names[is_label & has_no])
             for number, row in zip(by_number, cells, strict=True):
                 unknown = names[is_label & has_no & (row == BLANK)]
-                found[number] = Parsed(distinct(names[is_label & (row == YES)]), distinct(unknown))
+                found[number] = Parsed(distinct(names[is_label & (row == YES)]), distinct(unknown)), answered
         return found

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from jtp_dist.sources.walk import IMAGE_SUFFIXES
 from jtp_dist.storage.decoding import fold, name_as_text
@@ -12,6 +13,9 @@ MD5 = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
 _MD5_LENGTH = 32
 _NUMBER = re.compile(r"(?<![^\W_])[0-9]+(?![^\W_])")
+_ADDRESS = re.compile(r"/|[A-Za-z]:/|[a-z][a-z0-9]*://")  # A path from a root, or a URL.
+_UPLOAD = re.compile(r"[0-9a-f]{8}-(.+)")  # Label Studio puts a random number before the name of an uploaded file.
+_UNSAFE = re.compile(r"[^-\w.]")
 
 
 class Ambiguous(Exception):
@@ -89,6 +93,27 @@ class Lookup:
             return self.by_path(stem) if stem and suffix.lower() in IMAGE_SUFFIXES else []
         except Ambiguous:
             return []
+
+    def by_address(self, written: str) -> list[int]:
+        """Return the one image that a URL or another machine's path ends with, or that was uploaded under its name."""
+        slashed = written.strip().replace("\\", "/")
+        is_address = _ADDRESS.match(slashed)
+        if is_address:
+            path, _, query = slashed.partition("?")
+            slashed = unquote(query[2:] if query.startswith("d=") else path)  # Label Studio serves files as `?d=path`.
+        parts = fold(slashed).split("/")
+        if is_address and parts[-1] in self._by_name:
+            for start in range(len(parts)):
+                if found := self._by_folded_path.get("/".join(parts[start:])):
+                    return self._unambiguous(found, written)
+        upload = _UPLOAD.fullmatch(parts[-1])
+        found = upload and (self._by_name.get(parts[-1]) or self._by_safe_name.get(upload[1]))
+        return self._unambiguous(found or [], written)
+
+    @cached_property
+    def _by_safe_name(self) -> dict[str, list[int]]:
+        """The images by name as a web server stores it, with underscores for spaces and without punctuation."""
+        return _index([_UNSAFE.sub("", fold(path.rpartition("/")[2]).replace(" ", "_"))] for path in self._paths)
 
     def _unambiguous(self, found: list[int], written: str) -> list[int]:
         if len(found) > 1:

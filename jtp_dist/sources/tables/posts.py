@@ -1,7 +1,10 @@
 """Turn a table's rows into the labels and families of the images that they name."""
 
+import functools
 import glob
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,29 +12,36 @@ from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.sources import nested
 from jtp_dist.sources.base import TextSource, is_many
-from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.listing import Entry, Listing, Parsed
+from jtp_dist.sources.labels import distinct, normalise
+from jtp_dist.sources.listing import Listing
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.tables import flags
 from jtp_dist.sources.tables.claims import Claims, Guess
 from jtp_dist.sources.tables.lookup import Ambiguous, Lookup
+from jtp_dist.sources.tables.roles import header_key
 from jtp_dist.sources.tables.rows import Others, Rows
 from jtp_dist.sources.text.reader import LabelReader
 from jtp_dist.storage import spreadsheet
 from jtp_dist.storage.documents import Settings
 
+MAX_CELL = 2**20  # Characters of labels, as in a sidecar.
+MAX_ROWS_OF_AN_IMAGE = 100_000  # `predict` writes one for each tag.
+
+_CLASS_HEADERS = ("label_name", "class_name", "class", "choice")  # A cell under one of these is never split.
+_ONE_LABEL_HEADERS = ("tag", "label", *_CLASS_HEADERS)
+_SCORE_HEADERS = ("probability", "confidence", "score", "prob", "conf")
+_ALSO_LABELS = (*nested.CAPTION_KEYS, *_CLASS_HEADERS, *nested.ANNOTATION_KEYS)  # These may head one label's column.
+
 # The usual headers of each column, by preference. `Rows` yields the cells in the order of these keys.
 USUAL_HEADERS = {
-    "path": ("path", "file_path", "image_path", "file_name", "file", "image"),
-    "md5": ("md5",),
+    "path": ("path", "file_path", "image_path", "file_name", "file", "image", "image_id", "data.image"),
+    "md5": ("md5", "file.md5", "files.meta.md5"),
     "id": ("id", "post_id"),
-    "tags": ("tag_string", "tags", "labels", "tag", "label", "keywords", "caption", "text"),
-    "parent": ("parent_id", "parent"),
-    "deleted": ("is_deleted", "deleted"),
-    "positive": ("positive", "label", "probability"),
+    "tags": (*nested.LIST_KEYS[:3], "tag", "label", *nested.LIST_KEYS[3:], *_ALSO_LABELS),
+    "parent": (*nested.PARENT_KEYS, "parent"),
+    "deleted": ("is_deleted", "deleted", "flags.deleted"),
+    "positive": ("positive", "label", *_SCORE_HEADERS),
 }
-
-_ALSO_LABELS = ("caption", "text")  # Usual headers that may head the column of one label.
 
 
 class Columns(Settings):
@@ -54,6 +64,10 @@ class Unlabelled(InputError):
     """A table's rows name images, and give them no labels."""
 
 
+class _NoProbability(InputError):
+    """A column "score" holds something else, such as votes."""
+
+
 class _Row(NamedTuple):
     number: int  # Among all rows of the table.
     line: int
@@ -73,6 +87,7 @@ class _Post(NamedTuple):
     parent: str | None
     deleted: bool
     flag: int | None  # In a table with a row for each image and label, whether the image has the label.
+    scored: tuple[str, ...]  # The labels that have a score within the row's cell.
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -115,7 +130,12 @@ class Table:
     def label(self, listing: Listing, tag_names: Sequence[str], hashes_folder: Path | None) -> None:
         """Fill in the listing's entries, and leave out those of deleted posts."""
         claims = Claims(listing, self._path, hashes_folder)
-        found = self._read(claims, tag_names)
+        try:
+            found = self._read(claims, tag_names)
+        except _NoProbability as fault:
+            listing.warnings.append(str(fault))
+            self._unusable.add("score")
+            found = self._read(claims, tag_names)
         if found.has_flags_for_text(tag_names) and "tags" not in self._named:
             self._unusable.update(_ALSO_LABELS)
             found = self._read(claims, tag_names)
@@ -145,31 +165,42 @@ class Table:
             )
         if by_flags:
             listing.skipped.add("columns that hold no labels", *found.flag_columns.passed_over)
-        usual = "spaces" if found.rows.headers.get("tags", "tag_string").lower() == "tag_string" else None
         reader = LabelReader(listing, self._settings, tag_names)
-        reader.add(found.texts, usual)
+        for key, texts in found.texts.items():
+            reader.add(texts, nested.usual_style(key))
+
+        def said_by(post: _Post) -> tuple[tuple[str, ...] | None, ...]:
+            """Return a row's labels, or None if nobody has filled it in, its unknown labels, and those it answers."""
+            if post.row.number in by_flags:
+                (labels, unknown), answered = by_flags[post.row.number]
+                return labels, unknown, answered
+            labels, unknown = reader.labels(post.row)
+            if post.flag == flags.BLANK:
+                return None, labels, ()
+            answered = distinct(post.scored) if post.flag is None else labels
+            return () if post.flag == flags.NO else labels if labels or answered else None, unknown, answered
+
         entries = listing.entries
-        table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
-        for (row, _, _, post_id, parent, is_deleted, flag), indices in zip(found.posts, images, strict=True):
-            if is_deleted or not indices:
-                continue
-            stop.check()
-            labels, unknown = by_flags.get(row.number) or reader.labels(row)
-            if flag not in (None, flags.YES):
-                labels, unknown = Parsed((), labels if flag == flags.BLANK else ())
-            # A no is a label too, whereas an empty cell is one that nobody has filled in.
-            is_labelled = labels or flag == flags.NO or row.number in by_flags
+        posts_of: dict[int, list[_Post]] = {}
+        for post, indices in zip(found.posts, images, strict=True):
             for index in indices:
-                entry = entries[index]
-                merged = tuple(dict.fromkeys(entry.labels + labels)) if entry.labels else labels
-                entries[index] = Entry(
-                    *entry[:3],
-                    merged if is_labelled else entry.labels,
-                    entry.negative_for,
-                    entry.post or (post_id and table + post_id),
-                    entry.parent or (parent and table + parent),
-                    entry.unknown + unknown,
-                )
+                posts_of.setdefault(index, []).append(post)
+        table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
+        shared: dict[tuple[str, ...], tuple[str, ...]] = {}
+        deleted = set()
+        for index, posts in posts_of.items():
+            stop.check()
+            if not (posts := [post for post in posts if not post.deleted]):
+                deleted.add(index)
+                continue
+            labels, unknown, answered = map(_union, zip(*map(said_by, posts), strict=True))
+            entries[index] = entries[index]._replace(
+                labels=labels,
+                unknown=unknown or (),
+                answered=shared.setdefault(answered, answered) if answered else (),
+                post=next((table + post.id for post in posts if post.id), None),
+                parent=next((table + post.parent for post in posts if post.parent), None),
+            )
         reader.finish(self._path)
         if not any(entry.labels for entry in entries):
             if "tags" not in found.rows.headers and not found.texts:
@@ -178,9 +209,7 @@ class Table:
                 f"{self._path}: every row that has an image is deleted or has no labels. "
                 'Export it again, or name the column of labels under "columns".'
             )
-        deleted = {index for post, own in zip(found.posts, images, strict=True) if post.deleted for index in own}
         if deleted:
-            deleted.difference_update(*(own for post, own in zip(found.posts, images, strict=True) if not post.deleted))
             listing.skipped.add("deleted posts", *(entries[index].path for index in sorted(deleted)))
             listing.entries = [entry for index, entry in enumerate(entries) if index not in deleted]
 
@@ -196,7 +225,7 @@ class Table:
             for rows in map(self._open, self._parts):
                 for path, md5, number, *_ in rows:
                     if not next(is_found, True):
-                        yield f"{rows.place}: {path or md5 or number}"
+                        yield f"{rows.place}: {path or md5 or number!s:.1000}"
 
         listing.skipped.add_on_demand("rows without an image", absent, absent_rows)
         claimed = {index for indices in images for index in indices}
@@ -225,10 +254,12 @@ class _Matches:
         self.rows = rows  # The last part that was read.
         self.count = 0
         self.posts: list[_Post] = []
-        self.texts: dict[_Row, Written] = {}
+        self.texts: dict[str, dict[_Row, Written]] = {}  # By the kind of list, and then by row.
         self.flag_columns = flags.FlagColumns(tag_names)
         self.warnings: list[str] = []
         self._has_flags = has_flags
+        self._has_scores = False
+        self._rows_of = Counter[int | str]()  # By image, or by what a row guesses it from.
 
     def add(self, rows: Rows, claims: Claims) -> None:
         self.rows = rows
@@ -241,59 +272,82 @@ class _Matches:
                 # Beside a path, an id is often a row's number, which says nothing of a file with that name.
                 images, guess = claims.find(path, md5, None if "path" in headers else number)
                 if images or guess:
+                    self._count_row(images[0] if images or not guess else guess.path or guess.id, rows)
                     flag = self._flag(positive, rows) if "positive" in headers else None
                     row = _Row(self.count, rows.line, file)
-                    self._add_labels(row, tags, flag is not None, rows, claims.lookup)
+                    scored = self._add_labels(row, tags, flag is not None, rows, claims.lookup)
                     is_deleted = deleted not in ("", "f", False) and _is_deleted(deleted, rows)
-                    self.posts.append(_Post(row, images, guess, _parse_id(number), _parse_id(parent), is_deleted, flag))
+                    family = nested.post_id(number), nested.post_id(parent)
+                    self.posts.append(_Post(row, images, guess, *family, is_deleted, flag, scored))
                 self.count += 1
         except (Ambiguous, nested.BrokenList) as fault:
             raise rows.error(str(fault)) from None
         self.warnings += rows.warnings
-        if headers.get("positive", "").lower() == "probability" and self.posts and self.posts[-1].flag is not None:
+        if self._has_scores and "positive" in headers:
             self.warnings.append(
-                f'{rows.path} has no column "positive", so a row is a label if its probability is '
-                f"{nested.MIN_SCORE} or more."
+                f'{rows.path}: a row is a label if its "{headers["positive"]}" is {nested.MIN_SCORE} or more. '
+                'To decide otherwise, add a column "positive" of 1 and 0.'
             )
 
-    def _add_labels(self, row: _Row, cell: Any, is_one_label: bool, rows: Rows, lookup: Lookup) -> None:
-        if isinstance(cell, Others):
-            if not nested.has_categories(cell.headers):
-                self.flag_columns.add(row.number, cell, rows)
-                return
-            written = nested.by_category(dict(zip(cell.headers, cell.cells, strict=True)))
-        else:
+    def _count_row(self, image: int | str, rows: Rows) -> None:
+        self._rows_of[image] += 1
+        if self._rows_of[image] > MAX_ROWS_OF_AN_IMAGE:
+            raise rows.error(
+                f"over {MAX_ROWS_OF_AN_IMAGE:,} rows name this image, which is the limit. Remove the repeated rows."
+            )
+
+    def _add_labels(self, row: _Row, cell: Any, has_flag: bool, rows: Rows, lookup: Lookup) -> tuple[str, ...]:
+        """Keep a row's lists for when all can be split alike, and return its labels that have a score."""
+        if isinstance(cell, Others) and not nested.label_keys(cell.headers):
+            self.flag_columns.add(row.number, cell, rows)
+            return ()
+        for each in cell.cells if isinstance(cell, Others) else [cell]:
+            if len(str(each)) > MAX_CELL:
+                raise rows.error(f"a cell of labels has over {MAX_CELL:,} characters, which is the limit. Shorten it.")
             if rows.delimiter:
-                _refuse_swallowed_rows(cell, rows, lookup)
-                cell = spreadsheet.unescape_formula(cell) if cell[:1] == "'" else cell
-            written = (cell,) if is_one_label and isinstance(cell, str) else nested.written_in(cell)
-        if written:
-            self.texts[row] = written
+                _refuse_swallowed_rows(each, rows, lookup)
+        if isinstance(cell, Others):
+            stated = nested.in_record(dict(zip(cell.headers, cell.cells, strict=True)))
+        else:
+            header = _spelling(rows.headers.get("tags", ""))
+            cell = spreadsheet.unescape_formula(cell) if rows.delimiter and cell[:1] == "'" else cell
+            stated = nested.in_values({header: cell})
+            is_one_label = header in _CLASS_HEADERS or (has_flag and (self._has_flags or header in _ONE_LABEL_HEADERS))
+            if is_one_label and isinstance(text := stated.lists.get(header), str):
+                stated.lists[header] = (text,)
+        for key, written in stated.lists.items():
+            self.texts.setdefault(key, {})[row] = written
+        return stated.answered
 
     def _flag(self, cell: Any, rows: Rows) -> int | None:
-        """Return whether a row gives its label or denies it, or None if the table has no such rows."""
-        tags, header = (rows.headers.get(role, "").lower() for role in ("tags", "positive"))
-        if not self._has_flags and (tags not in ("tag", "label") or tags == header):
+        """Return whether a row gives its labels or denies them, or None if the row has no such verdict."""
+        tags, header = (_spelling(rows.headers.get(role, "")) for role in ("tags", "positive"))
+        is_score = header in _SCORE_HEADERS
+        # Beside a list, a booru's "score" counts votes, and a "label" is the image's class.
+        is_about_list = is_score and header != "score" and tags in nested.LIST_KEYS
+        if not (self._has_flags or tags in _ONE_LABEL_HEADERS or is_about_list):
             return None
-        flag = flags.flag(cell)
-        if header == "probability" and flag == flags.OTHER:
-            try:
-                return flags.YES if float(str(cell).replace(",", ".")) >= nested.MIN_SCORE else flags.NO
-            except ValueError:
-                pass
-        if flag != flags.OTHER:
+        if is_score and str(cell).strip().lower() in nested.NOTHING:  # Tools leave it empty for a person's label.
+            return None
+        if (flag := flags.flag(cell)) != flags.OTHER:
             return flag
+        if (score := _probability(cell)) is not None:
+            self._has_scores = True
+            return flags.YES if score >= nested.MIN_SCORE else flags.NO
+        fault = f'"{rows.headers["positive"]}" is "{str(cell)[:80]}"'
         if header == "label" and not self._has_flags:
             return None
-        raise rows.error(f'"{rows.headers["positive"]}" is "{str(cell)[:80]}". Write 1 or 0.')
+        if header == "score" and not self._has_flags:
+            raise _NoProbability(f"{rows.place}: {fault}, which is no probability, so every row is a label.")
+        raise rows.error(f"{fault}. Write 1, 0 or a probability, or rename the column if it holds something else.")
 
     def has_flags_for_text(self, tag_names: Sequence[str]) -> bool:
         """Whether the column that was taken for the labels is only one among a column for each label."""
-        if self.rows.headers.get("tags", "").lower() not in _ALSO_LABELS:
+        if (header := _spelling(self.rows.headers.get("tags", ""))) not in _ALSO_LABELS:
             return False
-        is_flag = (isinstance(text, str) and flags.flag(text) != flags.OTHER for text in self.texts.values())
+        is_flag = (flags.flag("".join(written)) != flags.OTHER for written in self.texts.get(header, {}).values())
         has_named_column = not set(map(normalise, self.rows.other_headers)).isdisjoint(map(normalise, tag_names))
-        return has_named_column or (bool(self.texts) and all(is_flag))
+        return has_named_column or (header in self.texts and all(is_flag))
 
     def missing_labels(self) -> InputError:
         others = ", ".join(sorted(self.rows.other_headers))[:200]
@@ -309,12 +363,26 @@ def _refuse_swallowed_rows(text: str, rows: Rows, lookup: Lookup) -> None:
             raise rows.error("a quote opens in this row and takes in the next one. Close it.")
 
 
-def _parse_id(cell: Any) -> str | None:
-    if not cell:
+@functools.cache
+def _spelling(header: str) -> str:
+    """Return the usual header that a table's header stands for, as `label_name` for `LabelName`."""
+    usual = (*USUAL_HEADERS["tags"], *USUAL_HEADERS["positive"])
+    return next((name for name in usual if header_key(name) == header_key(header)), header)
+
+
+def _probability(cell: Any) -> float | None:
+    text = str(cell).strip().replace(",", ".")
+    try:
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
         return None
-    # A column of numbers with gaps comes out of pandas as 100.0, and Danbooru's "no parent" is 0.
-    text = str(cell).strip().lower().removesuffix(".0").lstrip("0")
-    return None if text in flags.NOTHING else text
+    return number if 0 <= number <= 1 else None
+
+
+def _union(lists: Sequence[tuple[str, ...] | None]) -> tuple[str, ...] | None:
+    """Join what several rows say of one image. The result is None if all of them say None."""
+    given = [own for own in lists if own is not None]
+    return tuple(dict.fromkeys(chain.from_iterable(given))) if len(given) > 1 else next(iter(given), None)
 
 
 def _is_deleted(cell: Any, rows: Rows) -> bool:

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jtp_dist.errors import InputError
-from jtp_dist.runtime import stop
+from jtp_dist.sources import nested
+from jtp_dist.sources.tables import documents
+from jtp_dist.sources.tables.roles import Roles, has_all
 from jtp_dist.storage import decoding
 
 MAX_LINES_ABOVE_HEADER = 100
@@ -20,7 +22,6 @@ MAX_DOCUMENT = 2**30  # Bytes of a JSON document, which is read whole.
 
 _DELIMITERS = ",\t;|"
 _MAX_HEADER = 2**20  # Characters.
-_BATCH = 4096  # Rows of Parquet that are turned into Python values at once.
 _END = "\0end"
 
 
@@ -29,7 +30,7 @@ class MissingColumns(InputError):
 
 
 class Others(NamedTuple):
-    """The cells of a row that belong to no role."""
+    """Several cells of a row, in the place of one role's."""
 
     headers: tuple[str, ...]
     cells: Sequence[Any]
@@ -38,10 +39,10 @@ class Others(NamedTuple):
 class Rows:
     """Iterates over a table's rows, as tuples with one cell for each role in `columns`.
 
-    A role is what a column means, such as "path". `columns` maps each role to its possible headers, by preference,
-    and a role without a column gets "". The table must have a role from each group in `required`, or else the error
-    ends with `advice`. If the role `last` is in the last column, that role also takes any further cells of a row.
-    If the table lacks the role `others`, that role's cell holds the `Others`. Cells are strings in delimited text.
+    `Roles` describes `columns`, `required` and `last`. A role without a column gets "", and the error for a required
+    one ends with `advice`. If the role `last` is in the last column, that role also takes any further cells of a row.
+    If the table lacks the role `others`, that role's cell holds the `Others`: all cells without a role. If it has
+    further lists of labels beside that role's, the `Others` are those lists. Cells are strings in delimited text.
     """
 
     def __init__(
@@ -55,9 +56,7 @@ class Rows:
         others: str | None = None,
     ) -> None:
         self.path = path
-        self._columns = columns
-        self._required = required
-        self._last = last
+        self._roles = Roles(columns, required, last)
         self._advice = advice
         self._encoding = encoding
         self._others = others
@@ -78,7 +77,7 @@ class Rows:
         try:
             return self._text_rows()
         except decoding.LongLine:
-            if ".json" not in self.path.name.lower():
+            if self.line or not self.path.name.lower().endswith((".json", ".json.gz")):
                 raise
             return self._document_rows()
 
@@ -99,7 +98,7 @@ class Rows:
                 return self._json_rows(line, may_be_document=not any(map(str.strip, seen)))
             if re.match(r"\s*(\[\s*(\{|\]|$)|\{\s*$)", line) and not any(map(str.strip, seen)):
                 return self._document_rows()
-            if header := self._header_in(line, self._required):
+            if header := self._header_in(line, self._roles.required):
                 return self._delimited_rows(header)
             seen.append(line)
         # Only now, since a title such as "File, 2024" would pass for a header with other columns.
@@ -111,59 +110,45 @@ class Rows:
         starts = [line.strip()[:200] for line in seen if line.strip()]
         if not starts:
             raise InputError(f"{self.path} is empty. Export or download it again.")
-        likeliest = max(starts[:5], key=lambda line: len(self._find_columns(re.split(f"[{_DELIMITERS}]", line))))
+        likeliest = max(starts[:5], key=lambda line: len(self._roles.find(re.split(f"[{_DELIMITERS}]", line))))
         raise self.missing_columns(f"the nearest to a header is `{likeliest}`")
 
     def missing_columns(self, found: str) -> MissingColumns:
         """Return an error that names the required columns, and says what was `found` in their place."""
-        names = {role: role if role in names else names[0] for role, names in self._columns.items()}
-        groups = (" or ".join(f'"{names[role]}"' for role in group) for group in self._required)
+        names = {role: role if role in names else names[0] for role, names in self._roles.columns.items()}
+        groups = (" or ".join(f'"{names[role]}"' for role in group) for group in self._roles.required)
         return MissingColumns(f"{self.path}: expected the columns {', and '.join(groups)}, and {found}. {self._advice}")
 
     @property
     def _required_beside_others(self) -> list[Collection[str]]:
-        return [group for group in self._required if self._others not in group]
+        return [group for group in self._roles.required if self._others not in group]
 
     def _header_in(self, line: str, required: Sequence[Collection[str]]) -> list[str] | None:
         for delimiter in _DELIMITERS:
             header = next(csv.reader([line[:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
-            if _has_all(self._find_columns(header), required):
+            if has_all(self._roles.find(header), required):
                 self.delimiter = delimiter
                 return header
         return None
 
-    def _find_columns(self, header: Sequence[str]) -> dict[str, list[int]]:
-        """Map each role that `header` has to the indices of the columns with the role's most preferred name."""
-        positions: dict[str, list[int]] = {}
-        for index, name in enumerate(header):
-            positions.setdefault(_header_key(name), []).append(index)
-        found = {}
-        for role, names in self._columns.items():
-            if indices := next(
-                (positions[_header_key(name)] for name in names if _header_key(name) in positions), None
-            ):
-                found[role] = indices
-        return found
-
     def _indices(self, header: Sequence[str]) -> list[int]:
         """Return each role's column index, or -1 for a role without a column, and record the headers."""
-        found = self._find_columns(header)
+        found = self._roles.find(header)
         for role, indices in found.items():
             if len(indices) > 1:
                 raise self.error(f'{len(indices)} columns are named "{header[indices[0]].strip()}". Keep one.')
             self.headers[role] = header[indices[0]].strip()
-        return [found[role][0] if role in found else -1 for role in self._columns]
+        return [found[role][0] if role in found else -1 for role in self._roles.columns]
 
     def _picker(self, header: Sequence[str]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         """Return the function that picks the roles' cells from a row, to which "" has been appended."""
         indices = self._indices(header)
-        rest = [index for index, name in enumerate(header) if name.strip() and index not in indices]
-        names = tuple(header[index].strip() for index in rest)
-        self.other_headers.update(names)
+        self.other_headers.update(name.strip() for at, name in enumerate(header) if name.strip() and at not in indices)
         pick = itemgetter(*indices)
-        place = list(self._columns).index(self._others) if self._others else None
-        if place is None or indices[place] >= 0 or not rest:
+        if not (rest := self._gathered(header, indices)):
             return pick
+        place = list(self._roles.columns).index(self._others or "")
+        names = tuple(header[index].strip() for index in rest)
         pick_others = itemgetter(*rest, -1)
 
         def pick_with_others(cells: Sequence[Any]) -> tuple[Any, ...]:
@@ -172,10 +157,20 @@ class Rows:
 
         return pick_with_others
 
+    def _gathered(self, header: Sequence[str], indices: Sequence[int]) -> list[int]:
+        """Return the columns that make up the `Others`, if there are any."""
+        if self._others is None:
+            return []
+        own = indices[list(self._roles.columns).index(self._others)]
+        lists = [header.index(name) for name in nested.label_keys(tuple(header))]
+        if lists or own >= 0:
+            return [] if lists == [own] else lists
+        return [index for index, name in enumerate(header) if name.strip() and index not in indices]
+
     def _delimited_rows(self, header: list[str]) -> Iterator[tuple[Any, ...]]:
         indices = self._indices(header)
         width = max(index + 1 for index, name in enumerate(header) if name.strip())
-        last_takes_rest = dict(zip(self._columns, indices, strict=True)).get(self._last or "") == width - 1
+        last_takes_rest = dict(zip(self._roles.columns, indices, strict=True)).get(self._roles.last) == width - 1
         pick = self._picker(header[:width])
         first = self.line + 1
         # Strict mode would refuse a space after a closing quote. An open quote shows by swallowing _END instead.
@@ -214,7 +209,9 @@ class Rows:
         except (ValueError, RecursionError):
             record = None
         following = list(islice(self._lines, MAX_LINES_ABOVE_HEADER))
-        if may_be_document and (record is None or not (any(map(str.strip, following)) or self._is_record(record))):
+        if may_be_document and (
+            record is None or not (any(map(str.strip, following)) or self._roles.is_record(record))
+        ):
             return self._document_rows()
         return self._record_rows(self._json_lines(chain([first], following, self._lines)))
 
@@ -242,44 +239,9 @@ class Rows:
         if encoding not in ("utf-8", self._encoding):
             self.warnings.append(decoding.encoding_warning(self.path, encoding))
         self.line = 1
-        records = self._records_of(self._loads(text, "Export or download the file again."))
+        records = documents.records_of(self._loads(text, "Export or download the file again."), self._roles)
         self._has_lines = False
         return self._record_rows(self._numbered(records))
-
-    def _records_of(self, document: Any) -> Iterable[Any]:
-        """Return the records of a list, of an object that wraps one, of columns, or of an object keyed by image."""
-        if not isinstance(document, dict):
-            return document if isinstance(document, list) else [document]
-        if self._is_record(document):
-            return [document]
-        if _has_all(self._find_columns(list(document)), self._required):  # pandas writes a column under each key.
-            columns = {
-                key: dict(enumerate(cells)) if isinstance(cells, list) else cells for key, cells in document.items()
-            }
-            columns = {key: cells for key, cells in columns.items() if isinstance(cells, dict)}
-            numbers = dict.fromkeys(chain.from_iterable(columns.values()))
-            return ({key: cells.get(number) for key, cells in columns.items()} for number in numbers)
-        # A list of Danbooru's tags has objects with an id too, but under the name of an image.
-        lists = [value for key, value in document.items() if re.fullmatch("[a-z]+", key) and isinstance(value, list)]
-        if lists := [value for value in lists if value and self._is_record(value[0])]:
-            return max(lists, key=len)
-        return (self._keyed_record(key, value) for key, value in document.items())
-
-    def _is_record(self, value: Any) -> bool:
-        """Whether a JSON value is an object with a plain value for one of the first required group of roles."""
-        if not isinstance(value, dict):
-            return False
-        found = self._find_columns(list(value))
-        cells = list(value.values())
-        return any(isinstance(cells[found[role][0]], str | int) for role in self._required[0] if role in found)
-
-    def _keyed_record(self, key: str, value: Any) -> dict[str, Any]:
-        """Make a record in which `key` has the first role, unless `value` has that role itself."""
-        role, names = next(iter(self._columns.items()))
-        if not isinstance(value, dict) or all(isinstance(cell, list) for cell in value.values()):
-            has_roles = isinstance(value, dict) and self._find_columns(list(value))
-            value = value if has_roles else {self._columns[self._last or role][0]: value}
-        return value if role in self._find_columns(list(value)) else {names[0]: key} | value
 
     def _numbered(self, records: Iterable[Any]) -> Iterator[dict[str, Any]]:
         for number, record in enumerate(records, 1):
@@ -291,49 +253,30 @@ class Rows:
     def _record_rows(self, records: Iterable[dict[str, Any]]) -> Iterator[tuple[Any, ...]]:
         # Each record is its own header, since some writers leave out the keys that have no value.
         picker = functools.lru_cache(maxsize=256)(self._picker)
-        for record in records:
-            yield picker(tuple(record))([*record.values(), ""])
-        if not _has_all(self.headers, self._required_beside_others):
+        try:
+            for record in records:
+                for fields in map(self._roles.fields, documents.unwrapped(record, self._roles)):
+                    yield picker(tuple(fields))([*fields.values(), ""])
+        except nested.BrokenList as fault:
+            raise self.error(str(fault)) from None
+        if not has_all(self.headers, self._required_beside_others):
             raise self.missing_columns("no record has such keys")
 
     def _parquet_rows(self) -> Iterator[tuple[Any, ...]]:
-        import pyarrow.parquet  # It takes a while to import, and most tables are text.
+        from jtp_dist.sources.tables import parquet  # pyarrow takes a while to import, and most tables are text.
 
         self._has_lines = False
-        try:
-            with pyarrow.parquet.ParquetFile(self.path) as file:
-                # Bytes are images, as in Hugging Face's `image` column. They name no file, and are far too large.
-                header = [column.name for column in file.schema_arrow if "binary" not in str(column.type)]
-                found = self._find_columns(header)
-                if not _has_all(found, self._required_beside_others):
-                    has = f"it has `{','.join(header)[:200]}`"
-                    if len(header) < len(file.schema_arrow):
-                        has += ". Images within a table are not read"
-                    raise self.missing_columns(has)
-                pick = self._picker(header)
-                wanted = set(chain.from_iterable(found.values()))
-                needs_all = self._others is not None and self._others not in found
-                names = [name for index, name in enumerate(header) if needs_all or index in wanted]
-                for batch in file.iter_batches(_BATCH, columns=names, use_threads=False):
-                    stop.check()
-                    columns = batch.to_pydict()
-                    blank = [""] * batch.num_rows
-                    for cells in zip(*(columns.get(name, blank) for name in header), blank, strict=True):
-                        self.line += 1
-                        yield pick(cells)
-        except OSError as error:
-            raise decoding.unreadable(self.path, error) from None
-        except pyarrow.ArrowException as error:
-            raise InputError(
-                f"{self.path} is not a whole Parquet file ({error}). Download or export it again."
-            ) from None
-
-
-def _has_all(found: Collection[str], required: Sequence[Collection[str]]) -> bool:
-    return all(any(role in found for role in group) for group in required)
-
-
-@functools.lru_cache(maxsize=4096)
-def _header_key(header: str) -> str:
-    """Reduce a header to its letters and digits, so that `File Name` matches `file_name`."""
-    return re.sub(r"[\W_]", "", decoding.fold(header)) or header.strip() or "\0"
+        with parquet.opened(self.path) as file:
+            header = file.header(self._roles)
+            if not has_all(self._roles.find(header), self._required_beside_others):
+                has = f"it has `{','.join(header)[:200]}`"
+                raise self.missing_columns(f"{has}. Images within a table are not read" if file.has_images else has)
+            pick = self._picker(header)
+            indices = self._indices(header)
+            wanted = [header[index] for index in {*indices, *self._gathered(header, indices)} - {-1}]
+            of_labels = {self.headers.get(self._roles.last), *nested.label_keys(tuple(header))}
+            for count, columns in file.batches(wanted, of_labels):
+                blank = [""] * count
+                for cells in zip(*(columns.get(name, blank) for name in header), blank, strict=True):
+                    self.line += 1
+                    yield pick(cells)
