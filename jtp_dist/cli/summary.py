@@ -76,7 +76,8 @@ def _example(example: Example) -> list[str]:
     labels = [f'"{label}"' for label in example.labels[:_MOST_LABELS]]
     more = f" and {len(example.labels) - _MOST_LABELS} more" if len(example.labels) > _MOST_LABELS else ""
     clipped = f"{text[:_LONGEST_EXAMPLE]}…" if len(text) > _LONGEST_EXAMPLE else text
-    return [f"{example.where}: {clipped}", f"  gives {', '.join(labels) or 'no label'}{more}"]
+    style = f" ({example.style})" if example.style else ""
+    return [f"{example.where}: {clipped}", f"  gives {', '.join(labels) or 'no label'}{more}{style}"]
 
 
 def show_run(opened: OpenedPlan, report: Report | None, as_json: bool) -> int:

@@ -69,10 +69,16 @@ def manifest_for(
     lines.append("sources:")
     for source, listing in found.sources:
         lines += [f"  {_comment(warning)}" for warning in listing.warnings]
-        lines.append(f"  - {_yaml({'kind': source.kind} | source.model_dump(exclude_unset=True))}")
+        lines.append(f"  - {_yaml({'kind': source.kind} | source.model_dump(exclude_unset=True) | _style(listing))}")
     lines += [f"{key}: {_yaml(path)}" for key, path in found.relation_tables.items()]
     lines += ["defaults:  # Any setting of a tag.", "  retrain_after: 0.05"]
     return "\n".join(lines + _tag_lines(found, counts, relations, built_in, min_images)) + "\n"
+
+
+def _style(listing: Listing) -> dict[str, str | list[str]]:
+    """The settings for the guessed style. They hold for a whole source, so with several styles `plan` keeps them."""
+    styles = set(listing.styles.values())
+    return styles.pop().settings() if len(styles) == 1 else {}
 
 
 def _tag_lines(

@@ -12,7 +12,7 @@ from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import suggestion
 from jtp_dist.sources.listing import Example, Skipped, some_of
 from jtp_dist.sources.relations import Relations
-from jtp_dist.sources.text.hidden import catch_hidden_labels
+from jtp_dist.sources.text.net import cast_net
 from jtp_dist.storage.documents import FrozenModel
 
 ChooseTags = Callable[[Catalog, Relations], Sequence[Tag]]
@@ -37,7 +37,7 @@ class Library:
     image_at: PathIndex
     sources: list[SourceCount]
     skipped_by_source: list[Skipped]
-    examples: list[Example]  # How a list of labels was split, for each source that has such lists.
+    examples: list[Example]  # How a list of labels was split, for each kind of list in each source.
     # The tags that `predict` wrote, and that were taken out of the captions: by label and image, the release.
     written: Mapping[str, Mapping[str, int]]
     successors: Mapping[str, str]  # Today's hash of each answered image whose metadata was rewritten.
@@ -74,7 +74,7 @@ def label_images(
 
     wanted = {label for tag in tags for labels in labels_used(tag, relations) for label in labels}
     for listing in listings:
-        catch_hidden_labels(listing, wanted, relations)
+        cast_net(listing, wanted, relations)
     unknown = index_unknown(sources, catalog.images, relations)
 
     warnings = [*relations.warnings, *(text for listing in listings for text in listing.warnings), *answers.warnings]
@@ -88,7 +88,7 @@ def label_images(
         image_at=image_at,
         sources=list(map(_count, sources)),
         skipped_by_source=[listing.skipped for listing in listings],
-        examples=[listing.example for listing in listings if listing.example],
+        examples=[example for listing in listings for example in listing.examples],
         written=written,
         successors=successors,
         warnings=warnings,

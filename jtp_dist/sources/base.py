@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator
 
 from jtp_dist.errors import InputError
-from jtp_dist.sources.listing import Entry, Listing, Skipped
+from jtp_dist.sources.listing import Entry, Listing, Skipped, Style
 from jtp_dist.sources.masks import without_masks
 from jtp_dist.sources.walk import Folder, walk
 from jtp_dist.storage.documents import Settings
@@ -103,6 +103,24 @@ class TextSource(PathSource):
     style: Literal["auto", "commas", "spaces", "lines"] = "auto"
     separator: Separators = ()
     encoding: Encoding | None = None  # The encoding of the files that are not UTF-8. None detects it.
+
+    _kept: Mapping[str, Style] = {}
+
+    @property
+    def given_style(self) -> Style | None:
+        """The style that the manifest sets. With only a separator, nothing else divides a line."""
+        if self.style == "auto" and not self.separator:
+            return None
+        return Style("lines" if self.style == "auto" else self.style, self.separator)
+
+    def keeping(self, styles: Mapping[str, Style]) -> Self:
+        """Return this source with the earlier guesses of its style, by the kind of list."""
+        source = self.model_copy()
+        source._kept = styles
+        return source
+
+    def kept_style(self, kind: str) -> Style | None:
+        return self._kept.get(kind)
 
 
 def folders_with_images(root: Path, tag_names: Sequence[str]) -> tuple[list[Folder], Skipped]:

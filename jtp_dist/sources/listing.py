@@ -1,5 +1,6 @@
 """What every kind of source returns: its image files, and their labels."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +37,22 @@ class Parsed(NamedTuple):
     """What one caption or row says."""
 
     labels: tuple[str, ...]
-    unknown: tuple[str, ...] = ()  # What another reading would take for labels, such as the parts of a sentence.
+    unknown: tuple[str, ...] = ()  # Labels, and `Unclear` texts in which the net will look for tags.
+
+
+class Style(NamedTuple):
+    """How lists are split: a source's `style` and `separator`."""
+
+    name: str  # "auto" if all lists came as items, which need no style.
+    separators: tuple[str, ...] = ()
+
+    def settings(self) -> dict[str, str | list[str]]:
+        both: dict[str, str | list[str]] = {"style": self.name, "separator": list(self.separators)}
+        return {key: value for key, value in both.items() if value not in ("auto", [])}
+
+    def __str__(self) -> str:
+        separator = f"separator: {json.dumps(self.separators, ensure_ascii=False)}"
+        return ", ".join(separator if key == "separator" else f"style: {self.name}" for key in self.settings())
 
 
 class Example(NamedTuple):
@@ -45,6 +61,7 @@ class Example(NamedTuple):
     where: str  # A caption's path, or a table's line.
     text: str
     labels: tuple[str, ...]
+    style: str = ""  # As the source's settings.
 
 
 class Skipped(Counter[str]):
@@ -97,5 +114,6 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: Skipped = field(default_factory=Skipped)
     warnings: list[str] = field(default_factory=list)
-    example: Example | None = None  # None for a source whose labels are folder names.
-    separators: tuple[str, ...] = ()  # Those at which its lists were split, besides line ends.
+    # Both have an item for each kind of list, such as caption files. A source whose labels are folder names has none.
+    examples: list[Example] = field(default_factory=list)
+    styles: dict[str, Style] = field(default_factory=dict)

@@ -24,6 +24,7 @@ class Relations:
         self._implies: dict[str, set[str]] = {}
         for antecedent, consequent in implications:
             self._implies.setdefault(self.canonical(antecedent), set()).add(self.canonical(consequent))
+        self.labels = frozenset([*self._canonical, *self._implies])  # Those that stand for others, or imply them.
         self._closures: dict[str, frozenset[str]] = {}
         self.warnings: list[str] = []
 

@@ -1,4 +1,4 @@
-"""Label images from the files beside them: captions, Hydrus's `.tags.txt`, and JSON."""
+"""Label images from the files beside them: captions, Hydrus's `.tags.txt`, JSON and XMP."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
-from jtp_dist.sources import nested
+from jtp_dist.sources import nested, xmp
 from jtp_dist.sources.base import TextSource, is_many
 from jtp_dist.sources.labels import distinct
 from jtp_dist.sources.listing import Listing, some_of
 from jtp_dist.sources.nested import Written
+from jtp_dist.sources.text.pieces import OtherReading
 from jtp_dist.sources.text.reader import LabelReader
 from jtp_dist.sources.walk import OTHER_FILES
 from jtp_dist.storage import decoding
@@ -18,13 +19,17 @@ from jtp_dist.storage import decoding
 MAX_BYTES = 2**20
 
 # An image has at most one sidecar of each group, the first that exists. kohya keeps sentences in `.caption`.
-_SUFFIXES = ((".txt", ".caption"), (".tags.txt",), (".json", ".tags.json"))
+# darktable's `a.jpg.xmp` may lie beside Lightroom's `a.xmp`.
+_SUFFIXES = ((".txt", ".caption"), (".tags.txt",), (".json", ".tags.json"), (".xmp",), (".xmp",))
+CAPTION_FILE = "caption file"  # A kind of list.
+# A few words are too short to tell these code pages apart.
+_CODE_PAGES = (*(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))), "big5hkscs", "euc_jp", "gb18030", "koi8-r")
 # The boorus put spaces between labels, and Hydrus line ends.
 _STYLES = {"tag_string": "spaces", nested.BY_CATEGORY: "spaces", ".tags.txt": "lines"}
 
 
 def is_sidecar(name: str) -> bool:
-    return name.lower().endswith((".txt", ".caption", ".json"))
+    return name.lower().endswith((".txt", ".caption", ".json", ".xmp"))
 
 
 def is_caption(name: str) -> bool:
@@ -83,7 +88,7 @@ def label_from_sidecars(
     sidecars = sidecars_of((entry.path for entry in listing.entries), others)
     if not sidecars:
         raise InputError(
-            f"no image in {root} has a caption, such as img.txt, img.caption, img.jpg.txt or img.jpg.json. "
+            f"no image in {root} has a caption, such as img.txt, img.caption, img.jpg.json or img.xmp. "
             'Add them, or use another "kind" of source.'
         )
     files = _SidecarFiles(listing, source.encoding, read, owned or {})
@@ -94,12 +99,14 @@ def label_from_sidecars(
 
     reader = LabelReader(listing, source, tag_names)
     for kind, lists in files.lists.items():  # Each tool has its own style.
-        reader.add(lists, _STYLES.get(kind))
+        reader.add(lists, _STYLES.get(kind), kind)
     for index, entry in enumerate(listing.entries):
         stop.check()
-        labels, unknown = reader.labels(*sidecars.get(entry.path, ()))
-        if labels:  # An empty caption is one that nobody has written yet.
-            listing.entries[index] = entry._replace(labels=labels, unknown=unknown)
+        own = sidecars.get(entry.path, ())
+        labels, unknown = reader.labels(*own)
+        unknown += tuple(text for path in own for text in files.other_readings.get(path, ()))
+        if labels or unknown:  # An empty caption is one that nobody has written yet.
+            listing.entries[index] = entry._replace(labels=labels or None, unknown=unknown)
     reader.finish(root)
     files.add_facts(sidecars)
     listing.skipped.discard(OTHER_FILES, files.used)
@@ -121,6 +128,14 @@ def _warn_of_strays(listing: Listing, sidecars: dict[str, tuple[str, ...]], othe
 
 def _extends(path: str, stems: set[str]) -> bool:
     return any(path.rsplit(".", count)[0] in stems for count in (1, 2, 3))
+
+
+def _other_readings(text: str, encoding: str) -> tuple[str, ...]:
+    """Return what a text's pieces outside ASCII would say in the other code pages, for the net."""
+    pieces = [piece.strip() for piece in text.replace("\n", ",").split(",") if not piece.isascii()]
+    stored = ", ".join(pieces).encode(encoding, "replace")
+    readings = {stored.decode(codec, "replace") for codec in _CODE_PAGES} - {", ".join(pieces)}
+    return tuple(OtherReading(reading) for reading in sorted(readings) if "\ufffd" not in reading)
 
 
 class _Facts(NamedTuple):
@@ -149,6 +164,7 @@ class _SidecarFiles:
         self._unexpected: dict[str, list[str]] = {}  # Paths by encoding.
         self._without_labels: dict[str, Any] = {}  # The first JSON that has no labels.
         self.lists: dict[str, dict[str, Written]] = {}  # By the kind of file or the JSON's key, and then by path.
+        self.other_readings: dict[str, tuple[str, ...]] = {}  # Of each file whose code page was guessed.
         self.used: set[str] = set()
         self._facts: dict[str, _Facts] = {}  # By path.
         self._answered: dict[tuple[str, ...], tuple[str, ...]] = {}  # Each maps to itself, so that images share it.
@@ -162,13 +178,17 @@ class _SidecarFiles:
                 text = self._text(path)
                 if path.lower().endswith(".json"):
                     self._add_json(path, text, has_caption=is_caption(paths[0]))
-                    continue
+                elif path.lower().endswith(".xmp"):
+                    self._add_list("XMP", path, xmp.keywords(text, f"{self._listing.root}/{path}"))
+                else:
+                    self._add_list(CAPTION_FILE if is_caption(path) else ".tags.txt", path, text.strip())
             except decoding.NotText as fault:
                 self._faults.append(str(fault))
-                continue
-            self.used.add(path)
-            if text := text.strip():
-                self.lists.setdefault("caption file" if is_caption(path) else ".tags.txt", {})[path] = text
+
+    def _add_list(self, kind: str, path: str, written: Written) -> None:
+        self.used.add(path)
+        if written:
+            self.lists.setdefault(kind, {})[path] = written
 
     def add_facts(self, sidecars: Mapping[str, Sequence[str]]) -> None:
         """Give the entries their families, and their answered labels. A no alone makes an image labelled."""
@@ -189,7 +209,9 @@ class _SidecarFiles:
                     f"sidecar. Its keys are: {keys[:200] or 'none'}. Export or download them again with their tags."
                 )
             raise InputError(
-                self._faults[0] if self._faults else f"every caption in {root} is empty. Write or export them again."
+                self._faults[0]
+                if self._faults
+                else f"every caption in {root} is empty, or has no keywords. Write or export them again."
             )
         if self._faults:
             self._listing.warnings.append(
@@ -211,7 +233,10 @@ class _SidecarFiles:
         elif self._read:
             text, encoding = decoding.decode(self._read(path), where, self._encoding)
         else:
-            text, encoding = decoding.read_text(where, MAX_BYTES, self._encoding)
+            limit = xmp.MAX_BYTES if path.lower().endswith(".xmp") else MAX_BYTES
+            text, encoding = decoding.read_text(where, limit, self._encoding)
+        if not self._encoding and not encoding.startswith("utf"):
+            self.other_readings[path] = _other_readings(text, encoding)
         if encoding != (self._encoding or "utf-8") and not (encoding == "utf-8" and text.isascii()):
             self._unexpected.setdefault(encoding, []).append(path)
         return text

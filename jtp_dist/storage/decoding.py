@@ -26,7 +26,18 @@ MAX_ROWS_PER_BYTE = 4
 
 _BLOCK = 2**16
 _GZIP = b"\x1f\x8b"
-_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "gb18030", "cp932", "cp949")
+_ENCODINGS = (
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "cp1252",
+    "cp1251",
+    "gb18030",
+    "big5hkscs",
+    "cp932",
+    "cp949",
+)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or export the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Export it as CSV or plain text",

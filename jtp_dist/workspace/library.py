@@ -17,13 +17,14 @@ from jtp_dist.sources import read_source
 from jtp_dist.sources.relations import Relations
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, listed_tags
+from jtp_dist.workspace.styles import keep_styles, with_kept_styles
 
 
 def read_library(manifest: Manifest, tags: Sequence[Tag] = ()) -> Library:
     """The library for the manifest's tags as the last run found them, and for any further `tags`."""
     release = StoredRelease.current(Workspace.of(manifest)) if manifest.rules else None
     every = listed_tags(manifest, release) | {tag.name: tag for tag in tags}
-    return read_and_choose_tags(manifest, lambda *_: list(every.values()))
+    return read_and_choose_tags(manifest, lambda *_: list(every.values()), keeps_styles=False)
 
 
 @contextmanager
@@ -39,8 +40,10 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def read_and_choose_tags(manifest: Manifest, choose_tags: ChooseTags, share_out: ShareOut | None = None) -> Library:
-    """The library for the tags that `choose_tags` makes of today's labels."""
+def read_and_choose_tags(
+    manifest: Manifest, choose_tags: ChooseTags, share_out: ShareOut | None = None, keeps_styles: bool = True
+) -> Library:
+    """The library for the tags that `choose_tags` makes of today's labels. Only a plan keeps its guesses of styles."""
     workspace = Workspace.of(manifest)
     # The small tables come first, so that a fault in one does not wait for the hashing.
     corrections = Corrections.read(manifest.corrections) if manifest.corrections else Corrections(Path(), [], [])
@@ -50,8 +53,13 @@ def read_and_choose_tags(manifest: Manifest, choose_tags: ChooseTags, share_out:
     labels = sorted({label for tag in entries for label in (*tag.positive, *tag.ignore, *tag.hard_negatives)})
     hashes = Hashes(workspace.hashes, share_out)
     owned = OwnedCaptions(workspace.written, hashes, relations.canonical)
-    listings = [read_source(source, names, workspace.demo, labels, hashes.folder, owned) for source in manifest.sources]
+    listings = [
+        read_source(source, names, workspace.demo, labels, hashes.folder, owned)
+        for source in with_kept_styles(manifest)
+    ]
     owned.check_unchanged()
+    if keeps_styles:
+        keep_styles(manifest, listings)
     sources = [HashedListing(listing, hashes.identify(listing)) for listing in listings]
     hashes.clear_rehash_markers()
     successors = PixelIndex(workspace.hashes).follow(corrections.images, sources)

@@ -63,6 +63,10 @@ class Workspace:
         return self.root / "rollback.json"
 
     @property
+    def styles(self) -> Path:
+        return self.root / "styles.json"
+
+    @property
     def written(self) -> Path:
         """The folder of the copies of the libraries' records, which say what `predict` wrote into their captions."""
         return self.root / "written"

@@ -8,7 +8,7 @@ from jtp_dist.errors import InputError
 from jtp_dist.sources import read_source
 from jtp_dist.sources.captions import CaptionsSource
 
-WORDS = st.text("abé猫09():/", min_size=1)
+WORDS = st.builds(str.format, st.sampled_from(["{}", "x({})"]), st.text("abé猫29:/", min_size=1))
 
 
 def labels(root, **settings):
@@ -146,5 +146,5 @@ def test_captions_that_miss_their_images_are_named(write):
 
 def test_the_example_shows_a_list_of_several_labels(write):
     root = write("a.png", "b.png", content={"a.txt": "fox", "b.txt": "(Red Fox:1.2)/snow\n"})
-    example = read_source(CaptionsSource(path=root, separator="/"), [], root).example
-    assert example == ("b.txt", "(Red Fox:1.2)/snow", ("red_fox", "snow"))
+    example = read_source(CaptionsSource(path=root, separator="/"), [], root).examples
+    assert example == [("b.txt", "(Red Fox:1.2)/snow", ("red_fox", "snow"), 'style: lines, separator: ["/"]')]

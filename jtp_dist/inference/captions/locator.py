@@ -20,6 +20,7 @@ from jtp_dist.sources.walk import IMAGE_SUFFIXES, File, Folder
 from jtp_dist.sources.webdataset import sidecars_by_key
 from jtp_dist.storage import decoding, files
 from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.styles import with_kept_styles
 
 _SAMPLE = 1000  # Captions from which a library's habits are told.
 _FOLDERS_KEPT = 16
@@ -59,7 +60,7 @@ class CaptionLocator:
         folders = [os.path.abspath(folder_of(path)) for path in paths]
         self._common = Path(os.path.commonpath(folders))
         self._libraries: dict[Path, CaptionsSource | None] = dict.fromkeys(Path(folder).resolve() for folder in folders)
-        self._libraries |= {s.path.resolve(): s for s in manifest.sources if isinstance(s, CaptionsSource)}
+        self._libraries |= {s.path.resolve(): s for s in with_kept_styles(manifest) if isinstance(s, CaptionsSource)}
         self._style = functools.cache(self._read_style)
         self._style_in = functools.lru_cache(_FOLDERS_KEPT)(self._find_style)
         self._names = functools.lru_cache(_FOLDERS_KEPT)(self._read_names)

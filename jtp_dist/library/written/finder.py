@@ -19,9 +19,10 @@ from jtp_dist.library.written.text import CaptionText, after_edits, owned_bytes
 from jtp_dist.runtime import stop
 from jtp_dist.sources.base import unlabelled
 from jtp_dist.sources.captions import CaptionsSource
-from jtp_dist.sources.listing import Skipped
+from jtp_dist.sources.listing import Skipped, Style
 from jtp_dist.sources.sidecars import is_caption, sidecars_of
-from jtp_dist.sources.text.lists import ListParser
+from jtp_dist.sources.text.splitter import Splitter
+from jtp_dist.sources.text.styles import guess
 from jtp_dist.sources.walk import RECORD_FOLDER, Folder
 from jtp_dist.storage import decoding, files
 
@@ -99,12 +100,12 @@ class CaptionedFolder:
         return found
 
     @cached_property
-    def parser(self) -> ListParser:
+    def splitter(self) -> Splitter:
         texts = {}
         for caption in islice(self.captions, _SAMPLE):
             with suppress(InputError):
                 texts[caption.name] = decoding.decode(_read(caption.path), caption.path, self.source.encoding).text
-        return ListParser.detect(texts, self.source.style, self.source.separator)
+        return Splitter(self.source.given_style or guess(texts.values())[0] or Style("commas"))
 
 
 class Finder:
@@ -203,7 +204,7 @@ class Finder:
         if checksum(content) == before.checksum:
             return Match(caption, entry, before, set()), 1
         if before.tags and not before.separator:
-            before = before._replace(separator=folder.parser.separator_in(CaptionText(content, "", encoding).text))
+            before = before._replace(separator=folder.splitter.separator_in(CaptionText(content, "", encoding).text))
         after = after_edits(before, content, encoding, self._canonical)
         now, then = (
             set(map(self._canonical, CaptionText(text, before.separator, encoding).labels()))

@@ -7,8 +7,9 @@ from functools import cache
 
 from jtp_dist.library.written.record import WrittenCaption, checksum
 from jtp_dist.sources.labels import NAMESPACES
-from jtp_dist.sources.text import styles
-from jtp_dist.sources.text.lists import ListParser
+from jtp_dist.sources.listing import Style
+from jtp_dist.sources.text.splitter import Splitter
+from jtp_dist.sources.text.styles import shown_style
 from jtp_dist.storage import decoding
 
 _BYTE_ORDERS = {
@@ -90,10 +91,10 @@ class CaptionText:
             self.text = ""
         # Another tool may have changed the style since.
         self._is_spaced = separator == " " and ", " not in self.text.strip().rpartition("\n")[2]
-        self._is_spaced |= styles.evident_style(self.text.strip().splitlines(), "") == "spaces" and "_" in self.text
+        self._is_spaced |= shown_style(self.text) == "spaces"
 
     def labels(self) -> set[str]:
-        return set(_parser(self._is_spaced, self._separator.strip(" ,\n")).parse(self.text.strip()).labels)
+        return set(_splitter(self._is_spaced, self._separator.strip(" ,\n")).split(self.text.strip()).labels)
 
     def count(self, label: str) -> int:
         return len(self._spans(label))
@@ -112,7 +113,7 @@ class CaptionText:
     def _spans(self, label: str) -> list[tuple[int, int]]:
         marks = "|".join(filter(None, [re.escape(self._separator.strip()), _MARKS, " " if self._is_spaced else ""]))
         spelt = re.sub(r"\\([()\[\]])", r"\\\\*\\\1", re.escape(label))
-        spelt = spelt if self._is_spaced else spelt.replace("_", "[ _]")
+        spelt = spelt if self._is_spaced and self._separator == " " else spelt.replace("_", "[ _]")
         pattern = (
             rf"(?P<before> *(?:{marks}) *|(?:\r\n?|\n|\A) *|(?<=[.!?]) +)(?P<open>[(\[{{]*?)"
             rf"(?P<label>(?:(?:{'|'.join(NAMESPACES)}): ?)?{spelt})(?P<close>(?::[\d.]+)?[)\]}}]+|)"
@@ -134,5 +135,5 @@ def _to_cut(found: re.Match[str]) -> tuple[int, int]:
 
 
 @cache
-def _parser(is_spaced: bool, separator: str) -> ListParser:
-    return ListParser("spaces") if is_spaced else ListParser("commas", [separator] if separator else ())
+def _splitter(is_spaced: bool, separator: str) -> Splitter:
+    return Splitter(Style("spaces") if is_spaced else Style("commas", (separator,) if separator else ()))

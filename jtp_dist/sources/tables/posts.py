@@ -167,7 +167,7 @@ class Table:
             listing.skipped.add("columns that hold no labels", *found.flag_columns.passed_over)
         reader = LabelReader(listing, self._settings, tag_names)
         for key, texts in found.texts.items():
-            reader.add(texts, nested.usual_style(key))
+            reader.add(texts, nested.usual_style(key), key)
 
         def said_by(post: _Post) -> tuple[tuple[str, ...] | None, ...]:
             """Return a row's labels, or None if nobody has filled it in, its unknown labels, and those it answers."""

@@ -1,61 +1,44 @@
-"""Tell the sentences in a caption from its lists of labels."""
+"""Tell a sentence by its shape, in any language. A sentence that is missed becomes a long label, for the net."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
-# Words that nearly every English sentence has, and few labels.
-FUNCTION_WORDS = frozenset({"a", "an", "are", "has", "he", "is", "it", "its", "she", "the", "there", "they", "this"})
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no spaces between words.
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+LONG = 4  # Words from which a piece may be the end of a sentence.
 
-_SENTENCE_END = re.compile(rf"[.!?](?= )|,(?= *(?:{'|'.join(word.title() for word in sorted(FUNCTION_WORDS))}) )")
-_WORDS_IN_A_NAME = 2
-_WORDS_IN_A_CLAUSE = 3
-_WORDS_WITHOUT_A_FULL_STOP = 6
-
-
-class Stretch(NamedTuple):
-    start: int
-    end: int
-    is_prose: bool
+_UNSPACED = re.compile(f"[{UNSPACED}]")
+STOP = re.compile(r"""[.!?…]["'”»«)]?(?=\s|$)|[。！？।؟۔]""")
+_LETTERS_IN_A_WORD = 3  # In a script without spaces.
+_CLAUSE = 3  # Words.
+_WITHOUT_A_SIGN = 6  # Words that make a sentence of a piece with neither a capital nor a full stop.
 
 
-def stretches(line: str, is_label: Callable[[str], bool]) -> Iterator[Stretch]:
-    """Divide a line into sentences, and the runs of labels between them. What begins with a label is no sentence."""
-    run = 0
-    start = 0
-    for end in (*(found.end() for found in _SENTENCE_END.finditer(line)), len(line)):
-        text = line[start:end].strip(" ,")
-        if _is_sentence(text) and not is_label(text) and not is_label(text.partition(",")[0]):
-            if line[run:start].strip():
-                yield Stretch(run, start, False)
-            yield Stretch(start, end, True)
-            run = end
-        start = end
-    if line[run:].strip():
-        yield Stretch(run, len(line), False)
+def words_in(text: str) -> int:
+    words = sum(any(map(str.isalpha, word)) for word in text.split())
+    return words if text.isascii() else words + len(_UNSPACED.findall(text)) // _LETTERS_IN_A_WORD
 
 
-def things_named(words: Sequence[str]) -> Iterator[str]:
-    """Yield what follows an article among lower-case words. "a flying fox" names no fox, and "a fox runs" does."""
-    for start, word in enumerate(words[:-1], 1):
-        if word in ("a", "an", "the"):
-            yield from ("_".join(words[start : start + count + 1]) for count in range(_WORDS_IN_A_NAME))
-
-
-def _is_sentence(text: str) -> bool:
-    words = text.split()
-    if len(words) < _WORDS_IN_A_CLAUSE or "_" in text or "|" in text:
+def is_sentence(pieces: Sequence[str]) -> bool:
+    """Whether the pieces of a text, between its separators, are clauses rather than labels."""
+    text = ", ".join(pieces)
+    if not text or "_" in text or (text.istitle() and text.isascii()):  # A title, such as `The Lion King.`
         return False
-    if 3 * sum(word[0].isupper() for word in words[1:]) > len(words):  # A title, such as `The Lion King`.
-        return False
-    has_capital = text[0].isupper()
-    has_stop = text[-1] in ".!?"
-    parts = [part.lower().split() for part in text.split(",")]
-    clauses = [len(part) >= _WORDS_IN_A_CLAUSE and not FUNCTION_WORDS.isdisjoint(part) for part in parts]
-    if has_capital and has_stop:
-        if len(parts) == 1:
-            return clauses[0] or len(words) > _WORDS_IN_A_CLAUSE
+    sizes = list(map(words_in, pieces))
+    if text[0].isalpha() and not text[0].islower() and STOP.search(text[-2:]):
         # Labels often follow one clause, as in "A photo of a fox, snow, tree."
-        return 2 * sum(clauses) > len(parts) or parts[-1][:1] in (["and"], ["or"]) or clauses == [False, True]
-    is_long = len(words) >= _WORDS_WITHOUT_A_FULL_STOP
-    return all(clauses) and (has_stop or (is_long and (has_capital or words[0] in ("a", "an", "this", "there"))))
+        return sizes[-1] > 1 and 2 * sum(size for size in sizes if size >= _CLAUSE) > sum(sizes)
+    return min(sizes) >= _CLAUSE and (max(sizes) >= _WITHOUT_A_SIGN or (text[0].isupper() and sizes[0] >= LONG))
+
+
+def stretches(line: str, is_prose: Callable[[str], bool]) -> Iterator[tuple[int, int, bool]]:
+    """Divide a line into sentences and the lists between them. Yields the start, the end, and whether it is prose."""
+    listed = 0
+    start = 0
+    for end in (*(stop.end() for stop in STOP.finditer(line)), len(line)):
+        if start < end and is_prose(line[start:end].strip()):
+            yield listed, start, False
+            yield start, end, True
+            listed = end
+        start = end
+    yield listed, len(line), False

@@ -4,9 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from jtp_dist.sources.base import TextSource
-from jtp_dist.sources.listing import Example, Listing, Parsed
+from jtp_dist.sources.listing import Example, Listing, Parsed, Style
 from jtp_dist.sources.nested import Written
-from jtp_dist.sources.text.lists import ListParser
+from jtp_dist.sources.text.splitter import Splitter
+from jtp_dist.sources.text.styles import guess
+
+_LONGEST_QUOTE = 200  # Characters.
 
 
 class LabelReader:
@@ -16,42 +19,71 @@ class LabelReader:
         self._listing = listing
         self._source = source
         self._named = named
-        self._kinds: list[tuple[Mapping[Any, Written], ListParser]] = []
-        self._only_sentences: list[Hashable] = []
+        self._kinds: dict[str, tuple[Mapping[Any, Written], Splitter]] = {}
+        self._examples: dict[str, Example] = {}
+        self._doubts: list[str] = []
+        self._without_labels: list[Hashable] = []
 
-    def add(self, lists: Mapping[Any, Written], usual_style: str | None) -> None:
-        """Add the lists that one tool wrote, each under its place: a caption's path, or a table's row."""
-        parser = ListParser.detect(lists, self._source.style, self._source.separator, self._named, usual_style)
-        self._kinds.append((lists, parser))
-        self._listing.separators = tuple(dict.fromkeys(self._listing.separators + parser.separators))
+    def add(self, lists: Mapping[Any, Written], usual_style: str | None, kind: str) -> None:
+        """Add the lists that one tool wrote, each under its place: a caption's path, or a table's row.
+
+        `kind` names these lists among the source's others, such as by their column. The guess is kept under it.
+        """
+        style = self._source.given_style or self._guess(lists, usual_style, kind)
+        if style:
+            self._listing.styles[kind] = style
+        self._kinds[kind] = lists, Splitter(style or Style("commas"), self._named)
+
+    def _guess(self, lists: Mapping[Any, Written], usual_style: str | None, kind: str) -> Style | None:
+        """Return the style that was kept, or else today's guess. That only advises once there is a kept one."""
+        today, doubtful = guess(lists.values(), usual_style, self._named)
+        kept = self._source.kept_style(kind)
+        if not today:
+            return kept
+        style = today if not kept else kept if kept.name != "auto" else kept._replace(name=today.name)
+        if doubtful and style.name == today.name:
+            self._doubts.append(
+                f'"{doubtful[:_LONGEST_QUOTE]}" is read as several labels. Set "style" on the source: '
+                '"spaces" if that is right, or "commas" if it is one label.'
+            )
+        elif today.name not in (style.name, "auto") or not set(today.separators) <= set(style.separators):
+            self._doubts.append(
+                f"its lists are split as they were at first, by `{style}`, but they now look different. "
+                f"If they have changed, write `{today}` into the source, and otherwise `{style}`."
+            )
+        return style
 
     def labels(self, *places: Hashable) -> Parsed:
         """Return the union of the lists at `places`. A place without a list gives nothing."""
-        found = [
-            (at, lists[at], parser.parse(lists[at])) for at in places for lists, parser in self._kinds if at in lists
+        found = [self._split(kind, at) for at in places for kind, (lists, _) in self._kinds.items() if at in lists] or [
+            Parsed(())
         ]
-        if not found:
-            return Parsed(())
-        place, written, parsed = found[0]
-        shown = parsed.labels
+        parsed = found[0]
         if len(found) > 1:
-            labels = tuple(dict.fromkeys(label for *_, each in found for label in each.labels))
-            parsed = Parsed(labels, tuple(label for *_, each in found for label in each.unknown if label not in labels))
-        example = self._listing.example
-        if not parsed.labels:
-            if isinstance(written, str) and " " in written.strip(" ,"):
-                self._only_sentences.append(place)
-        elif example is None or len(example.labels) < 2 <= len(shown):  # A list of one shows no splitting.
+            labels = tuple(dict.fromkeys(label for each in found for label in each.labels))
+            parsed = Parsed(labels, tuple(text for each in found for text in each.unknown))
+        if parsed.unknown and not parsed.labels:
+            self._without_labels.append(places[0])
+        return parsed
+
+    def _split(self, kind: str, place: Hashable) -> Parsed:
+        lists, splitter = self._kinds[kind]
+        written = lists[place]
+        parsed = splitter.split(written)
+        example = self._examples.get(kind)
+        # A list of one shows no splitting.
+        if parsed.labels and (example is None or len(example.labels) < 2 <= len(parsed.labels)):
             text = written if isinstance(written, str) else str(list(written))
-            self._listing.example = Example(str(place), text, shown)
+            self._examples[kind] = Example(str(place), text, parsed.labels, str(self._listing.styles.get(kind, "")))
         return parsed
 
     def finish(self, where: object) -> None:
-        """Add the warnings to the listing. `where` is the folder or the table that holds the lists."""
-        warnings = self._listing.warnings
-        warnings += [f"{where}: {warning}" for _, parser in self._kinds for warning in parser.warnings]
-        if places := self._only_sentences:
-            warnings.append(
-                f"{self._listing.root}: {len(places):,} caption(s) hold only sentences, such as {places[0]}, so their "
-                'images are unlabelled. To take each word for a label, set "style" on the source to "spaces".'
+        """Add the examples and the warnings to the listing. `where` is the folder or the table that holds the lists."""
+        self._listing.examples += self._examples.values()
+        self._listing.warnings += [f"{where}: {doubt}" for doubt in self._doubts]
+        if places := self._without_labels:
+            self._listing.warnings.append(
+                f"{where}: {len(places):,} caption(s) hold only sentences, such as {places[0]}, or lists in another "
+                'style, so their images are unlabelled. To take each word for a label, set "style" on the source to '
+                '"spaces".'
             )

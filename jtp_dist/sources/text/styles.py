@@ -1,27 +1,66 @@
-"""What a list's punctuation shows of the style in which it is written."""
+"""Guess a source's style from its lists. `init` writes the guess into the manifest, and otherwise `plan` keeps it."""
 
-import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
-HABIT = 0.2  # The share of a source's lists that must show a bar, a semicolon or a closing full stop.
-MOST_WORDS_IN_A_LABEL = 5
+from jtp_dist.sources.labels import normalise
+from jtp_dist.sources.listing import Style
+from jtp_dist.sources.nested import Written
+from jtp_dist.sources.text import prose
+from jtp_dist.sources.text.pieces import is_spaced
+from jtp_dist.sources.text.splitter import COMMAS, Splitter, items_or_text
 
-# kohya has `|||` and `;;;`. One semicolon counts only between a word and a space: `;)` and `steins;gate` are labels.
-COMMAS = r"[,，、；\t]|(?<![|_])\|\|\|(?![|_])|;;;|(?:(?<=\w[\w)])|(?<=[^\x00-\x7f]));(?= |$)"
-_COMMA = re.compile(COMMAS)
-_MAY_HAVE_COMMAS = re.compile(r"[,，、；\t|;]")
-_INNER_UNDERSCORE = re.compile(r"\S_\S")
-_NAMESPACED = re.compile(r"\w+:\S")
-# Two words with a bar, a semicolon or the `>` of a hierarchy between them.
-JOINTS = {mark: re.compile(rf"(?<!\w)\w*[^\W_]\)? ?{re.escape(mark)} ?[^\W_]\w*") for mark in "|;>"}
+_SAMPLE = 1000  # Lists.
+_HABIT = 0.2  # The share of the lists that must show a mark, or a sign of prose.
+_MARKS = "|;>"
 
 
-def evident_style(lines: list[str], marks: str) -> str | None:
-    """Return the style that one list's separators show, or None if the list could be in any style."""
-    for mark in marks:
-        lines = [line.replace(mark, ", ") if JOINTS[mark].search(line) else line for line in lines]
+def guess(lists: Iterable[Written], usual: str | None = None, named: Collection[str] = ()) -> tuple[Style | None, str]:
+    """Return the style, and a text that leaves it in doubt, if any. Lists of one word each give no style.
+
+    `usual` is the style of the tool that wrote the lists. It holds unless most of them show another.
+    """
+    telling = [written for written in lists if not (isinstance(written, str) and written.replace("_", "").isalnum())]
+    if not telling:
+        return None, ""
+    sample = [items_or_text(written) for written in telling[:: len(telling) // _SAMPLE + 1]]
+    texts = [_lines_of(written) for written in sample if isinstance(written, str)]
+    items = [written for written in sample if not isinstance(written, str)]
+    marks = tuple(mark for mark in _MARKS if _separates(mark, texts, items))
+    if not texts:
+        return Style("auto", marks), ""
+    as_commas = str.maketrans(dict.fromkeys(marks, ","))
+    votes = Counter(_style_of([line.translate(as_commas) for line in lines]) for lines in texts)
+    if usual and not (usual == "lines" and votes["spaces"] > votes["lines"]):
+        return Style("commas" if 2 * votes["commas"] > votes.total() else usual, marks), ""
+    # Lines such as "fox solo" show no style. Where they are many, one with a comma must not decide.
+    phrases = [lines[0] for lines in texts if len(lines) == 1 and " " in lines[0] and not _style_of(lines)]
+    del votes[None]
+    if votes and votes.total() >= _HABIT * len(phrases):
+        return Style(str(votes.most_common(1)[0][0]), marks), ""
+    if _are_whole(phrases, named):
+        return Style("commas", marks), ""
+    return Style("spaces", marks), phrases[0]
+
+
+def shown_style(text: str) -> str | None:
+    """Return the style that one text shows, or None if it could be in any."""
+    return _style_of(_lines_of(text))
+
+
+def _lines_of(text: str) -> list[str]:
+    """Return a text's lines without their sentences. Without a full stop, a sentence looks like a list with spaces."""
+
+    def is_prose(stretch: str) -> bool:
+        return bool(prose.STOP.search(stretch[-2:])) and prose.is_sentence(COMMAS.split(stretch))
+
+    found = ((line, *stretch) for line in text.splitlines() for stretch in prose.stretches(line, is_prose))
+    return [run for line, start, end, is_sentence in found if not is_sentence and (run := line[start:end].strip())]
+
+
+def _style_of(lines: Sequence[str]) -> str | None:
     if len(lines) < 2:
-        is_long = lines and len(lines[0].split()) > MOST_WORDS_IN_A_LABEL
-        return next(map(_style_of_line, lines), None) or ("spaces" if is_long else None)
+        return _style_of_line(lines[0]) if lines else None
     # With a line for each category, a line may hold one label or many. One word fits every style.
     styles = [None if _is_one_label(line) else _style_of_line(line) for line in lines]
     if "commas" in styles:
@@ -31,44 +70,47 @@ def evident_style(lines: list[str], marks: str) -> str | None:
     return "spaces" if words > phrases else "lines"
 
 
-def has_own_style(line: str) -> bool:
-    """Whether one line among others is a list in itself."""
-    return bool(_style_of_line(line)) and not _is_one_label(line)
-
-
-def separates(mark: str, sample: list[list[str]], is_text: list[bool]) -> bool:
-    """Whether `mark` joins various words in many lists. A real label such as `steins;gate` joins the same two."""
-    joints = set()
-    lists = 0
-    for lines, text in zip(sample, is_text, strict=True):
-        # Bars and `>` may be the levels of keywords within a list. A semicolon must be the list's only separator.
-        if mark == ";" and (not text or len(lines) > 1 or any("," in line for line in lines)):
-            continue
-        pieces = (piece for line in lines if mark in line for piece in line.split(","))
-        unspaced = (piece for piece in pieces if not any(is_spaced(part) for part in piece.split(mark)))
-        found = {joint.lower() for piece in unspaced for joint in JOINTS[mark].findall(piece)}
-        joints |= found
-        lists += bool(found)
-    return len(joints) > 1 and lists >= HABIT * len(sample)
-
-
 def _style_of_line(line: str) -> str | None:
-    if ", " in line:
-        return "commas"
-    # A booru's labels may hold a comma too, before an underscore or within a number.
-    has_commas = _MAY_HAVE_COMMAS.search(line) and _COMMA.search(re.sub(r",_|(?<=\d),(?=\d{3})", "", line))
-    if not is_spaced(line):
-        return "commas" if has_commas else None
+    pieces = COMMAS.split(line.replace(",_", "_").replace(",000", "000"))  # A booru's labels may hold such commas.
+    if ", " in line or not is_spaced(line):
+        return "commas" if len(pieces) > 1 else None
     # In "my_style,fox,deep snow", the spaces and the underscores are in different pieces.
-    pieces = _COMMA.split(line) if has_commas else [line]
-    return "commas" if 2 * sum(is_spaced(piece) for piece in pieces) < len(pieces) else "spaces"
-
-
-def is_spaced(text: str) -> bool:
-    """Whether a text has underscores within labels, and so spaces between them."""
-    return " " in text.strip() and bool(_INNER_UNDERSCORE.search(text))
+    return "commas" if 2 * sum(map(is_spaced, pieces)) < len(pieces) else "spaces"
 
 
 def _is_one_label(line: str) -> bool:
     """Whether a line looks like one of Hydrus's, such as `title:one, two`."""
-    return bool(_NAMESPACED.match(line)) and line.count(",") < 3
+    namespace, _, rest = line.partition(":")
+    return namespace.isidentifier() and bool(rest[:1].strip()) and line.count(",") < 3
+
+
+def _separates(mark: str, texts: Sequence[Sequence[str]], items: Sequence[Sequence[str]]) -> bool:
+    """Whether `mark` joins various words in many lists. A real label such as `steins;gate` joins the same two."""
+
+    def joints(lines: Sequence[str]) -> set[str]:
+        pieces = (piece for line in lines if mark in line for piece in COMMAS.split(line) if "<" not in piece)
+        return {
+            normalise(piece)
+            for piece in pieces
+            if sum(map(prose.words_in, (parts := piece.split(mark))[:2])) > 1
+            and all(part.strip() and not is_spaced(part) for part in parts[:2])
+            and len(parts) > 1
+        }
+
+    # Bars and `>` may be the levels of keywords within a list. A semicolon must be the list's only separator.
+    lists = [lines for lines in texts if len(lines) == 1 and "," not in lines[0]] if mark == ";" else [*texts, *items]
+    found = list(filter(None, map(joints, lists)))
+    others = sum(bool(_style_of(lines)) for lines in texts) + len(items)
+    return len(set[str]().union(*found)) > 1 and len(found) >= _HABIT * others
+
+
+def _are_whole(phrases: Sequence[str], named: Collection[str]) -> bool:
+    """Whether texts such as "arctic fox" are each one label or a sentence, where "fox solo" would be two labels."""
+    splitter = Splitter(Style("commas", (*_MARKS, "/")), named)
+    if not set(map(normalise, named)).isdisjoint(label for text in phrases for label in splitter.split(text).labels):
+        return True
+    # A list repeats no word, and has no capital at its start alone.
+    signs = sum(
+        len(set(text.split())) < len(text.split()) or (text[0].isupper() and not text.istitle()) for text in phrases
+    )
+    return signs >= _HABIT * len(phrases)

@@ -1,9 +1,15 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jtp_dist.sources.captions import CaptionsSource
 from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.text.lists import ListParser
+from jtp_dist.sources.listing import Listing, Style
+from jtp_dist.sources.text.reader import LabelReader
+from jtp_dist.sources.text.splitter import Splitter
+from jtp_dist.sources.text.styles import guess
 
 COMMAS = ["wolf, deep snow", "cat, sofa", "owl, night sky"]
 SPACES = ["wolf deep_snow", "cat red_sofa", "owl night_sky"]
@@ -13,6 +19,7 @@ REAL = [
     *("steins;gate", ";)", ";d", ";_;", ":|", "|_|", "<|>_<|>", "||_||", ">:(", ":)", ":3", "(o)_(o)", "^_^", "..."),
     *("bow_(weapon)", "(9)", "c.c.", "dr._who", "d.va", "super_mario_bros._3", "16:9", "re:zero", "3_toes", "!?"),
     *("male/female", "the_lion_king", "a_hat_in_time", "fate/stay_night:_heaven's_feel", "k-on!", "tom_&_jerry"),
+    *("1:1", "100%_cotton", "web_2.0", "re:zero_kara_hajimeru_isekai_seikatsu_second_season"),
 ]
 ONLY_IF_NAMED = [
     "hello,_world",
@@ -23,12 +30,17 @@ ONLY_IF_NAMED = [
     "a_fox_is_here.",
     "tags:_many",
     "(fox:1.2)",
+    "ichigo_100%",
 ]
 
 
 def parse(texts, named=(), **settings):
-    parser = ListParser.detect({f"{n}.txt": text for n, text in enumerate(texts)}, named=named, **settings)
-    return [parser.parse(text) for text in texts], parser.warnings
+    listing = Listing(Path("set"))
+    reader = LabelReader(listing, CaptionsSource(path="set", **settings), named)
+    reader.add(dict(enumerate(texts)), None, "captions")
+    found = [reader.labels(number) for number in range(len(texts))]
+    reader.finish("set")
+    return found, listing.warnings
 
 
 @pytest.mark.parametrize(
@@ -53,7 +65,18 @@ def parse(texts, named=(), **settings):
                 "red fox，snow",
                 "red&#32;fox,&nbsp;snow",
                 "red fox, snow. The light is low, and a wolf is near.",
-                "red fox, snow, A wolf stands in the field.",
+                "red fox, snow\nIm Schnee liegt ein Wolf, während es dunkel wird.",
+                "red fox, snow\nВолк лежит в снегу!",
+                "red fox, snow\n一只狼坐在雪地里。",
+                "red fox: 0.95, snow:0.5, owl: 0.1",
+                "red fox (0.95), snow (50%), owl (3%)",
+                "red fox 0.95; snow 1.0; owl 1e-05",
+                "red fox=1, snow=1, owl=0",
+                "red fox: 0,95, snow: 0,8, owl: 0,1",
+                "(0.953) red fox, (0.500) snow, (0.012) owl",
+                "red fox,0.95\nsnow,0.8\nowl,0.1",
+                "0.95\tred fox\n0.8\tsnow\n0.1\towl",
+                "Tags: red fox: 0.9, snow: 0.8",
                 "A quiet scene at dusk. red fox, snow",
                 "red fox, snow\nA wolf stands in a wide field at dusk\nA painting of a small one far away",
                 "a wolf stands in a wide field at dusk\nred fox, snow",
@@ -74,6 +97,9 @@ def parse(texts, named=(), **settings):
             ]
         ),
         ("(red_fox:1.2) ((snow))", SPACES),
+        ("red_fox:0.9 snow:0.8 owl:0.1", SPACES),
+        ("red_fox: 0.9 snow: 0.8 owl: 0.1", SPACES),
+        ("red fox: 0.9\nsnow: 0.8\nowl: 0.1", ["wolf: 0.9\ncat: 0.7"]),
         ("red_fox snow\nA wolf stands in the field.", SPACES),
         ("species: red_fox\ngeneral: snow", SPACES),
         ("red fox, snow.", ["wolf, tree.", "cat, sofa."]),
@@ -119,19 +145,13 @@ def test_one_real_label_does_not_make_its_mark_a_separator():
 
 def test_emphasis_keeps_a_labels_own_brackets():
     found, _ = parse([r"(bow \(weapon\):1.1), (bat (animal)), (:3:1.2), (16:9:1.2), (猫), (fox:0)"])
-    assert found[0].labels == ("bow_(weapon)", "bat_(animal)", ":3", "16:9", "猫", "fox:0")
+    assert found[0].labels == ("bow_(weapon)", "bat_(animal)", ":3", "16:9", "猫")
+    assert found[0].unknown == ("(fox:0)",)
 
 
-def test_a_word_between_the_commas_of_a_sentence_is_unknown():
+def test_a_word_between_the_commas_of_a_sentence_is_no_label():
     (found,), _ = parse(["fox, snow. It has no cat, wolf, or owl."])
-    assert found.labels == ("fox", "snow")
-    assert "wolf" in found.unknown
-
-
-def test_what_a_sentence_names_is_unknown():
-    (found,), _ = parse(["snow, tree\nA fox runs after a flying squirrel and the red panda."])
-    assert found.labels == ("snow", "tree")
-    assert {"fox", "red_panda"} <= set(found.unknown) and "squirrel" not in found.unknown
+    assert found == (("fox", "snow"), ("It has no cat, wolf, or owl.",))
 
 
 def test_what_begins_with_a_named_label_is_no_sentence():
@@ -179,21 +199,23 @@ def test_styles_are_told_apart(texts, first):
 def test_the_manifest_decides_between_one_label_and_two():
     assert parse(["arctic fox"], ["arctic_fox"]) == ([(("arctic_fox",), ())], [])
     (found,), (warning,) = parse(["fox solo"], ["fox"])
-    assert found.labels == ("fox", "solo") and "0.txt" in warning
+    assert found.labels == ("fox", "solo") and '"fox solo" is read as several' in warning
 
 
 @pytest.mark.parametrize(
-    ("odd", "beside"),
+    ("texts", "style"),
     [
-        ("red_fox solo", COMMAS),
-        ("red_fox solo, tree", COMMAS),
-        ("red fox, solo", SPACES),
-        ("a\nb\nc\nred fox, solo", LINES),
+        (["fox", "red_fox"], None),
+        (["fox"] * 50 + ["fox|wolf", "No Finding|owl"], Style("commas", ("|",))),
+        (["fox snow"] * 50 + ["wolf, tree"], Style("spaces")),
+        (["a fox sitting on top of a log", "two wolves in the snow"], Style("commas")),
+        (["Ein Fuchs liegt im Schnee.", "Der Wolf schläft"], Style("commas")),
+        (["<lora:a:1> fox, snow", "<lora:b:1> wolf, tree"], Style("commas")),
+        ([("fox", "deep snow")], Style("auto")),
     ],
 )
-def test_a_list_in_another_style_makes_no_negative(odd, beside):
-    (found, *_), (warning,) = parse([odd, *beside])
-    assert "red_fox" in found.unknown and "0.txt" in warning
+def test_the_guess(texts, style):
+    assert guess(texts)[0] == style
 
 
 @pytest.mark.parametrize(
@@ -206,19 +228,26 @@ def test_a_list_in_another_style_makes_no_negative(odd, beside):
         ("fox, snow. It is cold.", COMMAS, "fox, snow, new. It is cold."),
         ("fox, snow\nIt is cold.", COMMAS, "fox, snow, new\nIt is cold."),
         ("fox, snow.", ["a, tree."], "fox, snow, new."),
+        ("snow, photo of red fox lying down", COMMAS, "snow, photo of red fox lying down\nnew"),
     ],
 )
 def test_a_label_can_be_added_in_a_texts_own_style(text, beside, extended):
-    parser = ListParser.detect(dict(enumerate([text, *beside])))
-    end = parser.end_of_list(text)
-    assert text[:end] + parser.separator_in(text) + "new" + text[end:] == extended
-    assert parser.parse(extended).labels == (*parser.parse(text).labels, "new")
+    splitter = Splitter(guess([text, *beside])[0])
+    at, needs_a_line = splitter.end_of_list(text)
+    assert text[:at] + ("\n" if needs_a_line else splitter.separator_in(text)) + "new" + text[at:] == extended
+    assert splitter.split(extended).labels == (*splitter.split(text).labels, "new")
 
 
-@given(st.text("ab_ ,\n():1.'A;|\\[&>\t!"), st.sampled_from(["commas", "spaces", "lines"]))
-def test_the_quick_way_and_the_full_way_agree(text, style):
-    parser = ListParser(style)
-    assert parser.parse(text).labels == parser._parse_text(text).labels
+@given(
+    st.lists(st.sampled_from([*"ab_ ,\n():1.'A;|\\[&>\t!=%", "fox", "0.3", "a b c", ", ", "Tags:", "x_y"])).map(
+        "".join
+    ),
+    st.sampled_from(["commas", "spaces", "lines"]),
+    st.sampled_from([(), ("|",)]),
+)
+def test_the_quick_way_and_the_full_way_agree(text, style, separators):
+    splitter = Splitter(Style(style, separators), ["a,b"])
+    assert splitter.split(text) == splitter._split_in_full(text)
 
 
 @given(st.text("abc_(){}[]:;|,.1>/", min_size=1), st.sampled_from([", ", "\n"]))
