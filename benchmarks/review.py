@@ -18,7 +18,6 @@ from jtp_dist.bench.result import Rate, Result
 from jtp_dist.errors import JtpDistError
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.review.library import AnswerChange
-from jtp_dist.review.pooler import Pooler
 from jtp_dist.review.session import PAGE, Review
 from jtp_dist.review.vectors import write_vectors
 from jtp_dist.runtime.world import LocalRank
@@ -98,12 +97,13 @@ def ranking(options: StudyOptions) -> Iterator[Result]:
     )
     _write_images(options.folder / "ranked", size)
     local = LocalRank("cpu")
-    reviewed = Review(manifest, local).reviewed
+    first = Review(manifest, local)
+    reviewed = first.reviewed
     images = reviewed.library.catalog.hashes
     generator = torch.Generator().manual_seed(_SEED)
     # Twice as many images show the tag as have its label.
     shown = torch.from_numpy(reviewed.labels(tag, {}).positive) | (torch.rand(size, generator=generator) < _PREVALENCE)
-    pooler = Pooler(manifest, local)
+    pooler = first.pooler
     pooled = _vectors(shown, pooler.base.sizes.pooled, generator)
     for at in range(0, size, _VECTORS_IN_A_FILE):
         write_vectors(pooler.folder, images[at : at + _VECTORS_IN_A_FILE], pooled[at : at + _VECTORS_IN_A_FILE])

@@ -43,7 +43,7 @@ class Scorer:
         self.settings = settings
         self.device, _ = compute.take_device(local)
         self._local = local
-        self._pools: dict[torch.dtype, Pool] = {}
+        self._pool: Pool | None = None
         self._unfolded: dict[str, UnfoldedPool] = {}
         self._extractor: Extractor | None = None
 
@@ -57,13 +57,9 @@ class Scorer:
 
     def pool(self, precision: str = "auto") -> Pool:
         dtype = compute.choose_dtype(self.device, precision)
-        if dtype not in self._pools:
-            with phases.timed("loading"):
-                if self._pools and dtype == torch.float32:  # Training may have made it already.
-                    self._pools[dtype] = next(iter(self._pools.values())).float32
-                else:
-                    self._pools[dtype] = Pool(Weights(self.base, self.device), dtype)
-        return self._pools[dtype]
+        with phases.timed("loading"):
+            self._pool = self._pool or Pool(Weights(self.base, self.device), dtype)
+            return self._pool.in_type(dtype)
 
     def layout(self, precision: str = "auto") -> FeatureLayout:
         dtype = compute.choose_dtype(self.device, precision)
@@ -73,6 +69,10 @@ class Scorer:
 
     def upload(self, heads: Sequence[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.stack(heads)).to(self.device)
+
+    def passes(self, store: FeatureStore) -> Passes:
+        """For images that are read once, and so are not held."""
+        return Passes(store.read, self.layout(), budget=0)
 
     def load(
         self, store: FeatureStore, images: Sequence[str], precision: str = "auto", at_once: int = 0, budget: int = 0
@@ -89,14 +89,7 @@ class Scorer:
     def own_logits(self, requests: Sequence[tuple[np.ndarray, Sequence[str]]], store: FeatureStore) -> list[np.ndarray]:
         """Each head on its own cached images."""
         heads = [(compute.upload(head, self.device), images) for head, images in requests]
-        return own_logits(heads, self.pool(), Passes(store.read, self.layout(), budget=0))
-
-    @torch.no_grad()
-    def even_vectors(self, store: FeatureStore, images: Sequence[str]) -> Tensor:
-        """Cached images pooled under the zero query, which attends to all patches alike: [images, pooled]."""
-        features = self.load(store, images)
-        batches = features.batches(features.numbers(images))
-        return torch.cat([self.pool().evenly_pooled(batch.mean()[:, 0], batch) for batch in batches]).cpu()
+        return own_logits(heads, self.pool("fp32"), self.passes(store))
 
     def extract(
         self, files: Iterable[ImageFile], failed: Failed, settings: CacheSettings
@@ -123,10 +116,11 @@ def own_logits(requests: Sequence[tuple[Tensor, Sequence[str]]], pool: Pool, pas
     if not requests:
         return []
     heads = torch.stack([head for head, _ in requests])
+    pool = pool.in_type(torch.float32)
 
     def logits(asked: Asked) -> Tensor:
         own = heads[asked.requests]
-        x = pool.float32.pooled(own[:, :, 0], asked.batch)[:, 0]
+        x = pool.pooled(own[:, :, 0], asked.batch)[:, 0]
         return pool.architecture.logit((x[:, :, None] * own[:, :, 1:]).sum(3))
 
     return [own.cpu().numpy() for own in passes.run([images for _, images in requests], logits, decoded=True)]

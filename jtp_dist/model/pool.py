@@ -5,7 +5,7 @@ equally many for each tag. Matrix products run in the compute type, and everythi
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -27,16 +27,19 @@ class Pool:
         self._values = values.mT.contiguous()
         self.linears: dict[str, FrozenLinear] = {}
         self._norm_weights: dict[str, Tensor] = {}
+        self._by_type = {dtype: self}
         for name, shape in self.architecture.layer_shapes(self.base.sizes).items():
             if len(shape) == 2:
                 self.linears[name.removesuffix(".weight")] = FrozenLinear(weights.get(f"attn_pool.{name}", dtype))
             else:
                 self._norm_weights[name] = weights.get(f"attn_pool.{name}")
 
-    @cached_property
-    def float32(self) -> "Pool":
-        """The same pool in float32, for the scores that are published."""
-        return self if self.dtype == torch.float32 else Pool(self.weights, torch.float32)
+    def in_type(self, dtype: torch.dtype) -> "Pool":
+        """The same pool in another compute type, which is made once."""
+        if dtype not in self._by_type:
+            self._by_type[dtype] = Pool(self.weights, dtype)
+            self._by_type[dtype]._by_type = self._by_type
+        return self._by_type[dtype]
 
     def served(self, trained: Tensor) -> Tensor:
         """The head that trainable weights [..., rows, pooled] stand for."""
@@ -73,16 +76,12 @@ class Pool:
         """Pooled vectors under any implementation of attention, which takes queries to float32 [..., pooled]."""
         return self._after_attention(attend(queries), attend)
 
-    def evenly_pooled(self, means: Tensor, batch: Batch) -> Tensor:
-        """`pooled` under the zero query, whose attention gives the mean patches [images, width]: [images, pooled]."""
-        return self._after_attention(self._even_attention(means), partial(self._attend, batch=batch))[:, 0]
-
     def pooled_sharpened(self, u: Tensor, factors: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """`pooled` under the zero query, [images, pooled], and under multiples of each image's own queries.
 
         u is `on_features` of the queries. As in `attend_sharpened`, the second is [images, m, multiples, pooled].
         """
-        x = self._even_attention(batch.mean()[:, 0])
+        x = (batch.mean()[:, 0].to(self.dtype) @ self._values).transpose(0, 1).flatten(1).float()[:, None]
         if factors.numel():
             x = torch.cat([x, self._through_values(batch.attend_sharpened(u, factors).flatten(1, 2))], 1)
         x = self._after_attention(x, partial(self._attend, batch=batch))
@@ -93,9 +92,6 @@ class Pool:
         attention_heads, size, _ = self.keys.shape
         q = (queries * size**-0.5).to(self.dtype).unflatten(2, (attention_heads, size))
         return torch.einsum("gchd,hdw->gchw", q, self.keys)
-
-    def _even_attention(self, means: Tensor) -> Tensor:
-        return (means.to(self.dtype) @ self._values).transpose(0, 1).flatten(1).float()[:, None]
 
     def _through_values(self, mixed: Tensor) -> Tensor:
         return torch.einsum("ichw,hwd->ichd", mixed, self._values).flatten(2).float()

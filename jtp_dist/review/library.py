@@ -1,17 +1,16 @@
 """The library under review, with the answers that the table of corrections holds at this moment."""
 
-import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from jtp_dist.errors import InputError
 from jtp_dist.images import decoder
@@ -19,40 +18,50 @@ from jtp_dist.library import corrections
 from jtp_dist.library.catalog import Catalog
 from jtp_dist.library.corrections import Answer, Answers, Corrections
 from jtp_dist.library.hashes import hash_bytes
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.library.pixels import PixelIndex
 from jtp_dist.library.tag_labels import TagLabels, label, resolve_names
 from jtp_dist.library.written.record import read_copies
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.reading import read_image
-from jtp_dist.sources.tree import TreeSource
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.library import read_library
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, listed_tags
 
 Given = Literal["1", "0", "skip"] | None  # None is no answer.
+_HASH = "^[0-9a-f]{32}$"
+Hash = Annotated[str, Field(pattern=_HASH)]
 
 
 class AnswerChange(FrozenModel):
-    image: str
+    image: Hash
     label: Given
-    was: Given  # The answer that the page showed. If the table has another by now, the change is not made.
+    # The answer that the page showed. If the table has another by now, only a repeat of this one is written.
+    was: Given
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """What changes whenever the file does."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class ReviewedLibrary:
-    """The manifest's sources, and `folders` of examples that it does not list yet. Threads may share it."""
+    """Threads may share it."""
 
-    def __init__(self, manifest: Manifest, folders: Sequence[Path] = ()) -> None:
+    def __init__(self, manifest: Manifest, release: StoredRelease | None) -> None:
         if manifest.corrections is None:
             raise InputError('the manifest names no table for the answers. Set "corrections".')
         self.table = manifest.corrections
-        self.folders = folders
         self._manifest = manifest
         self._workspace = Workspace.of(manifest)
-        self.listed = listed_tags(manifest, StoredRelease.current(self._workspace))
-        sources = (*manifest.sources, *(TreeSource(path=folder) for folder in folders))
-        self.library = read_library(manifest.model_copy(update={"sources": sources}))
+        self.listed = listed_tags(manifest, release)
+        self.library = read_library(manifest)
         self.images = self.library.catalog.images
         self._image_at = cache(self.library.image_at)
         self._resolve = resolve_names(self.listed.values(), self.library.relations)
@@ -61,14 +70,15 @@ class ReviewedLibrary:
         self._stamp: tuple[int, ...] | None = None
         self._answers = Answers()
 
-    def tag(self, name: str) -> Tag:
-        """The tag that rows with this name are for. It is a new one, with the manifest's defaults, if none fits."""
+    def tag(self, name: str, known: Iterable[str] = ()) -> Tag:
+        """The tag that rows with this name are for.
+
+        If none fits it is a new one with the manifest's defaults, spelt as in `known` if that has it.
+        """
         name = "_".join(name.split())
-        answered = self.answers().by_tag
-        if name not in self.listed and name not in answered:
-            wanted = self._resolve(normalise(name))
-            same = (other for other in (*self.listed, *answered) if self._resolve(normalise(other)) == wanted)
-            name = next(same, name)
+        if name not in self.listed:
+            others = (*self.listed, *self.answers().by_tag, *known)
+            name = next((other for other in others if self._meaning(other) == self._meaning(name)), name)
         if name in self.listed:
             return self.listed[name]
         defaults = self._manifest.defaults
@@ -77,12 +87,12 @@ class ReviewedLibrary:
         except ValidationError as error:
             raise InputError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
-    def _label(self, name: str) -> str:
-        return self.library.relations.canonical(normalise(name))
+    def _meaning(self, name: str) -> str:
+        return self._resolve(normalise(name))
 
     def written(self, tag: Tag) -> dict[str, int]:
         """By image, the release that wrote the tag into its caption."""
-        return self._written.get(self._resolve(normalise(tag.name)), {})
+        return self._written.get(self._meaning(tag.name), {})
 
     def _read_written(self) -> dict[str, dict[str, int]]:
         found = defaultdict[str, dict[str, int]](dict)
@@ -100,32 +110,34 @@ class ReviewedLibrary:
     def answers(self) -> Answers:
         """The table is read again whenever it has changed, as by an editor or another review."""
         with self._lock:
-            if (stamp := self._table_stamp()) != self._stamp:
+            if (stamp := stamp_of(self.table)) != self._stamp:
                 table = Corrections.read(self.table).following(self.library.successors)
-                self._answers = table.answers(self.images, self._image_at, self.listed, self._resolve)
+                # The spellings of a tag that the manifest lacks are one tag, under the first of them.
+                spellings = dict.fromkeys(row.tag for row in table.rows)
+                first = {self._meaning(name): name for name in reversed([*self.listed, *spellings])}
+                names = {*self.listed, *first.values()}
+                self._answers = table.answers(self.images, self._image_at, names, self._resolve)
                 self._stamp = stamp
             return self._answers
-
-    def _table_stamp(self) -> tuple[int, ...]:
-        try:
-            status = os.stat(self.table)
-        except FileNotFoundError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def answers_for(self, tag: Tag) -> dict[str, Answer]:
         return self.answers().by_tag.get(tag.name, {})
 
     def save(self, tag: Tag, changes: Sequence[AnswerChange]) -> dict[str, Answer | None]:
-        """Put the changes on the disk, and return the answer that each of their images has now."""
+        """Put the changes on the disk, and return the answer that each of their images has now.
+
+        An image that has left the library is passed over, and the result lacks it.
+        """
         with self._lock:
             before = self.answers_for(tag)
+            changes = [change for change in changes if change.image in self.images]
             now = {change.image: before.get(change.image) for change in changes}
             rows = []
             for change in changes:
-                path = self.library.path(self.number(change.image))
-                if now[change.image] == change.was != change.label:
+                is_repeated = change.label is not None and change.label == change.was
+                if now[change.image] != change.label and (now[change.image] == change.was or is_repeated):
                     now[change.image] = change.label
+                    path = self.library.path(self.number(change.image))
                     answer = change.label or "undo"
                     rows.append(corrections.correction_for(self.table, tag.name, path, change.image, answer))
             if rows:
@@ -142,15 +154,25 @@ class ReviewedLibrary:
         return label(tag, self.catalog({tag.name: answers}), self.library.relations)
 
     def number(self, image: str) -> int:
-        number = self.images.number(image) if re.fullmatch("[0-9a-f]{32}", image) else None
+        number = self.images.number(image) if re.fullmatch(_HASH, image) else None
         if number is None:
             raise InputError("the library has no such image. Reload the page.")
         return number
 
+    def numbers(self, images: Iterable[str]) -> np.ndarray:
+        """The numbers of those of `images` that the library has, in their order."""
+        numbers = self.images.search.numbers(raw_hashes(images))
+        return numbers[numbers >= 0]
+
+    def mask(self, images: Iterable[str]) -> np.ndarray:
+        found = np.zeros(len(self.images), bool)
+        found[self.numbers(images)] = True
+        return found
+
     def matching(self, words: str) -> np.ndarray:
         """The numbers of the images that have this label, or these words in their path."""
         found = np.zeros(len(self.images), bool)
-        found[self.library.catalog.having.any_of([self._label(words)])] = True
+        found[self.library.catalog.having.any_of([self.library.relations.canonical(normalise(words))])] = True
         bounds = self.images.path_bounds
         pattern = re.compile(re.escape(words.encode(errors="surrogatepass")), re.IGNORECASE)
         spans = np.array([match.span() for match in pattern.finditer(self.images.path_bytes.data)]).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""Score a library for one tag from its labels and answers, by the solve that a run does under the even query."""
+"""Score a library for a tag without a head, by the solve that a run does under the even query."""
 
 from dataclasses import dataclass
 
@@ -23,8 +23,8 @@ _FEWEST_TO_LEAVE_OUT = 3
 class Ranking:
     """Log-odds that each of the library's images has the tag, from a solve that has not seen that image's label."""
 
-    logits: np.ndarray  # NaN for an image without a vector.
-    threshold: float  # The logit from which tagging gives the best F1.
+    logits: np.ndarray  # NaN for an image without a score.
+    threshold: float  # The logit from which an image is tagged.
 
 
 def rank(x: Tensor, rows: np.ndarray, labels: TagLabels, answered: np.ndarray) -> Ranking | None:

@@ -1,50 +1,56 @@
-"""What the page asks for: the tags, a page of images for one of them, and its answers saved."""
+"""What the page asks for, under one manifest and one release: the tags, a page of images, and its answers saved."""
 
 import logging
 import threading
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import Damaged, InputError
-from jtp_dist.library.catalog import among
+from jtp_dist.images.grid import grid
+from jtp_dist.library import audit
 from jtp_dist.library.corrections import Answer
-from jtp_dist.library.hashes import hash_file
-from jtp_dist.library.image_table import hex_hashes, raw_hashes
 from jtp_dist.library.tag_labels import TagLabels
 from jtp_dist.manifest.settings import Manifest, Tag
-from jtp_dist.review import advice, examples
+from jtp_dist.review import advice, attention
+from jtp_dist.review.addition import TagList
 from jtp_dist.review.advice import Advice, TagSummary
-from jtp_dist.review.library import AnswerChange, ReviewedLibrary
+from jtp_dist.review.auditing import AuditProgress, TagAudit
+from jtp_dist.review.head_scores import HeadScores
+from jtp_dist.review.library import AnswerChange, Hash, ReviewedLibrary
 from jtp_dist.review.pooler import Pooler
-from jtp_dist.review.ranking import rank
-from jtp_dist.review.views import Offer, ranked_views, scanned_views, written_view
+from jtp_dist.review.ranking import Ranking, rank
+from jtp_dist.review.views import Offer, ranked_views, written_view
 from jtp_dist.runtime.world import LocalRank
 from jtp_dist.storage.decoding import name_as_text
-from jtp_dist.storage.documents import FrozenModel
+from jtp_dist.storage.documents import Document, FrozenModel
+from jtp_dist.workspace.keys import slug
 from jtp_dist.workspace.library import open_workspace
-from jtp_dist.workspace.records import TagFindings
 from jtp_dist.workspace.releases import StoredRelease
 from jtp_dist.workspace.report import TagReport
 
 log = logging.getLogger(__name__)
 
 PAGE = 20
-View = Literal["missing", "suspect", "uncertain", "answered", "library", "written"]
+View = Literal["missing", "suspect", "uncertain", "answered", "library", "written", "audit"]
 _EXAMPLES_EXTRACTED = 32  # A tag with fewer ranked positives gets its uncached ones extracted, up to this many.
 _REFRESH_SECONDS = 30
+_HEADS_KEPT = 8
+_BROKEN_NAMED = 5
 
 
 class ShownImage(FrozenModel):
-    hash: str
+    hash: Hash
     path: str
     source_says: Literal["tagged", "negative", "untagged", "unconfirmed", "unlabelled"]
     written_by: int | None  # The release that wrote the tag into the image's caption.
     probability: float | None
+    cached: bool
     answer: Answer | None
 
 
@@ -60,184 +66,263 @@ class Page(FrozenModel):
     tag: TagSummary
     view: View
     images: list[ShownImage]
-    more: bool
-    ranked: bool  # False while the tag has no ranked positive or negative.
-    scanned: bool  # Whether the missing and suspect labels are those that `scan` found.
+    ranked: bool  # False while the tag has no head, and no ranked positive or negative.
+    head: str | None  # The tag key of the head whose scores these are. None stands for the page's own solve.
     preparing: int  # The tag's examples that are about to be ranked.
     counts: dict[str, int]  # Of the views that have an end worth knowing.
-    finds: list[int]  # How many were yes in each page's worth of answers on images that lacked the tag.
+    finds: list[int]  # How many were yes in each page's worth of answers in Likely missing.
     advice: Advice | None
+    audit: AuditProgress | None  # In that view.
+    notes: list[str]
     coverage: Coverage
 
 
-class _Release(NamedTuple):
-    path: Path
-    heads: dict[str, str]  # The tag key of each served head.
-    reports: dict[str, TagReport]
+class Searched(Document):
+    """The images that were answered in a tag's view Likely missing."""
+
+    images: list[str] = []
 
 
 class Review:
     """Any thread may ask. One thread calls `work`, which makes more and more of the library rankable."""
 
-    def __init__(self, manifest: Manifest, local: LocalRank, extract: bool = False) -> None:
-        self._manifest = manifest
-        self._workspace = open_workspace(manifest)
-        self._extract_all = extract
-        self._pooler = Pooler(manifest, local)
-        self.reviewed = ReviewedLibrary(manifest, examples.unlisted_folders(manifest))
+    def __init__(
+        self,
+        manifest: Manifest,
+        local: LocalRank,
+        extract: bool = False,
+        tag_list: TagList | None = None,
+        earlier: "Review | None" = None,
+    ) -> None:
+        self.workspace = open_workspace(manifest)
+        self.release = StoredRelease.current(self.workspace)
+        self.reviewed = ReviewedLibrary(manifest, self.release)
+        self.pooler: Pooler = Pooler(manifest, self.reviewed, local, earlier.pooler if earlier else None)
         self.problem: str | None = None  # Why `work` is failing.
-        self._wanted: set[str] = set()  # Examples that go first.
+        self._manifest = manifest
+        self._extract_all = extract
+        self._tag_list = tag_list
+        self._reports = self._read_reports()
+        self._head = lru_cache(_HEADS_KEPT)(self._open_head)
+        self._watched: HeadScores | None = None  # Of the tag that a page last asked about.
+        self._wanted = np.zeros(len(self.reviewed.images), bool)  # Examples that go first.
         self._refreshed = time.monotonic()
-        self._backlog = self._pooler.backlog(self.reviewed.library)
         self._solving = threading.Lock()
-        self._release: _Release | None = None
+        self._saving = threading.Lock()
 
     def work(self) -> bool:
-        """Do a few seconds of extracting or pooling. Returns False if there is nothing to do now."""
-        library = self.reviewed.library
-        if time.monotonic() > self._refreshed + _REFRESH_SECONDS or library is not self._backlog.library:
-            self._pooler.refresh()
+        """Do a few seconds of scoring, extracting or pooling. Returns False if there is nothing to do now."""
+        pooler = self.pooler
+        if time.monotonic() > self._refreshed + _REFRESH_SECONDS:
+            pooler.refresh()
             self._refreshed = time.monotonic()
-            self._backlog = self._pooler.backlog(library)
-        _, _, cached, uncached = self._backlog
-        first = library.catalog.images.search.numbers(raw_hashes(self._wanted.copy()))
-        if len(lacking := first[among(first, uncached)]):
-            self._pooler.extract(library, lacking)
-        elif len(cached):
-            self._pooler.pool(library, cached[np.argsort(~np.isin(cached, first), kind="stable")])
-        elif self._extract_all and len(uncached):
-            self._pooler.extract(library, uncached)
+        stock = pooler.stock
+        head = self._watched
+        unpooled = stock.cached & (stock.rows < 0)
+        unextracted = stock.uncached & (stock.rows < 0)
+        if head and len(numbers := np.flatnonzero(stock.cached & np.isnan(head.ranking.logits))):
+            head.add(pooler.score(head.head, numbers))
+        elif len(numbers := np.flatnonzero(unextracted & self._wanted)):
+            pooler.extract(numbers)
+        elif len(numbers := np.flatnonzero(unpooled)):
+            pooler.pool(numbers[np.argsort(~self._wanted[numbers], kind="stable")])
+        elif self._extract_all and stock.uncached.any():
+            pooler.extract(np.flatnonzero(stock.uncached))
         else:
             return False
-        self._backlog = self._pooler.backlog(library)
         return True
 
-    def coverage(self) -> Coverage:
-        library, ranked, cached, uncached = self._backlog
+    def coverage(self, name: str | None = None) -> Coverage:
+        """How much of the library the tag's head has scored or, without one, has its even vector."""
+        stock = self.pooler.stock
+        head = self._watch(self.reviewed.tag(name)) if name else None
+        lacking = np.isnan(head.ranking.logits) if head else stock.rows < 0
+        cached, uncached = (int(np.count_nonzero(lacking & mask)) for mask in (stock.cached, stock.uncached))
         return Coverage(
-            total=len(library.catalog.images),
-            ranked=ranked,
-            waiting=len(cached) + len(uncached) if self._extract_all else len(cached),
-            uncached=0 if self._extract_all else len(uncached),
+            total=len(lacking),
+            ranked=len(lacking) - int(np.count_nonzero(lacking)),
+            waiting=cached + uncached if self._extract_all else cached,
+            uncached=0 if self._extract_all else uncached,
             problem=self.problem,
         )
 
     def tags(self) -> list[TagSummary]:
-        return advice.summaries(self.reviewed, self._current().reports)
+        return advice.summaries(self.reviewed, self._reports, self.pooler.stock.rejected)
 
-    def start(self, name: str, folder: Path | None) -> Tag:
-        """Check a new tag's name, and answer yes on each image of its folder of examples."""
-        tag = self.reviewed.tag(name)
-        if folder is None:
-            return tag
-        images = list(dict.fromkeys(map(hash_file, examples.checked_images_in(folder))))
-        if not all(image in self.reviewed.images for image in images):
-            examples.remember(self._manifest, folder)
-            self.reviewed = ReviewedLibrary(self._manifest, examples.unlisted_folders(self._manifest))
-        if not all(image in self.reviewed.images for image in images):
-            raise InputError(f"{folder} lies in a source that leaves its images out. Copy them to another folder.")
-        before = self.reviewed.answers_for(tag)
-        self.reviewed.save(tag, [AnswerChange(image=image, label="1", was=before.get(image)) for image in images])
-        return tag
+    def page(
+        self,
+        name: str,
+        view: View | None,
+        without: Sequence[str] = (),
+        search: str = "",
+        only: Sequence[str] = (),
+    ) -> Page:
+        """The first images of a view, apart from those in `without`, or else the images `only` as they are now.
 
-    def page(self, name: str, view: View | None, without: Sequence[str] = (), search: str = "") -> Page:
-        """The first images of a view, apart from those in `without`. No `view` stands for the most useful one."""
+        No `view` stands for the most useful one.
+        """
         reviewed = self.reviewed
-        vectors = self._pooler.vectors
-        images = reviewed.images
+        stock = self.pooler.stock
         tag = reviewed.tag(name)
         answers = reviewed.answers_for(tag)
-        answered = images.search.numbers(raw_hashes(answers))  # The latest is last.
+        answered = reviewed.mask(answers)
         sources = reviewed.labels(tag, {})
         labels = reviewed.labels(tag, answers)
-        rows = vectors.rows_of(images)
-        is_answered = np.zeros(len(images), bool)
-        is_answered[answered] = True
-        with self._solving:  # Solves side by side would only slow each other.
-            ranking = rank(vectors.x, rows, labels, is_answered)
-        preparing = self._ask_for_examples(reviewed, labels.positive, rows >= 0)
+        head = self._watch(tag)
+        ranking = head.ranking if head else self._solve(labels, answered)
+        # While a tag is grown, its unanswered images count as negatives, and its probabilities are far too low.
+        calibrated = bool(head or sources.positive.any())
 
         view = view or ("missing" if labels.positive.any() else "library")
-        views = ranked_views(ranking, sources, is_answered) if ranking else {}
-        if findings := self._findings(tag.name):
-            views |= scanned_views(findings, images, sources, is_answered, views.get("missing"))
-        views["answered"] = Offer.of(answered[::-1], ranking, sources, len(answered))
-        views["library"] = Offer.of(reviewed.matching(search) if search else np.arange(len(images)), ranking, sources)
-        written = reviewed.written(tag)
-        if written:
-            views["written"] = written_view(images.search.numbers(raw_hashes(written)), ranking, sources, is_answered)
-        offer = views.get(view) or Offer.of(answered[:0], None, sources)
-        unseen = np.flatnonzero(~np.isin(offer.images, [reviewed.number(image) for image in without]))
+        views = ranked_views(ranking, sources, answered, calibrated) if ranking else {}
+        views["answered"] = Offer(reviewed.numbers(answers)[::-1], len(answers))
+        views["library"] = Offer(reviewed.matching(search) if search else np.arange(len(answered)))
+        if written := reviewed.written(tag):
+            views["written"] = written_view(reviewed.mask(written), ranking, answered)
+        audited = None
+        if view == "audit" and head:
+            audited = TagAudit.of(reviewed, tag, sources, labels, head.ranking, stock.cached)
+            views["audit"] = Offer(audited.open, len(audited.open))
+            without = ()  # An answer counts only once those before it are given, so none is passed over.
+        offered = views[view].images if view in views else np.zeros(0, int)
+        shown = reviewed.numbers(only) if only else offered[~reviewed.mask(without)[offered]][:PAGE]
 
-        report = self._current().reports.get(tag.name)
-        summary = advice.summary(tag, reviewed, int(labels.positive.sum()), len(answers), report)
-        finds = labels.positive[answered[~sources.positive[answered]]].tolist()
-        built_in = tag.name in self._pooler.base.labels
-        has_head = summary.state == "published"
+        positives = int(np.count_nonzero(labels.positive & ~stock.rejected))
+        summary = advice.summary(tag, reviewed, positives, self._reports.get(tag.name))
+        searched = set(self._searched(tag).images)
+        finds = [answer == "1" for image, answer in answers.items() if image in searched]
+        advised = advice.for_a_weak_head(summary) if summary.state == "weak" else None
+        if summary.state in ("new", "no head"):
+            left = len(views["missing"].images) if ranking else 0
+            advised = self._with_next_step(advice.progress(ranking, labels, positives, finds, left), tag, answers)
+        scores = ranking if calibrated and view != "audit" else None  # A score would sway an audit's answer.
         return Page(
             tag=summary,
             view=view,
-            images=[
-                _shown(reviewed, offer.images[at], offer.logits[at], sources, answers, written) for at in unseen[:PAGE]
-            ],
-            more=len(unseen) > PAGE,
+            images=[self._shown(number, tag, sources, scores) for number in shown],
             ranked=ranking is not None,
-            preparing=preparing,
-            scanned=findings is not None,
+            head=head.key if head else None,
+            preparing=0 if head else self._ask_for_examples(labels.positive),
             counts={name: offer.count for name, offer in views.items() if offer.count is not None},
             finds=[sum(finds[max(end - PAGE, 0) : end]) for end in range(len(finds), 0, -PAGE)][::-1],
-            advice=None if has_head else advice.advise(self._manifest, reviewed, tag, answers, finds, built_in),
-            coverage=self.coverage(),
+            advice=advised,
+            audit=audited.progress if audited else None,
+            notes=self._notes(summary, head, labels.positive & stock.rejected),
+            coverage=self.coverage(tag.name),
         )
 
-    def _ask_for_examples(self, reviewed: ReviewedLibrary, positive: np.ndarray, ranked: np.ndarray) -> int:
-        room = max(_EXAMPLES_EXTRACTED - np.count_nonzero(positive & ranked), 0)
-        lacking = np.flatnonzero(positive & ~ranked)
-        backlog = self._backlog
-        if backlog.library is reviewed.library:  # It then tells which images have failed.
-            lacking = lacking[among(lacking, backlog.cached) | among(lacking, backlog.uncached)]
-        self._wanted.update(hex_hashes(reviewed.images.hashes[lacking[:room]]))
-        return len(lacking[:room])
+    def save(self, name: str, view: View | None, changes: Sequence[AnswerChange]) -> dict[str, Answer | None]:
+        """Save the answers that were given in this view, and return the answer that each image has now."""
+        tag = self.reviewed.tag(name)
+        now = self.reviewed.save(tag, changes)
+        if view == "missing":
+            with self._saving:
+                Searched(images=sorted({*self._searched(tag).images, *now})).write(self._searched_path(tag))
+        return now
 
-    def _findings(self, tag: str) -> TagFindings | None:
-        """What `scan` found with the head that the tag has now."""
-        findings = TagFindings.read_if_intact(TagFindings.path(self._workspace, tag))
-        return findings if findings and findings.head == self._current().heads.get(tag) else None
+    def draw(self, name: str) -> None:
+        """Add a page of questions to the tag's audit, unless it has open ones."""
+        reviewed = self.reviewed
+        tag = reviewed.tag(name)
+        head = self._watch(tag)
+        if head is None:
+            raise InputError(f'"{tag.name}" has no head to audit. Run the manifest first.')
+        with self._saving:
+            labels = reviewed.labels(tag, {}), reviewed.labels(tag, reviewed.answers_for(tag))
+            audited = TagAudit.of(reviewed, tag, *labels, head.ranking, self.pooler.stock.cached)
+            if unscored := audited.progress.unscored:
+                raise InputError(f"a fair draw must wait until the head has scored {unscored:,} more images.")
+            if not len(audited.open):
+                audit.draw(reviewed.table, tag.name, audited.population, PAGE)
 
-    def _current(self) -> _Release:
-        """A nightly run may replace the current release at any time."""
-        path = self._workspace.current.resolve()
-        if self._release is None or self._release.path != path:
-            release = StoredRelease.current(self._workspace)
-            try:
-                reports = release.report().tags if release else {}
-            except (Damaged, FileNotFoundError) as error:
-                log.warning("the heads' figures are not shown: %s", error)
-                reports = {}
-            self._release = _Release(path, release.state.heads if release else {}, reports)
-        return self._release
+    def where_it_looks(self, name: str, image: str, side: int) -> bytes | None:
+        """The image's thumbnail, lit where the tag's head finds it. None without a head, a file or cached features."""
+        head = self._head(self.reviewed.tag(name).name)
+        thumbnail = self.reviewed.thumbnail(image, side)
+        if not head or not thumbnail or image not in self.pooler.store:
+            return None
+        scorer = self.pooler.scorer
+        evidence = attention.evidence(scorer.pool("fp32"), head.head, self.pooler.store.read(image))
+        height, width = self.reviewed.library.catalog.shapes[self.reviewed.number(image)].tolist()
+        return attention.spotlight(thumbnail, evidence.reshape(grid(height, width, scorer.max_seqlen)))
 
+    def _read_reports(self) -> dict[str, TagReport]:
+        try:
+            return self.release.report().tags if self.release else {}
+        except (Damaged, FileNotFoundError) as error:
+            log.warning("the heads' figures are not shown: %s", error)
+            return {}
 
-def _shown(
-    reviewed: ReviewedLibrary,
-    number: int,
-    logit: float,
-    sources: TagLabels,
-    answers: dict[str, Answer],
-    written: dict[str, int],
-) -> ShownImage:
-    image = reviewed.images.hashes[number].tobytes().hex()
-    states = {
-        "tagged": sources.positive[number],
-        "negative": sources.given[number],
-        "unconfirmed": sources.unknown[number],
-        "untagged": any(labelled[number] for labelled in reviewed.library.catalog.labelled),
-    }
-    return ShownImage(
-        hash=image,
-        path=name_as_text(reviewed.images.path(number)),
-        source_says=next((state for state, holds in states.items() if holds), "unlabelled"),
-        written_by=written.get(image),
-        probability=None if np.isnan(logit) else metrics.probabilities(np.array([logit]))[0],
-        answer=answers.get(image),
-    )
+    def _open_head(self, name: str) -> HeadScores | None:
+        """A head fits only the base and the resolution that it was trained for, and the manifest may name others."""
+        release = self.release
+        today = self.pooler.base_id.key, self._manifest.cache.max_seqlen
+        if (
+            not release
+            or name not in self.reviewed.listed
+            or (release.state.base.key, release.state.max_seqlen) != today
+        ):
+            return None
+        checkpoint = release.checkpoint(name)
+        return HeadScores(release, name, checkpoint, self.reviewed.images) if checkpoint else None
+
+    def _watch(self, tag: Tag) -> HeadScores | None:
+        head = self._watched = self._head(tag.name)
+        return head
+
+    def _solve(self, labels: TagLabels, answered: np.ndarray) -> Ranking | None:
+        stock = self.pooler.stock
+        with self._solving:  # Solves side by side would only slow each other.
+            return rank(stock.x, stock.rows, labels, answered)
+
+    def _ask_for_examples(self, positive: np.ndarray) -> int:
+        stock = self.pooler.stock
+        room = max(_EXAMPLES_EXTRACTED - np.count_nonzero(positive & (stock.rows >= 0)), 0)
+        lacking = np.flatnonzero(positive & (stock.rows < 0) & (stock.cached | stock.uncached))[:room]
+        self._wanted[lacking] = True
+        return len(lacking)
+
+    def _searched(self, tag: Tag) -> Searched:
+        return Searched.read_if_intact(self._searched_path(tag)) or Searched()
+
+    def _searched_path(self, tag: Tag) -> Path:
+        return self.workspace.review / "searched" / f"{slug(tag.name)}.json"
+
+    def _with_next_step(self, progress: Advice, tag: Tag, answers: dict[str, Answer]) -> Advice:
+        usable = {image: answer for image, answer in answers.items() if image not in self.pooler.store.rejected}
+        built_in = tag.name in self.pooler.base.labels
+        return advice.with_next_step(progress, self._manifest, self._tag_list, self.reviewed, tag, usable, built_in)
+
+    def _notes(self, tag: TagSummary, head: HeadScores | None, broken: np.ndarray) -> list[str]:
+        notes = []
+        if head and not head.is_solved:
+            notes.append("The head was trained without a solve, so it judges labels that it has learnt.")
+        if not head and tag.state in ("weak", "published"):
+            notes.append(
+                "These are not the head's scores: its checkpoint is lost, or the manifest names another base or "
+                "max_seqlen. Run the manifest."
+            )
+        if len(numbers := np.flatnonzero(broken)):
+            paths = ", ".join(name_as_text(self.reviewed.images.path(number)) for number in numbers[:_BROKEN_NAMED])
+            notes.append(f"Positives that cannot be decoded are not counted ({len(numbers):,}): {paths}")
+        return notes
+
+    def _shown(self, number: int, tag: Tag, sources: TagLabels, ranking: Ranking | None) -> ShownImage:
+        reviewed = self.reviewed
+        image = reviewed.images.hashes[number].tobytes().hex()
+        states = {
+            "tagged": sources.positive[number],
+            "negative": sources.given[number],
+            "unconfirmed": sources.unknown[number],
+            "untagged": any(labelled[number] for labelled in reviewed.library.catalog.labelled),
+        }
+        logit = ranking.logits[number] if ranking else np.nan
+        return ShownImage(
+            hash=image,
+            path=name_as_text(reviewed.images.path(number)),
+            source_says=next((state for state, holds in states.items() if holds), "unlabelled"),
+            written_by=reviewed.written(tag).get(image),
+            probability=None if np.isnan(logit) else metrics.probabilities(np.array([logit]))[0],
+            cached=bool(self.pooler.stock.cached[number]),
+            answer=reviewed.answers_for(tag).get(image),
+        )

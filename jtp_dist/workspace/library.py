@@ -15,6 +15,8 @@ from jtp_dist.library.written.reader import OwnedCaptions
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.sources import read_source
 from jtp_dist.sources.relations import Relations
+from jtp_dist.sources.tree import TreeSource
+from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease, listed_tags
 from jtp_dist.workspace.styles import keep_styles, with_kept_styles
@@ -53,13 +55,12 @@ def read_and_choose_tags(
     labels = sorted({label for tag in entries for label in (*tag.positive, *tag.ignore, *tag.hard_negatives)})
     hashes = Hashes(workspace.hashes, share_out)
     owned = OwnedCaptions(workspace.written, hashes, relations.canonical)
-    listings = [
-        read_source(source, names, workspace.demo, labels, hashes.folder, owned)
-        for source in with_kept_styles(manifest)
-    ]
+    has_examples = any(not name.startswith(".") for name in files.names_in(workspace.examples))
+    listed = [*with_kept_styles(manifest), *([TreeSource(path=workspace.examples)] if has_examples else [])]
+    listings = [read_source(source, names, workspace.demo, labels, hashes.folder, owned) for source in listed]
     owned.check_unchanged()
     if keeps_styles:
-        keep_styles(manifest, listings)
+        keep_styles(manifest, listings[: len(manifest.sources)])
     sources = [HashedListing(listing, hashes.identify(listing)) for listing in listings]
     hashes.clear_rehash_markers()
     successors = PixelIndex(workspace.hashes).follow(corrections.images, sources)

@@ -77,6 +77,11 @@ class Workspace:
         return self.root / "review"
 
     @property
+    def examples(self) -> Path:
+        """The folder of the examples that `review` was given and no source has. It is one more source."""
+        return self.root / "examples"
+
+    @property
     def scans(self) -> Path:
         return self.root / "scans"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jtp_dist.manifest.load import load_manifest
-from jtp_dist.review.session import Review
+from jtp_dist.review.live import LiveReview
 from jtp_dist.runtime.world import LocalRank
 from tests.support import Job
 
@@ -33,11 +33,19 @@ def job(trained, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def open_review():
-    def open_review(job, extract=False):
-        review = Review(load_manifest(job.manifest), LocalRank("cpu"), extract)
-        while review.work():
-            pass
-        return review
+def open_live():
+    def open_live(job, extract=False):
+        """A review that has done all of its work, also for each head."""
+        live = LiveReview(job.manifest, lambda: load_manifest(job.manifest), LocalRank("cpu"), extract)
+        for tag in (None, *live.latest.reviewed.listed):
+            live.latest.coverage(tag)
+            while live.latest.work():
+                pass
+        return live
 
-    return open_review
+    return open_live
+
+
+@pytest.fixture(scope="session")
+def open_review(open_live):
+    return lambda job, extract=False: open_live(job, extract).latest

@@ -16,8 +16,8 @@ def job(trained, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(job, open_review):
-    return create_app(open_review(job), "token", job.manifest).test_client()
+def client(job, open_live):
+    return create_app(open_live(job), "token").test_client()
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_every_route_wants_the_token_the_host_and_the_origin(client, job, token,
     image = hash_file(job.pictures / "0900.png")
     for path in ("", "report.css", "static/grid.js", "api/status", "api/tags", f"images/small/{image}"):
         assert client.get(f"/{token}/{path}", headers=OWN | headers).status_code == status, path
-    for path, body in (("page", {}), ("start", {}), ("answers", {"changes": []})):
-        response = client.post(f"/{token}/api/{path}", headers=OWN | headers, json={"tag": "x"} | body)
+    for path, body in (("page", {}), ("start", {}), ("draw", {}), ("answers", {"changes": []})):
+        response = client.post(f"/{token}/api/{path}", headers=OWN | headers, json={"tag": "red_circle"} | body)
         assert response.status_code == status, path
 
 
@@ -60,7 +60,7 @@ def test_an_image_is_served_by_its_hash_alone_and_only_while_the_file_has_it(cli
 
 def test_a_malformed_answer_saves_nothing(client, job):
     good = {"image": hash_file(job.pictures / "0900.png"), "label": "1", "was": None}
-    for bad in (good | {"label": "maybe"}, good | {"image": "0" * 32}):
+    for bad in (good | {"label": "maybe"}, good | {"image": "0900.png"}):
         response = client.post("/token/api/answers", headers=OWN, json={"tag": "x", "changes": [good, bad]})
         assert response.status_code == 400 and response.json["error"]
     assert client.post("/token/api/answers", headers=OWN, data="tag=x").status_code == 415

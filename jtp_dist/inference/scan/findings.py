@@ -8,6 +8,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.library.tag_labels import TagImages
+from jtp_dist.workspace.checkpoints import Checkpoint, LabelledImages
 
 FINDING = np.dtype([("tag", "i4"), ("image", "i4"), ("state", "u1"), ("left_out", "?"), ("logit", "f4")])
 _TRIM_EVERY = 200_000  # New findings, or as many as were kept, after which all are trimmed to each tag's top.
@@ -28,6 +29,16 @@ def label_states(labels: TagImages, images: int) -> np.ndarray:
     states[labels.ignored] = LabelState.IGNORED
     states[labels.corrected.images] = LabelState.IGNORED
     return states
+
+
+def left_out_scores(checkpoint: Checkpoint) -> LabelledImages:
+    """The training images, scored as though the head had not seen them. Without a solve there are none.
+
+    A head has learnt its training images' wrong labels too, so its own scores would vouch for them.
+    """
+    trained_on = set(checkpoint.split("train").images)
+    scored = checkpoint.calibration.drawn  # It has not learnt from the others.
+    return scored.where([image in trained_on for image in scored.images])
 
 
 class LabelTable:

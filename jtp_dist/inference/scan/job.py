@@ -14,7 +14,15 @@ from jtp_dist.errors import InputError
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.inference.published import ServedHeads
-from jtp_dist.inference.scan.findings import FINDING, LabelState, LabelTable, TopFindings, disagreements, label_states
+from jtp_dist.inference.scan.findings import (
+    FINDING,
+    LabelState,
+    LabelTable,
+    TopFindings,
+    disagreements,
+    label_states,
+    left_out_scores,
+)
 from jtp_dist.launchers.sharing import OrderedMap, share
 from jtp_dist.launchers.torchrun import enter_workspace
 from jtp_dist.library.image_table import hex_hashes, raw_hashes
@@ -177,11 +185,7 @@ class _Scan:
             stop.check()
             states = label_states(labeller.label(tag), len(self._images))
             if self._options.refit:
-                # A head has learnt its training images' wrong labels too, so it would vouch for them.
-                checkpoint = self._published.checkpoint(tag.name)
-                trained_on = set(checkpoint.split("train").images)
-                scored = checkpoint.calibration.drawn  # It has not learnt from the others.
-                left_out = scored.where([image in trained_on for image in scored.images])
+                left_out = left_out_scores(self._published.checkpoint(tag.name))
                 if not left_out.images:
                     unsolved.append(tag.name)
                 images = self._images.search.numbers(raw_hashes(left_out.images))

@@ -10,7 +10,7 @@ export async function showHome() {
   tags = listed;
   find("#table").textContent = status.table;
   find("#warnings").replaceChildren(...status.warnings.map((text) => element("li", { className: "warning" }, text)));
-  showCoverage(status.coverage);
+  showCoverage(status.coverage, find("#home .coverage"));
   showTags();
 }
 
@@ -46,11 +46,13 @@ find("#start").onsubmit = async (event) => {
   const button = find("button", form);
   button.disabled = true;
   try {
-    const { tag } = await ask("start", { tag: form.tag.value, folder: form.folder.value.trim() });
+    const { tag, broken } = await ask("start", { tag: form.tag.value, folder: form.folder.value.trim() });
     form.reset();
-    location.hash = addressOf(tag);
+    history.pushState(null, "", addressOf(tag));
+    dispatchEvent(new Event("hashchange"));
+    if (broken.length) showProblem("notice", `these examples cannot be read, and do not count: ${broken.join(", ")}`);
   } catch (error) {
-    showProblem(error.message);
+    showProblem("notice", error.message);
   }
   button.disabled = false;
 };

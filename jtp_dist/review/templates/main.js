@@ -1,37 +1,61 @@
 // The address says which screen shows, so that a reload or a second tab comes back to it.
 
-import { ask, find, showCoverage, showProblem } from "./common.js";
+import { ask, find, showProblem } from "./common.js";
 import { refreshTag, showTag } from "./grid.js";
 import { showHome } from "./home.js";
-import { failed, flush } from "./saving.js";
+import { flush, leave, takeOver, unsaved } from "./saving.js";
 
-const POLL_MILLISECONDS = 2000;
+const POLL_MILLISECONDS = 1000;
+// A server that starts again has a new token. The first page that is opened with it tells the others.
+const otherPages = new BroadcastChannel("review");
+const address = () => new URLSearchParams(location.hash.slice(1));
+let table = null; // The path of the table of corrections.
+let seen = null; // The status that the screen is known to show.
 
 async function route() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  const tag = address.get("tag");
+  const tag = address().get("tag");
   find("#home").hidden = tag !== null;
   find("#tag").hidden = tag === null;
-  if (!failed) showProblem("");
-  if (tag !== null) return showTag(tag, address.get("view"));
+  showProblem("notice", "");
+  showProblem("page", "");
+  seen = null;
+  if (tag !== null) return showTag(tag, address().get("view"));
   document.title = "Review · jtp_dist";
+  await flush();
+  await showHome().catch((error) => showProblem("page", error.message));
+}
+
+/** Save what has failed, and follow the answers, the runs, the manifest and the ranking while the page is open. */
+async function catchUp() {
+  if (unsaved()) await flush();
+  const tag = address().get("tag");
   try {
-    await flush();
-    await showHome();
+    const status = await ask(`status?${new URLSearchParams(tag ? { tag } : {})}`);
+    showProblem("server", status.problem);
+    if (!table) otherPages.postMessage({ table: status.table, path: location.pathname });
+    table = status.table;
+    takeOver(table);
+    if (JSON.stringify(status) === seen) return;
+    if (tag === null) await showHome().then(() => showProblem("page", ""));
+    if (tag === null || (await refreshTag())) seen = JSON.stringify(status);
   } catch (error) {
-    if (!failed) showProblem(error.message, route);
+    seen = null;
+    showProblem("server", error.message);
   }
 }
 
-/** Follow the images that become rankable while the page is open. */
-async function poll(ranked) {
-  // Whatever the user does next will report a server that has stopped.
-  const status = document.hidden ? null : await ask("status").catch(() => null);
-  if (status) showCoverage(status.coverage);
-  if (status && status.coverage.ranked !== ranked && !find("#tag").hidden) await refreshTag();
-  setTimeout(poll, POLL_MILLISECONDS, status ? status.coverage.ranked : ranked);
+async function poll() {
+  if (!document.hidden || unsaved() || !table) await catchUp();
+  setTimeout(poll, POLL_MILLISECONDS);
 }
 
+otherPages.onmessage = ({ data }) => {
+  if (data.table !== table) return;
+  history.replaceState(null, "", data.path + location.hash);
+  catchUp();
+};
+find("#problem button").onclick = catchUp;
+addEventListener("pagehide", () => leave(table));
 addEventListener("hashchange", route);
 await route();
-setTimeout(poll, POLL_MILLISECONDS);
+poll();

@@ -1,32 +1,46 @@
 // The panel beside the images: how the tag is coming along, and what to do next.
 
-import { count, element, find, share, showCoverage } from "./common.js";
+import { addressOf, count, element, find, share, showCoverage } from "./common.js";
 
 const MOST_BARS = 12;
 const MOST_RELEASES = 3;
 const PIXELS_FOR_A_YES = 2.7;
+const VIEW_NAMES = { missing: "Likely missing", library: "the Library view" };
+let shownAdvice = null;
 
-export function showProgress({ finds, advice, coverage }) {
-  showFinds(finds.slice(-MOST_BARS));
-  showAdvice(advice);
-  showCoverage(coverage);
+export function showProgress(page) {
+  showFigures(page);
+  showFinds(page.finds.slice(-MOST_BARS));
+  showAdvice(page);
+  showAudit(page.audit);
+  find("#notes").replaceChildren(...page.notes.map((text) => element("li", { className: "warning" }, text)));
+  showCoverage(page.coverage, find("#tag .coverage"), page.head ? " by the tag's head" : "");
 }
 
-/** The counts are the server's, with what has been saved on this page since. */
-export function showFigures({ tag, counts, images }) {
-  const gained = (holds) => images.reduce((sum, own) => sum + holds(own, own.saved) - holds(own, own.loaded), 0);
-  const positives = gained((image, answer) => (answer ? answer === "1" : image.source_says === "tagged"));
-  const answers = count(tag.answers + gained((_, answer) => answer !== null));
-  find("[data-view=answered] b").textContent = answers;
+function showFigures({ tag, counts }) {
   const figures = [
-    ["Positives", count(tag.positives + positives)],
-    ["Answers", answers],
+    ["Positives", count(tag.positives)],
+    ["Answers", count(tag.answers)],
     ["Likely still missing", "missing" in counts ? count(counts.missing) : ""],
     ...writtenFigures(Object.entries(tag.written)),
-    ["Published precision", share(tag.precision)],
-    ["Published recall", share(tag.recall)],
-  ].filter(([, value]) => value);
-  find("#figures").replaceChildren(...figures.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+    ["The head's precision", share(tag.precision)],
+    ["The head's recall", share(tag.recall)],
+  ];
+  showTerms(find("#figures"), figures.filter(([, value]) => value));
+}
+
+function showTerms(list, terms) {
+  list.replaceChildren(...terms.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+}
+
+function showAudit(audit) {
+  find("#audit").hidden = !audit;
+  if (!audit) return;
+  showTerms(find("#audit dl"), [["Answers that count", count(audit.counted)], ["Of those, yes", count(audit.yes)]]);
+  const need = audit.to_settle
+    ? `About ${count(audit.to_settle)} more would settle the tag's precision.`
+    : "The tag's precision is settled: more answers would move it little.";
+  find("#audit p").textContent = audit.unscored ? "" : `${need} The next run puts the answers into its figures.`;
 }
 
 function writtenFigures(byRelease) {
@@ -47,15 +61,20 @@ function showFinds(finds) {
   chart.replaceChildren(...bars);
 }
 
-function showAdvice(advice) {
+function showAdvice({ tag, view, advice }) {
+  const lead = find("#lead");
+  lead.hidden = !advice?.view || advice.view === view || tag.state === "weak";
+  if (!lead.hidden) Object.assign(lead, { href: addressOf(tag.name, advice.view), text: `Go on in ${VIEW_NAMES[advice.view]} →` });
   const card = find("#advice");
   card.hidden = !advice;
-  if (!advice) return;
+  // Showing the same again would undo a selection of the line to copy.
+  if (!advice || JSON.stringify([tag.state, advice]) === shownAdvice) return;
+  shownAdvice = JSON.stringify([tag.state, advice]);
   card.classList.toggle("enough", advice.enough);
-  card.replaceChildren(element("h3", {}, advice.enough ? "Ready to train" : "Growing"), element("p", {}, advice.text));
-  for (const [key, entries] of Object.entries(advice.additions)) {
-    card.append(element("p", {}, `Add to the manifest, under “${key}”:`));
-    card.append(element("code", {}, entries.map((entry) => `- ${entry}`).join("\n")));
-  }
-  if (Object.keys(advice.additions).length) card.append(element("p", {}, "The next run then publishes its head."));
+  find("h3", card).textContent = advice.enough ? "Ready to train" : tag.state === "weak" ? "Weak" : "Growing";
+  find("p", card).textContent = advice.text;
+  Object.assign(find("details", card), { hidden: !advice.addition, open: advice.enough });
+  find("summary", card).textContent = advice.enough ? "Add it to the manifest, and run" : "Train it all the same";
+  find("details p", card).textContent = advice.addition?.where;
+  find("code", card).textContent = advice.addition?.line;
 }
