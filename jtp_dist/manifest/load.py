@@ -9,7 +9,7 @@ from typing import Any
 from jtp_dist.manifest import values
 from jtp_dist.manifest.nodes import QUOTE_IT, Node, Origin, parse
 from jtp_dist.manifest.overrides import override
-from jtp_dist.manifest.settings import STARTS, Manifest, Tag, TagRule, TagSettings
+from jtp_dist.manifest.settings import MAX_TAGS, STARTS, Manifest, Tag, TagRule, TagSettings
 from jtp_dist.sources import KINDS
 from jtp_dist.storage import decoding
 from jtp_dist.storage.documents import Settings
@@ -90,6 +90,8 @@ def _source(node: Node) -> Settings:
 def _tags(listed: Node, defaults: Node) -> list[Tag | TagRule]:
     """Validate each listed tag and rule, with `defaults` merged in, and refuse a tag that is listed twice."""
     entries = values.entries(listed, "tags")
+    if len(entries) > MAX_TAGS:
+        raise listed.error(f"{len(entries):,} tags pass the limit of {MAX_TAGS:,}. Split them among several manifests.")
     if len(entries) * defaults.size > MAX_MERGED_VALUES:
         raise defaults.error(
             f"merged into every tag, this passes the limit of {MAX_MERGED_VALUES:,} values. Split it up."

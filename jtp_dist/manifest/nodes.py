@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from jtp_dist.errors import InputError
+from jtp_dist.manifest import invisible
 
 MAX_DEPTH = 20
 MAX_VALUES = 500_000  # With every alias expanded. A long text counts once per 100 characters.
@@ -22,7 +23,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _MASKED = "$\ufdd0\\1\ufdd1"
 _UNMASK = str.maketrans("\ufdd0\ufdd1", "{}")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufdd0\ufdd1\ufffe\uffff]")
-_ODD_SPACE = re.compile(r" *(- *)?\t|.*[\xa0\u3000]")
+_TAB = re.compile(r" *(- *)?\t")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Node:
     size: int = 1  # The number of values in this subtree, with aliases expanded.
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self.origin.at(self.line)}: {message}")
+        return InputError(f"{self.origin.at(self.line)}: {invisible.named(message)}")
 
     @property
     def is_null(self) -> bool:
@@ -62,6 +63,7 @@ def parse(text: str, origin: Origin) -> Node:
     if found := _UNPRINTABLE.search(text):
         where = origin.at(text.count("\n", 0, found.start()) + 1)
         raise InputError(f"{where}: YAML cannot hold the character {found[0]!a}. Remove it.")
+    text = invisible.with_plain_syntax(text)
     loader: Any = partial(_Loader, origin=origin)
     documents: Any = yaml.compose_all(_VARIABLE.sub(_MASKED, text), loader)
     root = Node("", origin, 1, bare=True)
@@ -164,9 +166,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], origin: Origin)
     number = min(mark.line if mark else 0, len(lines) - 1)
     if "nesting depth" in str(error.problem):  # libyaml looks ahead, and can meet its own limit before ours.
         return InputError(f"{origin.at(number + 1)}: {_TOO_DEEP}")
-    line = lines[number]
-    if _ODD_SPACE.match(line):
-        advice = "Use plain spaces: this line has a tab or a no-break space."
+    line = invisible.named(lines[number])
+    if _TAB.match(line):
+        advice = "Indent with spaces: this line has a tab."
     else:
         advice = f"{QUOTE_IT} Otherwise check the indentation, brackets and commas."
     problem = str(error.problem)

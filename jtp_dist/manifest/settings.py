@@ -13,6 +13,8 @@ from jtp_dist.sources.base import Source
 from jtp_dist.sources.labels import NAMESPACES, normalise
 from jtp_dist.storage.documents import Settings
 
+MAX_TAGS = 50_000  # Named and by rule together. The published bases have under 10,000.
+
 Category = Literal["general", "artist", "copyright", "character", "species", "meta", "lore"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
+from jtp_dist.manifest import invisible
 from jtp_dist.manifest.nodes import QUOTE_IT, Node
 from jtp_dist.manifest.settings import Recipe, Tag, TagRule, TagSettings
 from jtp_dist.storage.documents import Settings
@@ -52,13 +53,15 @@ def label(node: Node) -> str:
         raise node.error(f"a tag is missing or badly indented here, or YAML took it for its own syntax. {QUOTE_IT}")
     if node.bare and _CURLY_QUOTED.fullmatch(node.value):
         raise node.error(f"{node.value} is in curly quotes, which YAML keeps. Use straight quotes.")
+    if invisible.WIDTHLESS.search(node.value if node.bare else node.value[0] + node.value[-1]):
+        raise node.error(f'"{node.value}" holds an invisible character. Type it again.')
     return node.value
 
 
 def path(node: Node, key: str) -> Path:
     """Return an absolute path, with `~` and `${VAR}` expanded.
 
-    Of the spellings that differ in slashes or in how accents are composed, one that exists on disk is preferred.
+    Of the spellings that differ in slashes, accents or invisible characters, one that exists on disk is preferred.
     """
 
     def variable(found: re.Match[str]) -> str:
@@ -74,7 +77,7 @@ def path(node: Node, key: str) -> Path:
     if re.match(r"[A-Za-z]:[\\/]", written):
         raise node.error(f"{key}: {written} is on a Windows drive. Give the path that it has on this machine.")
     slashed = node.value.strip().replace("\\", "/")
-    spellings = [slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
+    spellings = [slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")), invisible.plain(slashed)]
     choices = [
         absolute(re.sub(r"\$\{(\w+)\}", variable, spelling), node.origin.folder)
         for spelling in dict.fromkeys([*(os.fsdecode(spelling.encode()) for spelling in spellings), written])

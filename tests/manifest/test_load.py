@@ -202,3 +202,32 @@ def test_a_bad_override_is_blamed_and_not_the_file(load, override, message):
 def test_a_manifest_from_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "m.yaml").write_text(f"{HEAD}tags:\n  - café\n", encoding=encoding, newline="\r\n")
     assert load_manifest(tmp_path / "m.yaml").tags[0].name == "café"
+
+
+CLEAN = "defaults:\n  seed: 5 # mine\ntags:\n  - fox # red\n  - 'a: b'\n  - {name: owl, implies: [bird, animal]}\n"
+
+
+@pytest.mark.parametrize("space", "\xa0\u2009\u202f\u3000")
+def test_any_space_may_stand_for_a_plain_one(load, space):
+    assert load(CLEAN.replace(" ", space).replace(f"a:{space}b", "a: b")) == load(CLEAN)
+
+
+@pytest.mark.parametrize("mark", "\u200b\u202a\u2060\ufeff\xad")
+def test_a_widthless_character_anywhere_changes_nothing_or_is_named(load, mark):
+    clean = load(CLEAN)
+    for at in range(len(CLEAN) + 1):
+        if CLEAN.index("a: b") < at < CLEAN.index("b'") + 1:  # Within a quoted tag it is taken as meant.
+            continue
+        try:
+            assert load(CLEAN[:at] + mark + CLEAN[at:]) == clean
+        except InputError as error:
+            assert f"<U+{ord(mark):04X} " in str(error), at
+
+
+def test_invisible_characters_that_belong_to_a_name_stay(load, tmp_path):
+    (tmp_path / "写真\u3000集").mkdir()
+    (tmp_path / "my tags.csv").touch()
+    head = "model: builtin:demo\nsources: [{kind: folders, path: 写真\u3000集}]\n"
+    manifest = load("aliases: '\u202amy\xa0tags.csv'\ntags: [🐻\u200d❄, red\xa0panda]\n", head=head)
+    assert (manifest.sources[0].path.name, manifest.aliases.name) == ("写真\u3000集", "my tags.csv")
+    assert [tag.name for tag in manifest.tags] == ["🐻\u200d❄", "red_panda"]
