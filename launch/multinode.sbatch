@@ -8,6 +8,7 @@
 # JTP_DIST_RESTARTS   how often torchrun starts the ranks again after one has died (default: 1)
 # JTP_DIST_REQUEUES   how often the job requeues itself at its time limit (default: 10)
 #
+# The variables SBATCH_SIGNAL and SBATCH_NO_REQUEUE outrank the lines below, and would prevent the requeue. Unset them.
 #SBATCH --job-name=jtp-dist
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue
@@ -36,7 +37,8 @@ on_each_node='
 warned="" interrupted=""
 trap 'interrupted=yes warned=yes; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap 'interrupted=yes' TERM
-srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+# Under sbatch --export=NONE, srun would hide this script's variables from the tasks.
+srun --export=ALL --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
     bash -c "$on_each_node" bash "$@" &
 step=$!
 

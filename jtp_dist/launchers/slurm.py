@@ -32,6 +32,10 @@ _REFUSED = {
     r"--wrap(=.*)?": "submit writes the scripts",
     r"--test-only": "it queues no job for the next to wait for. Give --dry-run",
 }
+# To sbatch its variables outrank a script's lines. These would undo the arrays, the chain, the requeue or the logs.
+_OVERRIDES = re.compile("SBATCH_(ARRAY_INX|JOB_NAME|NO_REQUEUE|SIGNAL|OPEN_MODE|WAIT|OUTPUT|ERROR)")
+# A job that is submitted from another inherits all of its SLURM_ variables, and SLURM need not set these anew.
+_INHERITED = re.compile("SLURM_(RESTART_COUNT|MEM_PER_(NODE|CPU|GPU)|STEP_NUM_TASKS)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +133,8 @@ def jobs_for(opened: OpenedPlan, request: Request) -> list[Job]:
 
 def queue(opened: OpenedPlan, jobs: Sequence[Job], waits: bool) -> list[Queued]:
     """Queue all of the jobs or none, since nothing would publish the arrays' work without the gather job."""
+    if overrides := sorted(filter(_OVERRIDES.fullmatch, os.environ)):
+        log.warning("submit sets these options itself, and ignores %s. Give sbatch's after --", ", ".join(overrides))
     queued: list[Queued] = []
     record = opened.workspace.queue_record(opened.folder.id)
     earlier = QueueRecord.read_if_intact(record)
@@ -247,8 +253,11 @@ def _cancel(queued: Sequence[Queued]) -> None:
 
 
 def _run(command: list[str], interruptible: bool = False) -> subprocess.CompletedProcess[str]:
-    # A job that is submitted from a requeued job would inherit its count, and give up early.
-    environment = {name: value for name, value in os.environ.items() if name != "SLURM_RESTART_COUNT"}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not (_OVERRIDES.fullmatch(name) or _INHERITED.fullmatch(name))
+    }
     with subprocess.Popen(
         command,
         env=environment,

@@ -1,7 +1,8 @@
-"""The cores and the memory that this process may use, within the job's cgroup, and the size of its pages."""
+"""The cores and the memory that this process may use, within its cgroup and SLURM's grant, and its pages' size."""
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,14 +28,29 @@ def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
 def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_values("", "cpu.max")]
-    return min([allowed, *quotas])
+    return min([allowed, *quotas, _slurm_count("CPUS") or allowed])
 
 
 def memory() -> int:
     """Return the memory limit in bytes. Free memory is ignored, so that a job forms the same packs on every run."""
     limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
-    granted = [int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]  # A cluster may count memory without cgroups.
+    granted = [
+        _slurm_bytes("NODE"),
+        _slurm_bytes("CPU") * _slurm_count("CPUS"),
+        _slurm_bytes("GPU") * _slurm_count("GPUS"),
+    ]
     return min(psutil.virtual_memory().total, *(int(fields[0]) for fields in limits), *filter(None, granted), 2**62)
+
+
+def _slurm_count(what: str) -> int:
+    """What SLURM has granted on this node, or 0. A cluster may count cores and memory without enforcing them."""
+    return int(os.environ.get(f"SLURM_{what}_ON_NODE") or 0)
+
+
+def _slurm_bytes(per: str) -> int:
+    """SLURM sets these variables in MiB. They are also options of srun, so a user may have set one with a unit."""
+    size = re.match(r"(\d+)([KMGT]?)", os.environ.get(f"SLURM_MEM_PER_{per}", "").upper())
+    return int(size[1]) << 10 * " KMGT".index(size[2] or "M") if size else 0
 
 
 def ask_for_huge_pages() -> None:

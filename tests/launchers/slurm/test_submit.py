@@ -190,3 +190,15 @@ def test_more_parts_than_the_sites_largest_array_take_several(job, sbatch, monke
     assert "#SBATCH --array=0-1" in jobs[1]["script"]
     task = subprocess.check_output(["/bin/bash", "-c", jobs[1]["script"]], env={"SLURM_ARRAY_TASK_ID": "1"}, text=True)
     assert task == "--part=3\n"
+
+
+def test_no_variable_undoes_the_scripts_lines_and_the_sites_own_are_kept(job, monkeypatch):
+    program(job.root / "sbatch", f"json.dump(dict(os.environ), open({str(job.root / 'seen')!r}, 'w')); print(7)")
+    monkeypatch.setenv("PATH", f"{job.root}:{os.environ['PATH']}")
+    harmful = ["SBATCH_ARRAY_INX", "SBATCH_SIGNAL", "SBATCH_NO_REQUEUE", "SBATCH_WAIT", "SLURM_MEM_PER_NODE"]
+    for name in (*harmful, "SBATCH_ACCOUNT", "SBATCH_WAIT_ALL_NODES"):
+        monkeypatch.setenv(name, "100000")
+    result = job.cli("submit")
+    seen = json.loads((job.root / "seen").read_text())
+    assert (result.status, "SBATCH_SIGNAL" in result.stderr) == (0, True)
+    assert seen.keys().isdisjoint(harmful) and {"SBATCH_ACCOUNT", "SBATCH_WAIT_ALL_NODES"} <= seen.keys()
