@@ -1,5 +1,6 @@
 """A base on the Hugging Face Hub, and its copies in the local cache."""
 
+import errno
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ from huggingface_hub.file_download import repo_folder_name
 from jtp_dist.errors import InputError
 
 _ANSWER_SECONDS = 10
+_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR}
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,12 @@ class HubFile:
             return Path(hub.hf_hub_download(self.repo, self.name, repo_type=self.repo_type, revision=self.revision))
         except Exception as error:
             raise InputError(
-                f"model: cannot download {self}: {self._explained(error)}. "
-                "Check the name and the revision, or download the file and give its path."
+                f"model: cannot download {self}: {self._explained(error)}. The path of a copy will do as well."
             ) from None
 
-    def _explained(self, error: Exception) -> str:
+    def _explained(self, error: BaseException) -> str:
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__  # The library's own message blames the connection, whatever went wrong.
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
             return f"{self.repo} is gated: accept its terms on its page, and {log_in}"
@@ -102,8 +105,21 @@ class HubFile:
             return f"{self.repo} has no revision {self.revision}"
         if isinstance(error, errors.RemoteEntryNotFoundError):
             return f"{self.repo} has no file {self.name} at {self.revision or constants.DEFAULT_REVISION}"
-        return _reason(error)
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set, which forbids asking the Hub"
+        if isinstance(error, errors.HfHubHTTPError):
+            status = error.response.status_code
+            advice = {
+                401: f"The token is not valid: {log_in}",
+                403: "Check the token's permissions, and any proxy",
+                429: f"Wait a few minutes. For a higher limit, {log_in}",
+            }.get(status, "Try again later" if status >= 500 else "Check HF_ENDPOINT, and any proxy")
+            said = error.server_message or error.response.reason_phrase
+            return f"{constants.ENDPOINT} answers {status} ({said}). {advice}"
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            return f"{constants.HF_HUB_CACHE} cannot take it ({error.strerror}). Set HF_HUB_CACHE to another folder"
+        return f"asking {constants.ENDPOINT} failed ({_reason(error)})"
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_api
 
+from jtp_dist.errors import InputError
 from jtp_dist.library.draft_manifest import MODEL
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.model.bases import jtp3
@@ -46,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.refusal == "down":
             return None
         if hub.refusal or commit not in hub.commits:
-            status, code = REFUSALS.get(hub.refusal, (404, "RevisionNotFound"))
+            status, code = REFUSALS.get(hub.refusal, (hub.refusal, "") if hub.refusal else (404, "RevisionNotFound"))
             return self.answer(status, b"", {"X-Error-Code": code, "X-Repo-Commit": commit})
         content = hub.commits[commit]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
@@ -204,6 +205,30 @@ def test_a_repository_that_needs_a_login_says_so(job, hub, refusal):
     hub.refusal = refusal
     result = job.cli("plan")
     assert (result.status, refusal in result.stderr, "hf auth login" in result.stderr) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (403, "answers 403 (Forbidden). Check the token's permissions"),
+        (429, "answers 429 (Too Many Requests). Wait"),
+        (503, "answers 503 (Service Unavailable). Try again later"),
+        ("down", "failed (Server disconnected"),
+        ("offline", "HF_HUB_OFFLINE"),
+        ("cache", "Set HF_HUB_CACHE"),
+    ],
+)
+def test_a_failed_download_names_its_true_cause(hub, monkeypatch, cause, message):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The library retries with pauses.
+    if cause == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif cause == "cache":
+        hub.cache.touch()
+    else:
+        hub.refusal = cause
+    with pytest.raises(InputError, match=re.escape(message)) as raised:
+        HubFile.parse(ADDRESS).download()
+    assert "your connection" not in str(raised.value)
 
 
 def test_a_mistyped_revision_does_not_get_another_cached_one(job):
