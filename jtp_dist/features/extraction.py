@@ -61,13 +61,15 @@ class ImageFile:
             return self._read(locate(self.path, self.hashes_folder))
 
     @phases.timed("decoding")
-    def decode(self, preprocessing: Preprocessing) -> np.ndarray:
+    def decode(self, preprocessing: Preprocessing) -> "Decoded":
         """Read and decode the image, within the memory budget. Raises Rejected or Unavailable."""
         try:
             with _unreadable_as_unavailable():
                 location = locate(self.path, self.hashes_folder)
                 with memory.for_files.admit(location.size):
-                    return decoder.decode(self._read(location), preprocessing)
+                    content = self._read(location)
+                    pixels = decoder.decode(content, preprocessing)
+                    return Decoded(self, pixels, decoder.is_blank(content, pixels))
         except DoesNotFit as error:
             log.warning("%s %s. It is left out of this run. Shrink it, or allow more memory", self.path, error)
             raise Oversized(str(error)) from None
@@ -212,10 +214,9 @@ class Extractor:
 
     def _decode(self, file: ImageFile) -> tuple[ImageFile, Decoded | Rejected | Unavailable]:
         try:
-            pixels = file.decode(self._preprocessing)
+            return file, file.decode(self._preprocessing)
         except (Rejected, Unavailable) as error:
             return file, error
-        return file, Decoded(file, pixels, decoder.is_blank(pixels))
 
     def _run(self, batch: list[Decoded]) -> Iterator[tuple[list[Decoded], Tensor, Tensor]]:
         try:

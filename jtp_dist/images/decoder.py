@@ -70,9 +70,15 @@ def decode(content: bytes, preprocessing: Preprocessing) -> np.ndarray:
     return formats.read(content, render)
 
 
-def is_blank(pixels: np.ndarray) -> bool:
-    """Whether all pixels have one colour, as when a black drawing on transparency is flattened onto black."""
-    return bool((pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all())
+def is_blank(content: bytes, pixels: np.ndarray) -> bool:
+    """Whether flattening has left `pixels` with one colour, as a black drawing on transparency has on black."""
+
+    def least_alpha(image: pyvips.Image) -> np.ndarray:
+        image = _to_srgb(image)
+        return np.array(image[3].min() if image.bands > 3 else 255)
+
+    has_one_colour = (pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all()
+    return bool(has_one_colour and formats.read(content, least_alpha) < 255)
 
 
 def thumbnail(content: bytes, side: int = 96) -> bytes:

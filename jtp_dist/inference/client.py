@@ -66,7 +66,7 @@ class Client:
 
     def _decode(self, file: ImageFile) -> np.ndarray | None:
         try:
-            return file.decode(self._preprocessing)
+            return file.decode(self._preprocessing).pixels
         except (Rejected, Unavailable) as error:
             self.unreadable[file] = str(error)
             return None

@@ -217,7 +217,7 @@ def time_decoding(sample: Sequence[ImageFile], preprocessing: Preprocessing) -> 
     for file in sample:
         began = time.perf_counter()
         try:
-            images.append(file.decode(preprocessing))
+            images.append(file.decode(preprocessing).pixels)
         except (Rejected, Unavailable) as error:
             log.warning("%s: %s", file.path, error)
         else:

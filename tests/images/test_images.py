@@ -103,18 +103,24 @@ def test_every_orientation_comes_out_upright(orientation, tmp_path):
 
 
 @given(st.integers(1, 40) | st.integers(1, 900), st.integers(1, 900), st.sampled_from([JTP3, HYDRA]))
-def test_a_flat_image_of_any_size_fills_its_grid_and_is_blank(height, width, preprocessing):
+def test_a_flat_image_of_any_size_fills_its_grid_and_stays_flat(height, width, preprocessing):
     pixels = decode(encoded(np.full((height, width, 3), (200, 90, 7), np.uint8), "BMP"), preprocessing)
     rows, columns = grid(height, width, 128)
     assert pixels.shape == (rows * PATCH, columns * PATCH, 3)
-    assert is_blank(pixels)
+    assert (pixels == pixels[0, 0]).all()
+
+
+@pytest.mark.parametrize("colour", [(0, 0, 0), (200, 90, 7), (0, 0, 0, 255), (0, 255)])
+def test_an_image_of_one_opaque_colour_is_not_blank(colour):
+    content = encoded(np.full((40, 60, len(colour)), colour, np.uint8))
+    assert not is_blank(content, decode(content, JTP3))
 
 
 def test_a_black_drawing_on_a_clear_ground_is_blank_on_black_only():
     drawing = np.zeros((200, 300, 4), np.uint8)
     drawing[50:90, 40:200, 3] = 255
-    assert is_blank(decode(encoded(drawing), JTP3))
-    assert not is_blank(decode(encoded(drawing), HYDRA))
+    assert is_blank(encoded(drawing), decode(encoded(drawing), JTP3))
+    assert not is_blank(encoded(drawing), decode(encoded(drawing), HYDRA))
     assert decode(encoded(drawing), Preprocessing(128, "grey", "lanczos"))[0, 0, 0] == 127
 
 
