@@ -2,20 +2,23 @@
 
 import errno
 import fcntl
+import functools
 import hashlib
 import logging
 import math
 import os
+import re
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import filelock
 import numpy as np
+import psutil
 
 from jtp_dist.errors import Damaged, InputError, Stopped
 from jtp_dist.runtime import stop
@@ -24,6 +27,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DRAFT_PREFIX = ".draft-"
+_DRAFT = re.compile(rf"{re.escape(DRAFT_PREFIX)}(?:(?P<machine>[0-9a-f]{{12}})-(?P<pid>\d+)-)?[0-9a-f]{{32}}")
+_IDLE_SECONDS = 24 * 3600  # After this, another machine's draft is taken to be abandoned.
 RETRY_SECONDS = (0.1, 0.4, 1.6, 6.4)
 _LOCK_TRY_SECONDS = 1  # The shortest wait for a lock, since `is_locked` takes the lock for an instant.
 # What disks answer to a call that they lack. 524 is the kernel's own ENOTSUPP, which network disks let through.
@@ -114,9 +119,13 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def draft(folder: Path) -> Iterator[Path]:
-    """Yield a temporary path in `folder`, and afterwards remove whatever `publish` has not moved away from it."""
+    """Yield a temporary path in `folder`, and afterwards remove whatever `publish` has not moved away from it.
+
+    A killed process cannot do that, so the name tells its owner, and the next process to write there removes it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
+    _remove_abandoned_drafts(folder)
+    path = folder / f"{DRAFT_PREFIX}{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
     try:
         yield path
     except OSError as error:
@@ -125,6 +134,32 @@ def draft(folder: Path) -> Iterator[Path]:
         raise
     finally:
         remove(path)
+
+
+def is_abandoned(path: Path, idle_seconds: float) -> bool:
+    """Whether a draft's process has ended. That of another machine has, if it has not written for `idle_seconds`."""
+    if (name := _DRAFT.fullmatch(path.name)) and name["machine"] == _machine():
+        return not psutil.pid_exists(int(name["pid"]))
+    entries = (path, *(() if path.is_symlink() else path.rglob("*")))
+    return time.time() - max(os.lstat(entry).st_mtime for entry in entries) > idle_seconds
+
+
+@functools.lru_cache(maxsize=1024)  # Listing a large folder for each file would be slow.
+def _remove_abandoned_drafts(folder: Path) -> None:
+    for path in folder.glob(f"{DRAFT_PREFIX}*"):
+        with suppress(OSError):  # It was published meanwhile, or is another user's.
+            if _DRAFT.fullmatch(path.name) and is_abandoned(path, _IDLE_SECONDS):
+                remove(path)
+
+
+@functools.cache
+def _machine() -> str:
+    """A name for the processes whose IDs mean the same. A host name may be shared by containers or by nodes."""
+    try:
+        own = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        own = uuid.uuid4().hex
+    return hashlib.sha256(own.encode()).hexdigest()[:12]
 
 
 def publish(finished: Path, path: Path) -> None:
