@@ -1,7 +1,7 @@
 """Print a plan or a release, as text or as JSON."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jtp_dist.cli import output
@@ -14,6 +14,7 @@ from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import PlannedTag
 from jtp_dist.workspace.report import BadImage, Images, Report, TagReport
 
+_MOST_TAGS = 200
 _MOST_LISTED = 20
 _MOST_NAMED = 5
 _MOST_LABELS = 8
@@ -51,7 +52,7 @@ def show_plan(opened: OpenedPlan) -> None:
     tags = opened.plan.tags
     images = plan_document(opened)["images"]
     rows = [(n, t.action, _pair(t.train), _pair(t.validation), t.part) for n, t in tags.items()]
-    print(terminal.table(("tag", "action", "train +/-", "validation +/-", "part"), rows, _NAME_WIDTH))
+    _show_tags(("tag", "action", "train +/-", "validation +/-", "part"), rows, _NAME_WIDTH)
     section("Why", _by_reason({name: tag.why for name, tag in tags.items()}))
     section("Changes that wait for retrain_after", _waiting(tags))
     section("Joined by rule", opened.plan.joined)
@@ -69,6 +70,15 @@ def show_plan(opened: OpenedPlan) -> None:
     if written := opened.planning.written:
         print(f"Tags that predict wrote into captions: {written:,}, which are not read as labels.")
     print(f"Plan {opened.folder.id}, in {output.counted(opened.plan.parts, 'part')}.")
+
+
+def _show_tags(header: Sequence[str], rows: Sequence[Sequence[object]], name_width: int) -> None:
+    """Print a row for each tag. Of very many, those are shown whose action or status, in the second cell, is rarest."""
+    counts = Counter(row[1] for row in rows)
+    rarest_first = sorted(range(len(rows)), key=lambda number: counts[rows[number][1]])
+    print(terminal.table(header, [rows[number] for number in sorted(rarest_first[:_MOST_TAGS])], name_width))
+    if hidden := Counter(rows[number][1] for number in rarest_first[_MOST_TAGS:]):
+        print(f"and {hidden.total():,} more ({', '.join(f'{word}: {n:,}' for word, n in hidden.items())}): see --json")
 
 
 def _example(example: Example) -> list[str]:
@@ -99,7 +109,7 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
         return int(bool(report.failed))
     tags = report.tags.items()
     header = ("tag", "status", "precision", "interval", "recall", "AP", "change", "threshold", "basis")
-    print(terminal.table(header, [_metrics_row(name, tag) for name, tag in tags], _NAME_WIDTH_BESIDE_METRICS))
+    _show_tags(header, [_metrics_row(name, tag) for name, tag in tags], _NAME_WIDTH_BESIDE_METRICS)
     if any(tag.has_head for _, tag in tags):
         print("", *_legend(report), sep="\n")
     section("Why", _by_reason({name: tag.why for name, tag in tags}))

@@ -9,7 +9,7 @@ import numpy as np
 from jtp_dist.errors import InputError
 from jtp_dist.library.catalog import Catalog, union, without
 from jtp_dist.library.tag_labels import Corrected, own_labels
-from jtp_dist.manifest.settings import Manifest, Tag, TagRule
+from jtp_dist.manifest.settings import MAX_TAGS, Manifest, Tag, TagRule
 from jtp_dist.model.base import Base
 from jtp_dist.sources.categories import read_categories
 from jtp_dist.sources.labels import normalise
@@ -42,6 +42,7 @@ def apply_rules(
     built_in = {normalise(name): name for name in sorted(base.labels, key=lambda name: name == normalise(name))}
     least = min((rule.min_images for rule in manifest.rules), default=0)
     candidates = {label for label, count in counts.items() if count >= least} | set(map(normalise, before))
+    _check_size(manifest, {label: counts.get(label, 0) for label in candidates - named}, built_in)
     categories = read_categories(manifest.categories, candidates) if manifest.rules else {}
     ruled = RuledTags()
     labelled = np.any(catalog.labelled, 0)
@@ -94,6 +95,23 @@ def apply_rules(
             raise InputError(f"there is no tag to train, since {problem}.")
         log.warning("%s", problem)
     return ruled
+
+
+def _check_size(manifest: Manifest, counts: Mapping[str, int], built_in: Mapping[str, str]) -> None:
+    """Refuse rules that make too many tags, before any is made."""
+    room = MAX_TAGS - len(manifest.tags)
+    if len(counts) <= room:
+        return
+    taken = [
+        count
+        for label, count in counts.items()
+        if any(count >= rule.min_images and rule.fits(label, label in built_in) for rule in manifest.rules)
+    ]
+    if len(taken) > room:
+        raise InputError(
+            f"the rules take {len(taken):,} labels, and a manifest has at most {MAX_TAGS:,} tags. "
+            f'Raise min_images to {sorted(taken, reverse=True)[room] + 1:,} or more, or narrow "match".'
+        )
 
 
 def _is_too_common(label: str, rule: TagRule, catalog: Catalog, labelled: np.ndarray) -> bool:

@@ -106,3 +106,19 @@ def test_a_faulty_rule_is_named_with_its_line(tmp_path, entry, message):
     with pytest.raises(InputError, match=r"tags\.yaml:4") as raised:
         load_manifest(tmp_path / "tags.yaml")
     assert message in str(raised.value)
+
+
+def test_rules_that_take_too_many_labels_are_refused_with_a_line_that_fits(job, monkeypatch):
+    monkeypatch.setattr("jtp_dist.stages.rules.MAX_TAGS", 3)
+    relabel(job, a1=4, a2=7, a3=9, a4=30)
+    job.change(tags=["stripes", {"match": "a*"}])
+    result = job.cli("plan")
+    assert (result.status, "take 4 labels" in result.stderr, "min_images to 8 or" in result.stderr) == (2, True, True)
+    assert list(job.plan("--set", "tags.1.min_images=8")["tags"]) == ["stripes", "a3", "a4"]
+
+
+def test_a_plan_of_very_many_tags_is_printed_in_short(job):
+    relabel(job, **{f"a{number}": 1 for number in range(300)})
+    job.change(tags=[{"match": ["a*", "stripes"]}])
+    printed = job.cli("plan").stdout
+    assert len(printed.splitlines()) < 300 and "\nstripes " in printed and "and 101 more" in printed
