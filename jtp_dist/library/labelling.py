@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jtp_dist.library.catalog import Catalog, HashedListing, build_catalog, index_unknown
-from jtp_dist.library.corrections import Corrections, PathIndex
+from jtp_dist.library.corrections import Corrections
+from jtp_dist.library.path_index import PathIndex
 from jtp_dist.library.tag_labels import labels_used, resolve_names
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.manifest.values import suggestion
@@ -41,6 +42,7 @@ class Library:
     # The tags that `predict` wrote, and that were taken out of the captions: by label and image, the release.
     written: Mapping[str, Mapping[str, int]]
     successors: Mapping[str, str]  # Today's hash of each answered image whose metadata was rewritten.
+    correction_rows: int
     warnings: list[str]
 
     @property
@@ -62,9 +64,10 @@ def label_images(
 ) -> Library:
     """`choose_tags` returns all of the manifest's tags. It is a function because rules make tags of common labels."""
     listings = [source.listing for source in sources]
-    corrections = corrections.following(successors)
+    correction_rows = len(corrections.rows)
     catalog = build_catalog(sources, relations)
     image_at = PathIndex((source.listing.root, source.paths(), source.hashes()) for source in sources)
+    corrections = corrections.following(successors).located(image_at)
 
     # Rules count the corrected labels, under the spellings that the corrections have.
     answers = corrections.answers(catalog.images, image_at, (), relations.canonical)
@@ -91,6 +94,7 @@ def label_images(
         examples=[example for listing in listings for example in listing.examples],
         written=written,
         successors=successors,
+        correction_rows=correction_rows,
         warnings=warnings,
     )
 

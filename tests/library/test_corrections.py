@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from jtp_dist.errors import InputError
 from jtp_dist.library import corrections
-from jtp_dist.library.corrections import Correction, Corrections, PathIndex, append, correction_for
+from jtp_dist.library.corrections import Correction, Corrections, append, correction_for
 from jtp_dist.library.image_table import raw_hashes
+from jtp_dist.library.path_index import PathIndex
 
 A, B, C = "a" * 32, "b" * 32, "c" * 32
 
@@ -35,9 +36,11 @@ def cells(path):
     return [row[:4] for row in Corrections.read(path).rows]
 
 
-def test_a_missing_or_empty_table_has_no_rows(tmp_path):
-    assert Corrections.read(tmp_path / "none.csv").rows == []
-    assert Corrections.read(table(tmp_path, "\ufeff\r\n")).rows == []
+def test_a_missing_table_has_no_rows_and_an_empty_one_is_reported(tmp_path):
+    missing = Corrections.read(tmp_path / "none.csv")
+    empty = Corrections.read(table(tmp_path, "\ufeff\r\n"))
+    assert (missing.rows, missing.warnings, empty.rows) == ([], [], [])
+    assert "is empty" in empty.warnings[0]
 
 
 def test_the_last_row_wins_whether_it_names_the_image_by_path_or_by_hash(tmp_path):
@@ -57,18 +60,85 @@ def test_a_row_follows_its_image_and_not_its_path(tmp_path):
     replaced = answers(path, {"a.png": B})
     assert replaced.by_tag == {}
     assert [row.line for row in replaced.gone] == [2]
-    assert "pictures/a.png on line 2" in replaced.warnings[0] and "has changed" in replaced.warnings[0]
+    assert "not that of the file now at pictures/a.png" in replaced.warnings[0]
+    assert "pictures/a.png on line 2" in replaced.warnings[1]
 
 
-@pytest.mark.parametrize("written", ["pictures\\Café.png", "pictures/cafe\u0301.PNG", "{0}/pictures/Café.png"])
-def test_paths_are_found_as_other_systems_write_them(tmp_path, written):
+def test_a_row_that_was_filled_down_never_hits_the_image_of_the_row_above(tmp_path):
+    rows = f"fox,pictures/a.png,1,{A}\nfox,pictures/b.png,0,{A}\nfox,pictures/slip.png,0,{A}\n"
+    path = table(tmp_path, f"tag,path,label,image\n{rows}")
+    found = answers(path)
+    assert (found.by_tag, [row.line for row in found.gone]) == ({"fox": {A: "1", B: "0"}}, [4])
+    path.write_text(f"tag,path,label,image\n{rows.rpartition('fox')[0]}")
+    moved = answers(path, {"z.png": A, "b.png": B})
+    assert moved.by_tag == {"fox": {A: "1"}} and ":3: the image cell" in moved.warnings[0]
+
+
+def test_an_image_that_was_answered_under_two_names_keeps_its_last_answer(tmp_path):
+    path = table(tmp_path, f"tag,path,label,image\nfox,pictures/b.png,1,{A}\nfox,pictures/old.png,0,{A}\n")
+    assert answers(path).by_tag == {"fox": {A: "0"}}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "pictures\\cats\\Café.png",
+        "Pictures/CATS/cafe\u0301.PNG",
+        "{0}/pictures/cats/Café.png",
+        "D:\\art\\pictures\\cats\\Café.png",
+        "/Users/me/pictures/cats/Café.png",
+        "file:///Users/me/pictures/cats/Caf%C3%A9.png",
+        "cats/Café.png",
+        "Café",
+    ],
+)
+def test_paths_are_found_as_in_any_table(tmp_path, written):
     path = table(tmp_path, f"tag,path,label\nfox,{written.format(tmp_path)},1\n")
-    assert answers(path).by_tag == {"fox": {C: "1"}}
+    assert answers(path, {"a.png": A, "cats/Café.png": C}).by_tag == {"fox": {C: "1"}}
 
 
-def test_a_spelling_that_fits_two_images_finds_neither(tmp_path):
-    found = answers(table(tmp_path, "tag,path,label\nfox,pictures/A.PNG,1\n"), {"a.png": A, "A.png": B})
+@pytest.mark.parametrize("written", ["pictures/a.png", "{0}/pictures/a.png", "pictures/dogs/a.png", "other/a.png"])
+def test_an_image_of_the_same_name_elsewhere_is_not_taken(tmp_path, written):
+    found = answers(table(tmp_path, f"tag,path,label\nfox,{written.format(tmp_path)},1\n"), {"cats/a.png": A})
     assert (found.by_tag, len(found.gone)) == ({}, 1)
+
+
+def test_a_path_that_fits_two_images_is_refused_unless_the_row_has_a_hash(tmp_path):
+    library = {"a.png": A, "A.png": B}
+    with pytest.raises(InputError, match=r":2: .* could be a\.png or A\.png"):
+        answers(table(tmp_path, "tag,path,label\nfox,pictures/A.PNG,1\n"), library)
+    assert answers(table(tmp_path, f"tag,path,label,image\nfox,A.PNG,1,{B}\n"), library).by_tag == {"fox": {B: "1"}}
+
+
+def test_a_name_that_two_sources_have_is_refused(tmp_path):
+    index = PathIndex((tmp_path / root, ["a.png"], raw_hashes([image])) for root, image in (("x", A), ("y", B)))
+    with pytest.raises(InputError, match=r":3: .* could be in"):
+        Corrections.read(table(tmp_path, "tag,path,label\nfox,y/a.png,1\nfox,a.png,1\n")).located(index)
+
+
+@pytest.mark.parametrize(
+    ("yes", "no", "encoding"),
+    [
+        ("WAHR", "FALSCH", "cp1252"),
+        ("TOSI", "EPÄTOSI", "cp1252"),
+        ("PRAWDA", "FAŁSZ", "cp1250"),
+        ("ИСТИНА", "ЛОЖЬ", "cp1251"),
+        ("DOĞRU", "YANLIŞ", "cp1254"),
+        ("DOĞRU", "YANLIŞ", "utf-8-sig"),
+        ("Oui", "non", "utf-16"),
+        ("1,00", "0.0", "utf-8"),
+    ],
+)
+def test_a_spreadsheets_own_words_for_yes_and_no_are_read(tmp_path, yes, no, encoding):
+    path = table(tmp_path, f"tag;path;label\r\nfox;a.png;{yes}\r\nfox;b.png;{no}\r\n".encode(encoding))
+    assert [row[2] for row in cells(path)] == ["1", "0"]
+
+
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_TAGS", "MAX_BYTES"])
+def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(corrections, limit, 2)
+    with pytest.raises(InputError, match="the limit of"):
+        Corrections.read(table(tmp_path, "tag,path,label\na,a.png,1\nb,a.png,1\nc,a.png,1\n"))
 
 
 def test_a_row_is_for_the_tag_of_its_exact_name_or_else_of_its_label(tmp_path):
@@ -191,7 +261,7 @@ def test_rows_that_a_person_appends_meanwhile_are_all_kept(tmp_path, header, kee
     assert [row[1] for row in rows if row[0] == "wolf"] == [f"{n + 1}.png" for n in range(typed.result())]
 
 
-@pytest.mark.parametrize("step", ["_rehearse", "appending.append"])
+@pytest.mark.parametrize("step", ["_rehearse", "added_rows.appending.append"])
 def test_an_editors_save_during_a_write_is_kept_with_the_new_row(tmp_path, monkeypatch, step):
     path = table(tmp_path, "tag,path,label,image\n")
     saves = ["path;tag;label\na.png;wolf;1\n"]

@@ -11,8 +11,9 @@ from jtp_dist.images.decoder import Rejected
 from jtp_dist.inference.captions.ledger import Ledger
 from jtp_dist.inference.tagging.job import Predictor
 from jtp_dist.inference.tagging.vocabulary import Tagged
-from jtp_dist.library.corrections import Answer, Corrections, PathIndex
+from jtp_dist.library.corrections import Answer, Corrections
 from jtp_dist.library.hashes import hash_bytes
+from jtp_dist.library.path_index import PathIndex
 from jtp_dist.library.tag_labels import resolve_names
 from jtp_dist.library.written.record import Reason, WrittenTag
 from jtp_dist.sources.labels import normalise
@@ -106,8 +107,8 @@ class TagChooser:
         sources = [folder.hashed for folder in ledger.folders]
         image_at = PathIndex((source.listing.root, source.paths(), source.hashes()) for source in sources)
         corrections = corrections.following(ledger.pixels.follow(corrections.images, sources))
-        for row in corrections.rows:
-            if image := row.image or image_at(corrections.file_of(row)) or _hash_at(corrections.file_of(row)):
+        for row in corrections.located(image_at).rows:
+            if image := row.image or _hash_at(corrections.file_of(row)):
                 by_image[image][self.key(row.tag)] = row.label
         return by_image
 

@@ -14,9 +14,31 @@ from jtp_dist.sources.tables.rows import Others, Rows
 
 NO, YES, BLANK, OTHER = range(4)
 
-# The words of English and of German, French and Spanish spreadsheets. In CelebA, -1 is no. Beside 0 it is unsure.
-_YES = frozenset({"t", "true", "1", "y", "yes", "x", "✓", "wahr", "vrai", "verdadero"})
-_NO = frozenset({"f", "false", "0", "n", "no", "falsch", "faux", "falso"})
+
+def _words(typed: str, saved: str) -> frozenset[str]:
+    """Words that people type, and those that Excel saves in its languages, in capitals and in the local code page.
+
+    One such word may be too little to detect that code page by, so its misreadings count too.
+    """
+    stored = {
+        word.encode(page)
+        for word in saved.split()
+        for page in ("cp1250", "cp1251", "cp1254")
+        if word.encode(page, "replace").decode(page) == word
+    }
+    misread = (word.decode(page, "replace") for word in stored for page in ("cp1252", "cp932", "cp949", "gb18030"))
+    return frozenset(map(str.lower, (*typed.split(), *saved.split(), *misread)))
+
+
+# In CelebA, -1 is no. Beside 0 it is unsure.
+_YES = _words(
+    "1 t y x ✓ yes ja oui si sí sì sim tak да 是 はい 예",
+    "TRUE DOĞRU IGAZ PRAVDA PRAWDA SAND SANN SANT TOSI VERDADEIRO VERDADERO VERO VRAI WAAR WAHR ИСТИНА",
+)
+_NO = _words(
+    "0 f n no nee nei nein nej nie non não yanlış нет 否 いいえ 아니요",
+    "FALSE EPÄTOSI FALSCH FALSK FALSKT FALSO FAUX FAŁSZ HAMIS NEPRAVDA ONWAAR USANN YANLIŞ ЛОЖЬ",
+)
 _UNSURE = frozenset({"-1", "?", "skip"})
 _WHOLE_NUMBER = re.compile(r"(-?[01])(?:[.,]0+)?(?:e[+-]?0+)?")  # As pandas, NumPy and spreadsheets write them.
 
