@@ -16,7 +16,7 @@ SHARED: dict[str, dict[str, Any]] = {
     "force": {"action": "store_true", "help": "train despite the sanity limits, such as too few images"},
     "no-train": {"action": "store_true", "help": "stop after extracting, and publish nothing"},
     "rebuild-cache": {"action": "store_true", "help": "extract every image again"},
-    "allow-shrink": {"action": "store_true", "help": "accept a source that has lost many of its images or labels"},
+    "allow-shrink": {"action": "store_true", "help": "accept the loss of many images, labels or corrections"},
     "retrain": {"action": "store_true", "help": "train every tag whose inputs differ at all"},
     "accept-labels": {"action": "store_true", "help": "accept, this once, labels that look broken"},
 }

@@ -42,6 +42,7 @@ class FeatureStore:
         self.bits = bits
         self.rejected: dict[str, str] = {}  # Why an image cannot be decoded, by hash.
         self.oversized: set[str] = set()  # These did not fit in memory. They are missing, so each run tries them again.
+        self.recovered: set[str] = set()  # These were once rejected or oversized, and are cached now.
         self._ignored = set(ignored)
         self._read_only = read_only
         self._tables: dict[str, SlotTable] = {}
@@ -82,6 +83,7 @@ class FeatureStore:
         self._directory = _Directory({name: table for name, table in self._tables.items() if table.bits >= self.bits})
         rejected = self.folder / "rejected"
         names = [name for name in files.names_in(rejected) if re.fullmatch(r"[0-9a-f]{32}\.json", name)]
+        self.recovered = {name[:32] for name in names if name[:32] in self}
         found = {name[:32]: Rejection.read_if_intact(rejected / name) for name in names if name[:32] not in self}
         current = {image: record for image, record in found.items() if record and record.decoder == decoder_version()}
         self.rejected = {image: record.reason for image, record in current.items() if not record.oversized}

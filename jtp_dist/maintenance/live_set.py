@@ -27,14 +27,16 @@ T = TypeVar("T")
 # An unfinished plan may still wait in a queue after a newer one is published, but no longer than this.
 ABANDONED_SECONDS = 7 * 24 * 3600
 RUN_AGAIN = "Run the manifest, and then prune again"
-_NAMED_BY_A_PLAN = ("selection", "run", "cache")
+_NAMED_BY_A_PLAN = ("selection", "run", "vector folder", "cache")
 
 
 @dataclass
 class LiveSet:
-    paths: set[Path] = field(default_factory=set)  # Releases, plans, selections, runs and thumbnails.
+    root: Path
+    paths: set[Path] = field(default_factory=set)  # Releases, plans, selections, runs, thumbnails and review's files.
     images: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # Image hashes, by feature key.
     bits: int = 0  # The width that its features must keep.
+    sets_bits: bool = False  # Whether its last plan's manifest asked for that width.
     busy: bool = False  # Whether a part of a plan is running.
     spared: set[str] = field(default_factory=set)  # The kinds of which nothing may be deleted.
     problems: list[str] = field(default_factory=list)  # What could not be read, what that spares, and how to recover.
@@ -60,7 +62,7 @@ def live_set_of(workspace: Workspace, keep: int, pinned: Collection[int] = (), b
     """
     WorkspaceMarker.read_if_intact(workspace.marker)  # This refuses the workspace of a newer version.
     current = _current(workspace)
-    live = LiveSet(bits=bits or (current.state.bits if current else 0))
+    live = LiveSet(workspace.root, bits=bits or (current.state.bits if current else 0))
     if current:
         for number in _kept_releases(current, keep, pinned):
             _add_release(live, workspace, number)
@@ -123,6 +125,7 @@ def _add_release(live: LiveSet, workspace: Workspace, number: int) -> None:
 def _add_heads(live: LiveSet, current: StoredRelease) -> None:
     """Keep every image of every served head, whatever later plans say: their labels may be broken."""
     for name in current.state.heads:
+        live.paths.add(current.workspace.review_scores(name))
         head, decided = current.checkpoint(name), current.state.tags[name].decided
         if head is None:
             lost = current.path / checkpoint_name(name)
@@ -165,6 +168,8 @@ def _add_plans(live: LiveSet, workspace: Workspace, current: StoredRelease | Non
         is_queued = workspace.queue_record(folder.id).exists() and folder.release is None and age <= ABANDONED_SECONDS
         if running or is_queued or folder == folders[0]:
             live.bits = max(live.bits, plan.bits if plan else FULL)
+        if folder == folders[0]:
+            live.sets_bits = bool(planning and planning.sets_bits)
         if running or is_latest or not ((planning and finished) or (superseded and age > ABANDONED_SECONDS)):
             _add_plan(live, workspace, folder, plan)
             unseen -= plan.tags.keys() if plan else set()
@@ -190,7 +195,7 @@ def _add_plan(live: LiveSet, workspace: Workspace, folder: PlanFolder, plan: Pla
         live.spare(_NAMED_BY_A_PLAN, problem)
         return
     path = workspace.selection(plan.selection)
-    live.paths.add(path)
+    live.paths.update((path, workspace.review_vectors(plan.feature_key, plan.base.pool)))
     live.paths.update(workspace.run(name, planned.inputs.key) for name, planned in plan.tags.items())
     if selection := readable(Selection.read, path):
         live.images[plan.feature_key].update(selection.images)

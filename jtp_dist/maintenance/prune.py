@@ -3,9 +3,8 @@
 import logging
 import os
 import re
-import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -19,9 +18,11 @@ from jtp_dist.library.image_table import hash_keys
 from jtp_dist.maintenance.live_set import RUN_AGAIN, LiveSet, live_set_of, readable
 from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.runtime import machine, stop
+from jtp_dist.sources.tars import stored_indexes
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.paths import CacheUser, Workspace
+from jtp_dist.workspace.releases import StoredRelease
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +31,15 @@ _LIVE_SHARE = 0.5  # A shard is rewritten when less than this share of its bytes
 _TAR_PADDING = 10240  # A tar is padded to a multiple of this.
 _SAMPLE_OVERHEAD = 2048  # A sample's JSON member and two tar headers.
 _MOST_REWRITERS = 8  # Each needs room for a new shard before it frees an old one.
-_DRAFT_SECONDS = 3600  # An older draft belongs to a process that was killed.
+_DRAFT_SECONDS = 3600  # Another machine's draft that is older belongs to a process that was killed.
 _OWN_ENTRIES = {  # Other names in these folders belong to the user, and stay.
     "release": ("releases/*", r"\d{6,}"),
     "plan": ("plans/*", r"[0-9a-f]{16}"),
     "selection": ("selections/*", r"[0-9a-f]{16}\.(json|safetensors)"),
     "run": ("runs/*/*", r"[0-9a-f]{16}"),
     "thumbnail": ("thumbnails/*", r"[0-9a-f]{32}\.webp"),
+    "vector folder": ("review/vectors/*", r"[0-9a-f]{16}"),
+    "score file": ("review/scores/*", r"[^.].*\.safetensors"),
 }
 
 
@@ -55,7 +58,6 @@ def prune(
 
     Only `delete` writes anything.
     """
-    narrows = "bits" in cache.model_fields_set  # Narrowing cannot be undone, so the default never asks for it.
     if not workspace.marker.exists():
         raise InputError(
             f"{workspace.marker} is missing: the folder is not a workspace yet, or has lost that file. {RUN_AGAIN}."
@@ -66,16 +68,18 @@ def prune(
             locks.enter_context(workspace.locked())
             locks.enter_context(workspace.cache_locked())
         live_set = live_set_of(workspace, keep, pinned, cache.bits)
+        live_set.sets_bits = "bits" in cache.model_fields_set
         for problem in live_set.problems:
             log.warning("%s", problem)
-        if narrows and live_set.bits > cache.bits:
+        if live_set.sets_bits and live_set.bits > cache.bits:
             log.warning(
                 "the cache keeps %d bits, since the last plan, or one that is queued, has that width. "
                 "To narrow it to cache.bits: %d, run `jtp-dist plan` once those have ended, and then prune again.",
                 live_set.bits,
                 cache.bits,
             )
-        garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set, narrows), *_drafts(workspace)]
+        garbage = [*_in_workspace(workspace, live_set), *_in_cache(workspace, live_set)]
+        garbage += [*_indexes(workspace), *_drafts(workspace)]
         if delete:
             _delete(garbage)
     return garbage
@@ -89,7 +93,20 @@ def _in_workspace(workspace: Workspace, live_set: LiveSet) -> Iterator[Garbage]:
                 yield Garbage(kind=kind, path=path, bytes=_bytes_freed(path, links))
 
 
-def _in_cache(workspace: Workspace, own: LiveSet, narrows: bool) -> Iterator[Garbage]:
+def _indexes(workspace: Workspace) -> Iterator[Garbage]:
+    """The indexes of tars that are gone. If a whole source is, its disk may only be unmounted."""
+    release = StoredRelease.current(workspace)
+    absent = [source.root for source in (release.state.sources if release else ()) if _is_absent(source.root)]
+    for index, tar in stored_indexes(workspace.hashes):
+        if tar is None or not (os.path.lexists(tar) or any(map(tar.is_relative_to, absent))):
+            yield Garbage(kind="index file", path=index, bytes=_bytes_freed(index, Counter()))
+
+
+def _is_absent(source: Path) -> bool:
+    return not source.is_file() and not files.names_in(source)
+
+
+def _in_cache(workspace: Workspace, own: LiveSet) -> Iterator[Garbage]:
     keys = [name for name in files.names_in(workspace.cache) if re.fullmatch(r"[0-9a-f]{16}", name)]
     if not keys or "cache" in own.spared:
         return
@@ -104,16 +121,19 @@ def _in_cache(workspace: Workspace, own: LiveSet, narrows: bool) -> Iterator[Gar
     for key in keys:
         folder = workspace.features(key)
         if users := sorted((user for user in live_sets if key in user.images), key=lambda user: user.bits):
-            yield from _shards(folder, {image: user.bits for user in users for image in user.images[key]}, narrows)
+            yield from _shards(folder, users)
         else:
             yield Garbage(kind="cache", path=folder, bytes=_bytes_freed(folder, Counter()))
 
 
-def _shards(folder: Path, needed: dict[str, int], narrows: bool) -> Iterator[Garbage]:
-    """The shards that are mostly unused and, with `narrows`, those that are wider than any user needs.
+def _shards(folder: Path, users: Sequence[LiveSet]) -> Iterator[Garbage]:
+    """The shards that are mostly unused, and those that are wider than any of the `users` (widest last) needs.
 
-    `needed` has each image's width, and is used up. This reads the indexes itself, since a FeatureStore repairs them.
+    Narrowing cannot be undone, so each user of a shard must have set cache.bits: the default never asks for it.
+    This reads the indexes itself, since a FeatureStore repairs them.
     """
+    needed = {image: user.bits for user in users for image in user.images[folder.name]}
+    at_default = [user for user in users if not user.sets_bits]
     shards = []
     for shard in (folder / name for name in shard_names(folder)):
         table, tar = readable(SlotTable.read, shard), readable(Path.stat, shard / TAR)
@@ -131,11 +151,13 @@ def _shards(folder: Path, needed: dict[str, int], narrows: bool) -> Iterator[Gar
     for _, shard, _, table in sorted(shards, key=lambda entry: -entry[3].bits) if needed else ():
         live[shard] |= {i: table.bits for i in table.images if needed.pop(i, None)}
     spare_bytes = 0
+    objecting: set[str] = set()
     for _, shard, size, table in shards:
         images = live[shard]
         bits = max(images.values(), default=table.bits)
         sizes = table.rows["size"][np.isin(table.rows["image"], hash_keys(list(images)))]
-        if not narrows:
+        if bits < table.bits and (some := [u for u in at_default if not u.images[folder.name].isdisjoint(images)]):
+            objecting.update(str(user.root) for user in some)
             spare_bytes += int(sizes.sum()) * (table.bits - bits) // table.bits
             bits = table.bits
         used = int(sizes.sum()) * bits // table.bits + len(sizes) * _SAMPLE_OVERHEAD
@@ -143,9 +165,11 @@ def _shards(folder: Path, needed: dict[str, int], narrows: bool) -> Iterator[Gar
             yield Garbage(kind="shard", path=shard, bytes=max(size - used, 0), live=sorted(images), bits=bits)
     if spare_bytes:
         log.warning(
-            "%s has more bits than training reads, and keeps them because the manifest does not set cache.bits. "
-            "With `cache: {bits: 8}`, prune would narrow it for good, which frees %.1f MiB and speeds up training.",
+            "%s has more bits than training reads, and keeps them because cache.bits is not set for %s. "
+            "With `cache: {bits: 8}` and a new plan, prune would narrow it for good, which frees %.1f MiB and speeds "
+            "up training.",
             folder,
+            " and ".join(sorted(objecting)),
             spare_bytes / 2**20,
         )
 
@@ -184,12 +208,12 @@ def _other_users(workspace: Workspace) -> Iterator[LiveSet]:
 
 
 def _drafts(workspace: Workspace) -> Iterator[Garbage]:
-    folders = {workspace.root: ("", "*/", "runs/*/*/", "plans/*/", "plans/*/parts/"), workspace.cache: ("", "*/")}
+    own = ("", "*/", "runs/*/*/", "plans/*/", "plans/*/parts/", "hashes/*/", "review/*/", "review/vectors/*/")
+    folders = {workspace.root: own, workspace.cache: ("", "*/")}
     drafts = {p for root, under in folders.items() for at in under for p in root.glob(f"{at}{files.DRAFT_PREFIX}*")}
     for path in sorted(drafts):
         with suppress(FileNotFoundError):  # A running job has published it meanwhile.
-            entries = (path, *(() if path.is_symlink() else path.glob("*")))
-            if time.time() - max(os.lstat(entry).st_mtime for entry in entries) > _DRAFT_SECONDS:
+            if files.is_abandoned(path, _DRAFT_SECONDS):
                 yield Garbage(kind="draft", path=path, bytes=_bytes_freed(path, Counter()))
 
 

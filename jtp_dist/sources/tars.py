@@ -127,16 +127,26 @@ def _remembered(
     stored_at = hashes_folder / "tars" / f"{digest(os.path.abspath(path))}{suffix}.safetensors"
     key = np.frombuffer(b"%d %b %b" % (*stamp, version.encode()), np.uint8)
     stored = arrays.read_if_intact(stored_at, _FORMAT)
-    if stored and np.array_equal(stored["stamp"], key):
+    if stored and "tar" in stored and np.array_equal(stored["stamp"], key):
         return stored
     found = files.retried(read, path)
     try:
-        arrays.write(stored_at, _FORMAT, found | {"stamp": key})
+        tar = np.frombuffer(os.fsencode(os.path.abspath(path)), np.uint8)
+        arrays.write(stored_at, _FORMAT, found | {"stamp": key, "tar": tar})
     except OSError as error:  # Tagging and reviewing work with a workspace that is read-only.
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
         log.debug("the index of %s is not stored: %s", path, error)
     return found
+
+
+def stored_indexes(hashes_folder: Path) -> Iterator[tuple[Path, Path | None]]:
+    """Yield each stored index with its tar, or with None if it is damaged or outdated, and so would never be used."""
+    for name in files.names_in(hashes_folder / "tars"):
+        if re.fullmatch(r"[0-9a-f]{16}(\.texts)?\.safetensors", name):
+            index = hashes_folder / "tars" / name
+            stored = arrays.read_if_intact(index, _FORMAT) or {}
+            yield index, Path(os.fsdecode(stored["tar"].tobytes())) if "tar" in stored else None
 
 
 def _scan(path: Path) -> arrays.Arrays:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import shutil
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -28,6 +29,7 @@ LEAST_VALIDATION = 40
 LEAST_STEP = 16
 LEAST_TO_LEAVE_OUT = 3  # Images of a class, for left-out scores to judge it.
 RATIOS = 0.25, 1.5  # Positives to negatives.
+_FEWEST_LOST_ROWS = 3
 
 
 def impossible(tag: Tag, train: Counts, validation: Counts) -> str | None:
@@ -145,6 +147,15 @@ def check_shrinking(
         if (peaks["most_images"], peaks["most_labelled"]) != (source.images, source.labelled):
             checked[number] = source.model_copy(update=peaks)
     return checked
+
+
+def check_corrections(table: Path | None, rows: int, released: int) -> None:
+    """Rows are only ever added to the table, so fewer than the last release had may be lost answers."""
+    fewer = f"{table} has {rows:,} rows, and the last release had {released:,} corrections"
+    if 2 * rows < released and released - rows >= _FEWEST_LOST_ROWS:
+        raise InputError(f"{fewer}. Restore the file, or give --allow-shrink if that is meant.")
+    if rows < released:
+        log.warning("%s. If you deleted none, an editor may have saved an older copy over it", fewer)
 
 
 def check_disk(workspace: Workspace, patches: np.ndarray, sizes: Sizes, bits: int) -> int:

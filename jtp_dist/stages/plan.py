@@ -12,9 +12,9 @@ import numpy as np
 
 from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.library.catalog import Catalog
+from jtp_dist.library.catalog import Catalog, among
 from jtp_dist.library.hashes import ShareOut, hash_file
-from jtp_dist.library.image_table import ImageTable, raw_hashes
+from jtp_dist.library.image_table import ImageTable, hex_hashes, raw_hashes
 from jtp_dist.library.labelling import Library
 from jtp_dist.library.split import Splitter, TagSplits
 from jtp_dist.manifest.chosen_tags import choose_tags
@@ -32,6 +32,7 @@ from jtp_dist.stages.refresh import PlanOptions, Refresh
 from jtp_dist.stages.rules import RuledTags, apply_rules
 from jtp_dist.storage import files
 from jtp_dist.storage.arrays import content_id
+from jtp_dist.storage.documents import digest
 from jtp_dist.training.task import draw_size, epoch_counts
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import open_workspace, read_and_choose_tags
@@ -89,9 +90,13 @@ def plan(
         release = StoredRelease.current(workspace)
         released = release.state.sources if release and not options.allow_shrink else []
         sources = checks.check_shrinking(library.sources, released, options.accept_labels)
+        if release and not options.allow_shrink:
+            checks.check_corrections(manifest.corrections, library.correction_rows, release.state.correction_rows)
         replaced = FeatureStore(workspace.features(features)).shards() if options.rebuild_cache else []
         store = FeatureStore(workspace.features(features), replaced, cache.bits)
         refresh = Refresh(release, base_id, LabelComparison(library.catalog, store.left_out), options)
+        if len(late := np.flatnonzero(_mask(library.catalog.images, store.recovered))):
+            drafted = [_with_late_images(own, splits[own.tag.name], late, library.catalog.images) for own in drafted]
         decided = refresh.decide(drafted, splits, ruled.fallen)
         left = ruled.left | {name: why for name, why in ruled.fallen.items() if name in splits and name not in decided}
         listed = {tag.name: _export_settings(tag, base) for tag in every_tag if tag.name not in left}
@@ -112,6 +117,7 @@ def plan(
             feature_key=features,
             about=manifest.about,
             sources=sources,
+            correction_rows=library.correction_rows,
             selection=content_id(content),
             listed=listed,
             by_rule={name: least for name, least in ruled.min_images.items() if name in listed},
@@ -134,6 +140,7 @@ def plan(
             examples=library.examples,
             written=sum(map(len, library.written.values())),
             corrections=sum(len(answers) for name, answers in library.catalog.corrections.items() if name in listed),
+            sets_bits="bits" in cache.model_fields_set,
             warnings=early_warnings + warnings,
         )
         return OpenedPlan(LocalSettings.of(manifest), _freeze(workspace, frozen, content, planning), frozen)
@@ -219,6 +226,15 @@ def _plan_tag(
         library=library,
         warnings=split.warnings + checks.built_in_warning(tag, base) + checks.setting_warnings(tag, validation),
     )
+
+
+def _with_late_images(planned: PlannedTag, split: TagSplits, late: np.ndarray, images: ImageTable) -> PlannedTag:
+    """An image that was once rejected or oversized was in the split all along, but to the head it is a new one."""
+    own = late[np.any([among(late, numbers) for pair in split.splits for numbers in pair], 0)]
+    if not len(own):
+        return planned
+    inputs = planned.inputs.model_copy(update={"images": digest(split.digest, hex_hashes(images.hashes[own]))})
+    return planned.model_copy(update={"inputs": inputs})
 
 
 def _training_cost(tag: Tag, recipes: Sequence[Recipe], train: Counts, patches: int) -> int:

@@ -97,6 +97,12 @@ class Workspace:
     def features(self, feature_key: str) -> Path:
         return self.cache / feature_key
 
+    def review_vectors(self, feature_key: str, pool: str) -> Path:
+        return self.review / "vectors" / digest(feature_key, pool)
+
+    def review_scores(self, tag: str) -> Path:
+        return self.review / "scores" / f"{slug(tag)}.safetensors"
+
     def plan(self, plan_id: str) -> Path:
         return self.root / "plans" / plan_id
 

@@ -92,6 +92,7 @@ class JobDescription(Document):
     sources: list[SourceCount]
     listed: dict[str, ExportSettings]  # Every tag of the manifest, also those that --tags left out.
     by_rule: dict[str, int] = {}  # Those that a rule chose, each with that rule's min_images.
+    correction_rows: int = 0
 
 
 class Plan(JobDescription):
@@ -144,6 +145,7 @@ class PlanningRecord(Document):
     examples: list[Example] = []
     written: int = 0  # The tags that `predict` wrote, and that are no labels.
     corrections: int = 0  # Those in force.
+    sets_bits: bool = False  # Whether the manifest set cache.bits, and so lets any prune narrow its features.
     warnings: list[str]
 
 

@@ -111,6 +111,21 @@ def test_a_shared_cache_stays_as_wide_as_its_widest_user_needs(tmp_path):
     assert ours.plan()["images"] == other.plan()["images"]
 
 
+def test_a_shared_cache_is_narrowed_only_once_every_user_has_set_the_bits(tmp_path):
+    ours, other = (job_at(tmp_path / name, 16, path="../cache") for name in ("ours", "other"))
+    ours.run("--no-train")
+    set_bits(ours, 8)
+    other.change(cache={"max_seqlen": 64, "path": "../cache"})
+    ours.run()
+    other.run()
+    assert f"not set for {other.workspace}" in ours.cli("prune", "--yes").stderr
+    assert widths(tmp_path) == [16]
+    set_bits(other, 8)
+    other.plan()
+    ours.cli("prune", "--yes")
+    assert widths(tmp_path) == [8]
+
+
 def test_a_full_disk_while_narrowing_loses_nothing(job, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -1,10 +1,12 @@
 import os
 import shutil
+import tarfile
 
 from jtp_dist.maintenance import prune as pruning
 from jtp_dist.manifest.settings import CacheSettings
 from jtp_dist.storage import files
 from jtp_dist.workspace.paths import Workspace
+from jtp_dist.workspace.releases import StoredRelease
 from tests.support import DEFAULTS, Job, statuses
 
 
@@ -130,3 +132,34 @@ def test_workspaces_that_link_to_one_cache_know_of_each_other(tmp_path):
         job.run()
     result = jobs[0].cli("prune", "--yes", "--json").json
     assert (result["items"], result["warnings"]) == ([], [])
+
+
+def test_the_indexes_of_deleted_tars_go_unless_their_disk_may_be_unmounted(tmp_path):
+    job = Job(tmp_path, tags=["stripes"], sources=[{"kind": "webdataset", "path": "tars"}])
+    (tars := tmp_path / "tars").mkdir()
+    for name in ("a.tar", "b.tar"):
+        with tarfile.open(tars / name, "w") as tar:
+            tar.add(job.pictures, ".")
+    job.run()
+    indexes = job.workspace / "hashes" / "tars"
+    before = len(os.listdir(indexes))
+    tars.rename(tmp_path / "unmounted")
+    assert "index file" not in prune(job)
+    (tmp_path / "unmounted").rename(tars)
+    (tars / "b.tar").unlink()
+    assert "index file" in prune(job, "--yes")
+    kept = set(os.listdir(indexes))
+    job.plan()
+    assert len(kept) == before / 2 and set(os.listdir(indexes)) == kept
+
+
+def test_the_reviews_files_stay_only_for_todays_features_and_heads(job):
+    job.run()
+    workspace = Workspace(job.workspace, job.workspace / "cache")
+    state = StoredRelease.require(workspace).state
+    vectors = [workspace.review_vectors(key, state.base.pool) / "0.safetensors" for key in (state.feature_key, "old")]
+    stored = [*vectors, workspace.review_scores("stripes"), workspace.review_scores("dropped")]
+    for path in stored:
+        files.write_bytes(path, b"")
+    prune(job, "--yes")
+    assert [path.exists() for path in stored] == [True, False, True, False]

@@ -64,3 +64,18 @@ def test_a_tag_can_exist_by_corrections_alone(job):
     tag = job.run()["tags"]["bands"]
     assert (tag["status"], tag["measured"]["positive"]) == ("promoted", 30)
     assert any("its metrics may mislead" in warning for warning in tag["warnings"])
+
+
+@pytest.mark.parametrize("left", [None, "", "tag,path,label\n"], ids=["deleted", "emptied", "header"])
+def test_a_table_that_has_lost_its_rows_is_refused_until_that_is_allowed(job, left):
+    rows = [("stripes", name, 1) for name in having(job, "stripes")[:4]]
+    correct(job, *rows)
+    job.run("--tags", "red_circle")
+    correct(job, *rows[:3])
+    assert any("has 3 rows, and the last release had 4" in warning for warning in job.plan()["warnings"])
+    table = job.root / "tags.corrections.csv"
+    table.unlink() if left is None else table.write_text(left)
+    result = job.cli("run")
+    assert (result.status, "has 0 rows, and the last release had 4" in result.stderr) == (2, True)
+    job.run("--allow-shrink")
+    assert job.plan()["corrections"] == 0

@@ -7,6 +7,8 @@ from jtp_dist.runtime import logs, terminal
 from jtp_dist.runtime.world import World
 from jtp_dist.workspace.paths import Workspace
 
+_UNLISTED = ("thumbnail", "index file")  # There may be thousands.
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_manifest(parser)
@@ -30,7 +32,7 @@ def main(args: argparse.Namespace, world: World) -> int:
         items = [item.model_dump(exclude={"live"}) | {"images_kept": len(item.live)} for item in garbage]
         output.document({"deleted": args.yes, "bytes": total, "items": items, "warnings": warnings})
         return 0
-    rows = [(item.kind, output.size(item.bytes), _path(item)) for item in garbage if item.kind != "thumbnail"]
+    rows = [(item.kind, output.size(item.bytes), _path(item)) for item in garbage if item.kind not in _UNLISTED]
     if rows:
         print(terminal.table(("kind", "frees", "path"), rows))
     kinds = Counter(item.kind for item in garbage)
