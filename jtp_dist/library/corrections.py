@@ -139,13 +139,13 @@ class Corrections:
         """Match the rows with a library, given its `images` by hash and a way to find them by path.
 
         A row is for the one of `tags` with its exact name, or else for those with the same label once `canonical` has
-        resolved aliases. Any other row is listed under its own spelling.
+        resolved aliases. Any other row is listed under the first spelling of its label.
         """
         by_label: dict[str, list[str]] = {}
         for name in tags:
             by_label.setdefault(canonical(normalise(name)), []).append(name)
         exact = set(tags)
-        names_for = cache(lambda tag: [tag] if tag in exact else by_label.get(canonical(normalise(tag)), [tag]))
+        names_for = cache(lambda tag: [tag] if tag in exact else by_label.setdefault(canonical(normalise(tag)), [tag]))
         is_present = cache(lambda image: bool(image) and image in images)
         located = self.located(image_at)
         found = Answers(warnings=list(located.warnings))

@@ -169,6 +169,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], origin: Origin)
     line = invisible.named(lines[number])
     if _TAB.match(line):
         advice = "Indent with spaces: this line has a tab."
+    elif line.startswith("```"):
+        advice = "Delete this line, which marks a block of code in Markdown."
     else:
         advice = f"{QUOTE_IT} Otherwise check the indentation, brackets and commas."
     problem = str(error.problem)

@@ -142,7 +142,7 @@ def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
 
 
 def test_a_row_is_for_the_tag_of_its_exact_name_or_else_of_its_label(tmp_path):
-    rows = "".join(f"{tag},pictures/a.png,1\n" for tag in ("Fox", "Red Panda", "lupine", "new"))
+    rows = "".join(f"{tag},pictures/a.png,1\n" for tag in ("Fox", "Red Panda", "lupine", "new", "New"))
     tags = ["fox", "Fox", "red_panda", "wolf"]
     found = answers(table(tmp_path, f"tag,path,label\n{rows}"), None, tags, lambda x: x.replace("lupine", "wolf"))
     assert list(found.by_tag) == ["Fox", "red_panda", "wolf", "new"]
