@@ -12,6 +12,7 @@ from jtp_dist.bench import suite
 # Each function takes StudyOptions and yields Results.
 STUDIES = {
     "quality": "benchmarks.quality:quality",
+    "missing": "benchmarks.missing:missing",
     "bits": "benchmarks.bits:bits",
     "nights": "benchmarks.nights:nights",
     "review": "benchmarks.review:review",

@@ -28,9 +28,9 @@ from jtp_dist.features.upload import upload_sample
 from jtp_dist.launchers.torchrun import run_job
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.manifest.settings import CacheSettings, Manifest, Tag
-from jtp_dist.model.extension import THRESHOLDS, Extension
+from jtp_dist.model.extension import Extension
 from jtp_dist.model.standin import USUAL_SOURCE, make_base
-from jtp_dist.release.calibration import NEVER, choose_threshold
+from jtp_dist.release.calibration import NEVER, Sample, choose_threshold
 from jtp_dist.runtime.world import LocalRank, World
 from jtp_dist.sources.base import Source
 from jtp_dist.sources.captions import CaptionsSource
@@ -133,7 +133,9 @@ class Trial:
         return unseen.where([image in store for image in unseen.images])
 
     def run(self, settings: dict[str, Any], no_train: bool = False, **changes: Any) -> tuple[OpenedPlan, Report | None]:
-        tags = tuple(tag.model_copy(update=settings | {"gate": False}) for tag in self.manifest.tags)
+        # Weak heads are served too, at the clients' threshold, so that every tag is judged.
+        served = {"gate": False, "min_precision": metrics.CLIENT_MIN_PRECISION}
+        tags = tuple(tag.model_copy(update=settings | served) for tag in self.manifest.tags)
         workspace = Path(tempfile.mkdtemp(dir=self._options.folder))
         manifest = self.manifest.model_copy(update={"tags": tags, "workspace": workspace} | changes)
         # The sanity limits would refuse the smallest tags.
@@ -209,6 +211,6 @@ def _regression(seen: LabelledImages, unseen: LabelledImages, mean: Callable[[st
         slope, bias = platt_scaling(scores, seen.labels)
         fits.append((slope * scores + bias, slope * solve.scores(unseen_x).numpy() + bias))
     left_out, logits = min(fits, key=lambda fit: metrics.losses(fit[0], seen.labels).mean())
-    threshold = choose_threshold(metrics.soft_confusion(left_out, seen.labels, metrics.thresholds(THRESHOLDS))) or NEVER
+    threshold = choose_threshold(Sample(replace(seen, logits=left_out), seen.counts, smooth=True).table()) or NEVER
     precision = Outcome(replace(seen, logits=left_out), threshold, 0).scores()["precision"]
     return Outcome(replace(unseen, logits=logits), threshold, precision)

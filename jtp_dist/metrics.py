@@ -37,17 +37,27 @@ def confusion(logits: np.ndarray, labels: np.ndarray, at: np.ndarray) -> np.ndar
     return np.stack([len(positives) - fn, len(negatives) - tn, tn, fn], 1)
 
 
-def soft_confusion(logits: np.ndarray, labels: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """As `confusion`, but an image near a threshold counts partly on each side, so no one image decides the best one.
+def bandwidth(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Of a Gaussian kernel that spreads each logit, so that no one image decides the best threshold.
 
-    Each logit is spread by a Gaussian kernel, whose bandwidth shrinks with more images as in Silverman's rule.
+    It shrinks with more images, as in Silverman's rule.
     """
     classes = [logits[labels == label].astype(np.float64) for label in (1, 0)]
-    bandwidth = max(min(map(np.std, classes)) * min(map(len, classes)) ** -0.2, 1e-6)
+    return max(min(map(np.std, classes)) * min(map(len, classes)) ** -0.2, 1e-6)
+
+
+def counts_above(logits: np.ndarray, counts: np.ndarray, at: np.ndarray, bandwidth: float) -> np.ndarray:
+    """The sums of `counts` [images, kinds] over the images that reach each threshold: [thresholds, kinds].
+
+    With a bandwidth, an image near a threshold counts partly on each side.
+    """
+    if not bandwidth:
+        order = np.argsort(-logits)
+        sums = np.concatenate([np.zeros((1, counts.shape[1])), counts[order].cumsum(0)])
+        return sums[np.searchsorted(-probabilities(logits[order]), -at, "right")]
     edges = scipy.special.logit(at)
-    near = (own[own > edges.min() - _KERNEL_REACH * bandwidth] for own in classes)
-    tp, fp = (scipy.special.ndtr((own[:, None] - edges) / bandwidth).sum(0) for own in near)
-    return np.stack([tp, fp, len(classes[1]) - fp, len(classes[0]) - tp], 1)
+    near = logits > edges.min() - _KERNEL_REACH * bandwidth
+    return scipy.special.ndtr((logits[near] - edges[:, None]) / bandwidth) @ counts[near]
 
 
 def best_f1_row(table: np.ndarray, min_precision: float = CLIENT_MIN_PRECISION) -> int | None:
@@ -75,9 +85,14 @@ def precisions_at_positives(logits: np.ndarray, labels: np.ndarray, negative_wei
     return tp / (tp + negative_weight * fp)
 
 
-def average_precision(logits: np.ndarray, labels: np.ndarray, negative_weight: float = 1) -> float:
-    """Each negative counts as `negative_weight` positives do."""
-    return float(precisions_at_positives(logits, labels, negative_weight).mean()) if labels.any() else 0.0
+def average_precision(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1) -> float:
+    """A label may be soft: the chance that its image is a positive."""
+    order = np.argsort(-logits)
+    counts = np.broadcast_to(weights, logits.shape)[order]
+    positives = counts * labels[order]
+    at_least = np.searchsorted(-logits[order], -logits[order], "right") - 1
+    precisions = positives.cumsum()[at_least] / counts.cumsum()[at_least]
+    return float(precisions @ positives / positives.sum()) if labels.any() else 0.0
 
 
 def area_under_curve(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

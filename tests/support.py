@@ -78,7 +78,7 @@ class Job:
             self.add(number)
         self.settings = {
             "model": "builtin:demo",
-            "sources": [{"kind": "captions", "path": "pictures", "style": "commas"}],
+            "sources": [{"kind": "captions", "path": "pictures", "style": "commas", "complete": True}],
             "cache": {"max_seqlen": 64},
             "defaults": DEFAULTS,
             "tags": list(TAGS),

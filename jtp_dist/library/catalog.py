@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jtp_dist.library.audit import Audits
 from jtp_dist.library.corrections import Answer
 from jtp_dist.library.hashes import HashedFiles
 from jtp_dist.library.image_table import ImageTable, hash_keys, hex_hashes
@@ -78,6 +79,28 @@ class LabelIndex:
         return union(*(self._images[self._bounds[number] : self._bounds[number + 1]] for number in numbers))
 
 
+@dataclass(frozen=True)
+class ExplicitAnswers:
+    """The labels on which one source says yes or no of each image. Images share these, as a table's rows do."""
+
+    sets: np.ndarray  # For each image, the number of its set of labels, or -1.
+    having: LabelIndex  # The numbers of the sets that hold each label.
+
+    @classmethod
+    def of(cls, answered: Mapping[int, tuple[str, ...]], images: int, relations: Relations) -> "ExplicitAnswers":
+        # Hashing a tuple costs its length, so they are told apart by identity.
+        distinct = {id(labels): labels for labels in answered.values()}
+        numbers = {key: number for number, key in enumerate(distinct)}
+        sets = np.full(images, -1, np.int32)
+        sets[list(answered)] = [numbers[id(labels)] for labels in answered.values()]
+        return cls(sets, LabelIndex(enumerate([*map(relations.canonical, own)] for own in distinct.values())))
+
+    def cover(self, images: np.ndarray, labels: Iterable[str]) -> np.ndarray:
+        """Which of `images` the source answers all of these labels for, as far as it answers them at all."""
+        covered = [among(self.sets.take(images), self.having.any_of([x])) for x in labels if x in self.having]
+        return np.logical_and.reduce(covered) if covered else np.zeros(len(images), bool)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Catalog:
     """The distinct images, numbered in hash order so that neither paths nor the order of sources affect a split."""
@@ -92,6 +115,9 @@ class Catalog:
     negatives: LabelIndex  # From `negative` folders.
     unknown: LabelIndex = field(default_factory=LabelIndex)  # Neither positive nor negative, unless a source says.
     corrections: Mapping[str, Mapping[str, Answer]] = field(default_factory=dict)  # By tag and image hash.
+    audits: Audits = field(default_factory=Audits)
+    complete: frozenset[int] = frozenset()  # The sources in which an absent label is a no.
+    explicit: Sequence[ExplicitAnswers] = ()  # Of the sources that have any.
 
     @cached_property
     def hashes(self) -> list[str]:
@@ -124,11 +150,15 @@ def build_catalog(sources: Sequence[HashedListing], relations: Relations) -> Cat
     in_folders = []
     negatives = []
     posts = []
+    explicit = []
 
     def labels_of_all() -> Iterator[tuple[int, frozenset[str]]]:
         for source, mask, vocabulary in zip(sources, labelled, vocabularies, strict=True):
             exhaustive = source.listing.exhaustive
+            answered = {}
             for image, entry in source.numbered(images):
+                if entry.answered:
+                    answered[image] = entry.answered
                 if entry.post or entry.parent:
                     posts.append((image, entry.post, entry.parent))
                 if entry.negative_for:
@@ -140,6 +170,8 @@ def build_catalog(sources: Sequence[HashedListing], relations: Relations) -> Cat
                     if not exhaustive:
                         in_folders.append((image, labels))
                     yield image, labels
+            if answered:
+                explicit.append(ExplicitAnswers.of(answered, len(images), relations))
 
     having = LabelIndex(labels_of_all())
     return Catalog(
@@ -151,6 +183,8 @@ def build_catalog(sources: Sequence[HashedListing], relations: Relations) -> Cat
         having=having,
         in_folders=LabelIndex(in_folders),
         negatives=LabelIndex(negatives),
+        complete=frozenset(number for number, source in enumerate(sources) if source.listing.complete),
+        explicit=explicit,
     )
 
 

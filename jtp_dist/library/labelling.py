@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jtp_dist.library.audit import Audits
 from jtp_dist.library.catalog import Catalog, HashedListing, build_catalog, index_unknown
 from jtp_dist.library.corrections import Corrections
 from jtp_dist.library.path_index import PathIndex
@@ -58,6 +59,7 @@ def label_images(
     sources: Sequence[HashedListing],
     written: Mapping[str, Mapping[str, int]],
     corrections: Corrections,
+    audits: Audits,
     successors: Mapping[str, str],
     relations: Relations,
     choose_tags: ChooseTags,
@@ -86,7 +88,7 @@ def label_images(
         advice = suggestion(unlisted[0], names) or '. To train such a tag, list it under "tags".'
         warnings.append(f"{corrections.path} corrects {quoted}, which the manifest does not train{advice}")
     return Library(
-        catalog=replace(catalog, unknown=unknown, corrections=answers.by_tag),
+        catalog=replace(catalog, unknown=unknown, corrections=answers.by_tag, audits=audits.following(successors)),
         relations=relations,
         image_at=image_at,
         sources=list(map(_count, sources)),

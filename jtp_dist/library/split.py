@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from jtp_dist.library.catalog import NO_IMAGES, Catalog, among, union, without
+from jtp_dist.library.gaps import LabelGaps, label_gaps
 from jtp_dist.library.tag_labels import Labeller, TagImages
 from jtp_dist.manifest.recipes import can_skip_validation
 from jtp_dist.manifest.settings import Tag
@@ -29,6 +30,8 @@ class TagSplits:
     splits: list[tuple[np.ndarray, np.ndarray]]  # Positives and negatives of each of SPLITS, as sorted image numbers.
     # The images that were chosen, for being hard or by a correction, and so are no fair sample. Metrics leave them out.
     unfair: np.ndarray
+    answered: np.ndarray  # Those that a correction answers.
+    gaps: LabelGaps | None  # None if each of its negatives surely lacks the tag.
     digest: str
     positives: np.ndarray  # All that there are, also beyond max_positives.
     given: np.ndarray  # The negatives that a folder or a correction names.
@@ -41,6 +44,10 @@ class TagSplits:
     capped: bool  # Whether max_positives left some out.
     warnings: list[str]
     suggestions: list[str]  # Labels that may have been meant, if the tag has no positives.
+
+    @property
+    def sure(self) -> np.ndarray:
+        return self.gaps.sure if self.gaps else NO_IMAGES
 
 
 def mix(values: np.ndarray, salt: int) -> np.ndarray:
@@ -149,6 +156,8 @@ class Splitter:
         return TagSplits(
             splits=splits,
             unfair=without(union(*unfair, chosen_positives), union(*measured)),
+            answered=union(corrected.positives, corrected.negatives),
+            gaps=label_gaps(tag.name, labels, [negatives for _, negatives in splits], self._catalog),
             digest=self._digest(images for pair in splits for images in pair),
             positives=labels.positives,
             given=union(labels.given, corrected.negatives),

@@ -50,6 +50,7 @@ class Corrected:
 class TagImages:
     """One tag's labels, as sorted image numbers."""
 
+    names: set[str]  # The labels that make a positive.
     positives: np.ndarray
     in_folders: np.ndarray  # Positives that a folder names.
     given: np.ndarray  # Negatives that a folder names. All are used.
@@ -126,6 +127,7 @@ class Labeller:
         added = without(corrected.negatives, given)
         added = added[~pool.mask[added] | among(added, undrawable)]
         return TagImages(
+            names=names,
             positives=positives,
             in_folders=catalog.in_folders.any_of(names),
             given=given,

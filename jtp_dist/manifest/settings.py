@@ -138,7 +138,7 @@ class TagSettings(Recipe):
     validation_thresholds: int = Field(default=99, ge=1, le=9999)
     force: bool = False
     gate: bool = True
-    retrain_after: float = Field(default=0.05, ge=0)
+    retrain_after: float = Field(default=0.01, ge=0)
     pin: int | None = Field(default=None, ge=1)
     resume: bool = False
 

@@ -10,9 +10,9 @@ from scipy.special import entr
 
 from jtp_dist import metrics
 from jtp_dist.features.cache import FeatureCache
-from jtp_dist.release.calibration import Sample
+from jtp_dist.release.calibration import Sample, calibration_sample, choose_threshold
 from jtp_dist.storage.documents import Document, digest
-from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint
+from jtp_dist.workspace.checkpoints import ANSWERS, BUILT_IN_LOGITS, Checkpoint, LabelledImages
 from jtp_dist.workspace.paths import Workspace
 
 if TYPE_CHECKING:
@@ -20,13 +20,18 @@ if TYPE_CHECKING:
 
 _BASELINE_FILE = "rival.json"
 _CONFIDENCE = 0.95
-_LEAST_OF_A_CLASS = 10
+_CONFIDENCE_ON_ACCEPTED_LABELS = 0.99
+_LEAST_TO_VALIDATE = 10  # Images of a class. With fewer, the heads are compared on their left-out scores.
+_LEAST_OF_A_CLASS = 5
 # Of the loss of a head that knows only the prevalence. Two nearly perfect heads differ surely, but by nothing of note.
 _MARGIN = 0.05
+# Of the published head's precision times recall, on its own labels. Retraining alone moves that by about a tenth.
+_LEAST_KEPT = 0.8
+_RESAMPLES = 2000
 
 
 class BaselineScores(Document):
-    """A published head's logits on a new head's drawn validation images."""
+    """A published head's logits on a new head's compared images."""
 
     match: str  # A digest of the head and the images.
     logits: list[float]
@@ -47,7 +52,7 @@ def stored_baseline(workspace: Workspace, new: Checkpoint, published: Checkpoint
 def score_baselines(pairs: Sequence[tuple[Checkpoint, Checkpoint]], cache: FeatureCache, scorer: "Scorer") -> None:
     """Store the baseline of each new and published head that has none yet, unless one of its images is gone."""
     pairs = [pair for pair in pairs if not stored_baseline(cache.workspace, *pair)]
-    images = [new.split("validation").drawn.images for new, _ in pairs]
+    images = [_compared(new).images for new, _ in pairs]
 
     def score() -> None:
         whole = [number for number, own in enumerate(images) if cache.store.has(own).all()]
@@ -61,18 +66,37 @@ def score_baselines(pairs: Sequence[tuple[Checkpoint, Checkpoint]], cache: Featu
 
 
 def _match(new: Checkpoint, published: Checkpoint) -> str:
-    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), new.split("validation").drawn.images)
+    return digest(xxhash.xxh3_128_hexdigest(published.head.tobytes()), _compared(new).images)
+
+
+def _compared(new: Checkpoint) -> LabelledImages:
+    validation = new.split("validation").drawn
+    counts = validation.counts
+    return validation if min(counts.positive, counts.negative) >= _LEAST_TO_VALIDATE else new.calibration.drawn
+
+
+def _held_out_logits(published: Checkpoint, images: Sequence[str], baseline: BaselineScores) -> np.ndarray:
+    """The published head's logits as though it had not been trained on these images, or NaN where that is unknown."""
+    scored = published.calibration
+    logits = dict(zip(images, baseline.logits, strict=True))
+    held_out = dict(zip(scored.drawn.images, scored.drawn.logits.tolist(), strict=True))
+    never_solved_on = set(scored.images) - held_out.keys()
+    logits |= {image: held_out.get(image, np.nan) for image in {*published.split("train").images} - never_solved_on}
+    return np.array([logits[image] for image in images])
 
 
 def judge(new: Checkpoint, published: Checkpoint, baseline: BaselineScores) -> Verdict:
-    """A paired, one-sided bootstrap on per-image loss, over the images that neither head was trained on."""
-    split = new.split("validation").drawn
-    excluded = {*published.split("train").images, *new.record.unfair}
-    fair = np.array([image not in excluded for image in split.images], bool)
+    """A paired, one-sided bootstrap on per-image loss under today's labels, by both heads' held-out scores."""
+    split = _compared(new)
+    logits = (
+        split.logits - new.candidate.lift,
+        _held_out_logits(published, split.images, baseline) - published.candidate.lift,
+    )
+    fair = ~split.among(set(new.record.unfair)) & ~np.isnan(logits[1])
     labels = split.labels[fair]
     if (least := min(int(labels.sum()), int((1 - labels).sum()))) < _LEAST_OF_A_CLASS:
         return Verdict(warning=f"promoted without the gate: one class has only {least} images to compare the heads on")
-    ours, theirs = (metrics.losses(logits[fair], labels) for logits in (split.logits, np.array(baseline.logits)))
+    ours, theirs = (metrics.losses(own[fair], labels) for own in logits)
     weights = split.weights[fair]
     margin = 0.0
     if (library := new.record.library) and new.candidate.solved_loss is not None:  # It was calibrated for that library.
@@ -86,7 +110,39 @@ def judge(new: Checkpoint, published: Checkpoint, baseline: BaselineScores) -> V
         return Verdict()
     return Verdict(
         f"the new head's loss is {np.mean(weights * ours):.3f} and the published one's "
-        f"{np.mean(weights * theirs):.3f}, on {len(labels)} validation images"
+        f"{np.mean(weights * theirs):.3f}, on {len(labels)} held-out images"
+    )
+
+
+def judge_on_accepted_labels(new: Checkpoint, published: Checkpoint) -> Verdict:
+    """Hold a head that is clearly worse under the published head's labels, on the images that both have held out.
+
+    Today's labels would pass a head that has learnt a bad import. The measure is precision times recall at each head's
+    own threshold, whose ratio between two heads does not depend on how many labels are missing (Lee and Liu, 2003).
+    """
+    then, today = published.calibration, new.calibration
+    thresholds = [choose_threshold(calibration_sample(head).table()) for head in (new, published)]
+    answered = new.split(ANSWERS).images if f"{ANSWERS}.images" in new.arrays else ()
+    then = then.where(then.among(set(today.images).difference(answered)))
+    if None in thresholds or np.count_nonzero(then.labels) < _LEAST_OF_A_CLASS or then.labels.all():
+        return Verdict()
+    by_image = dict(zip(today.images, today.logits.tolist(), strict=True))
+    logits = np.array([by_image[image] for image in then.images]), then.logits
+    tagged = metrics.probabilities(np.stack(logits, 1)) >= thresholds
+    # Each image falls into one cell of label × the two decisions, so the bootstrap draws the cells' counts.
+    cells, counts = np.unique(np.column_stack([then.labels, tagged]), axis=0, return_counts=True)
+    resampled = np.random.default_rng(new.record.seed).multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)
+    positives = np.count_nonzero(then.labels)
+    library = published.record.library or then.counts
+    negative_weight = library.negative / (len(then.labels) - positives) * positives / library.positive
+    hits, false_alarms = ((np.vstack([counts, resampled]) * (cells[:, 0] == label)) @ cells[:, 1:] for label in (1, 0))
+    ours, theirs = (hits**2 / (hits + negative_weight * false_alarms).clip(1)).T
+    if ours[0] >= _LEAST_KEPT * theirs[0] or np.mean(ours[1:] < theirs[1:]) < _CONFIDENCE_ON_ACCEPTED_LABELS:
+        return Verdict()
+    return Verdict(
+        f"by the labels that were last accepted, the new head finds {hits[0, 0]} of {positives} positives and tags "
+        f"{false_alarms[0, 0]} negatives, where the published one finds {hits[0, 1]} and tags {false_alarms[0, 1]}. "
+        "Check the labels that came since, or give --accept-labels if the tag now means something else"
     )
 
 

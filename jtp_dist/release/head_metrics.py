@@ -1,12 +1,15 @@
 """What a checkpoint says of its head: the metrics to expect in the library, with their intervals, and warnings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from jtp_dist import metrics
-from jtp_dist.release.calibration import Calibration, Sample
+from jtp_dist.missing_labels.stored import missing_labels
+from jtp_dist.release.calibration import Calibration, Sample, calibration_sample
+from jtp_dist.release.intervals import intervals
 from jtp_dist.workspace.checkpoints import Checkpoint, Counts, LabelledImages
 from jtp_dist.workspace.report import Metrics
 
@@ -27,8 +30,9 @@ def measured_on(checkpoint: Checkpoint) -> Literal["validation", "test"]:
 def measured_sample(checkpoint: Checkpoint, prevalence: float | None) -> Sample:
     """What the report's metrics come from. `prevalence` is today's, for a head that recorded no library."""
     if measured_on(checkpoint) == "validation" and checkpoint.record.library:
-        return Sample(checkpoint.calibration, checkpoint.record.library, smooth=True)
-    return in_library(checkpoint.fair(measured_on(checkpoint)), checkpoint, prevalence)
+        return calibration_sample(checkpoint)
+    sample = in_library(checkpoint.fair(measured_on(checkpoint)), checkpoint, prevalence)
+    return replace(sample, missing=missing_labels(checkpoint, "test"))
 
 
 def in_library(scored: LabelledImages, checkpoint: Checkpoint, prevalence: float | None) -> Sample:
@@ -38,37 +42,31 @@ def in_library(scored: LabelledImages, checkpoint: Checkpoint, prevalence: float
 
 
 def measure(sample: Sample, threshold: float) -> Metrics:
-    scored, library = sample.scored, sample.library
-    hits, false_alarms = sample.counts(np.array([threshold]))[0, :2]
+    scored, library, missing = sample.scored, sample.library, sample.missing
     tp, fp, _, fn = sample.table_at(np.array([threshold]))[0]
-    # A drawn negative that stands for several is still one piece of evidence. Kish's effective count allows for that.
-    alarms = scored.weights[(scored.labels == 0) & (metrics.probabilities(scored.logits) >= threshold)]
-    unit = max(float(alarms @ alarms) / max(alarms.sum(), 1), 1)
-
-    def at_prevalence(precision: float) -> float:
-        return precision / (precision + sample.negative_weight * unit * (1 - precision))
-
-    precision = tp / (tp + fp) if tp else 0.0
-    low, high = map(at_prevalence, metrics.interval(hits, hits + false_alarms / unit))
-    weights = metrics.class_weights(scored.labels, library.positive, library.negative)
+    weights = metrics.class_weights(scored.labels, sample.labelled.positive, sample.labelled.negative)
+    of_label = scored.logits - (missing.lift if missing else 0)
     found: dict[str, Any] = {
-        "loss": np.average(metrics.losses(scored.logits, scored.labels), weights=weights),
+        "loss": np.average(metrics.losses(of_label, scored.labels), weights=weights),
         "cti": tp / (tp + fp + fn),
         "threshold": threshold,
-        "precision": precision,
+        "precision": tp / (tp + fp) if tp else 0.0,
         "recall": tp / library.positive,
-        "average_precision": metrics.average_precision(scored.logits, scored.labels, sample.negative_weight),
-        "precision_interval": (min(low, precision), max(high, precision)),
-        "recall_interval": metrics.interval(hits, scored.counts.positive),
+        "average_precision": sample.average_precision,
         "false_positive_rate": fp / library.negative,
-        "false_positive_rate_interval": metrics.interval(false_alarms / unit, scored.counts.negative / unit),
-    }
+    } | ({"labelled_share": sample.labelled_share} if missing else {})
+    for name, (low, high) in intervals(sample, threshold).items():
+        found[f"{name}_interval"] = min(low, found[name]), max(high, found[name])
+    low, high = found["precision_interval"]
     enough = min(scored.counts.positive, scored.counts.negative) >= _FEW_TO_JUDGE
+    audited = missing.allowance.answers.audited if missing else 0
     return Metrics(
         **{name: np.round(value, 6).tolist() for name, value in found.items()},
         prevalence=library.positive / (library.positive + library.negative),
         measured=scored.counts,
         conclusive=bool(enough and (high - low <= _WIDEST_INTERVAL or not tp)),
+        audited=audited,
+        basis="audit" if audited else "estimate" if missing else "labels",
     )
 
 
@@ -103,7 +101,12 @@ def _of_metrics(calibration: Calibration, sample: Sample, found: Metrics) -> str
     if found.recall and found.precision < 0.5:
         return (
             f"it would give more wrong tags than right ones: its precision in the library is {found.precision:.2f} "
-            f"({low:.2f} to {high:.2f}). Look for missing labels with scan, add images, or set min_precision"
+            f"({low:.2f} to {high:.2f}). Audit it in jtp-dist review, add images, or set min_precision"
+        )
+    if not found.conclusive and found.basis == "estimate":
+        return (
+            f"its precision lies between {low:.2f} and {high:.2f}, as labels may be missing: audit it in jtp-dist "
+            f"review{'' if enough else ', or add images'}"
         )
     if not found.conclusive:
         cure = "raise library_negatives" if enough and sample.negative_weight > 2 else "add images"

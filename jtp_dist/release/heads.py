@@ -35,7 +35,7 @@ from jtp_dist.workspace.releases import ReleaseState, StoredRelease, checkpoint_
 from jtp_dist.workspace.report import TagReport
 
 SUMMARIES = "summaries.json"
-_SUMMARY_VERSION = 3  # Raise it when the same head would get other files, rows, metrics or details.
+_SUMMARY_VERSION = 4  # Raise it when the same head would get other files, rows, metrics or details.
 _TABLES = {
     "calibration.csv": b"tag,threshold,cti\n",
     "validation.csv": b"tag,threshold,tp,fp,tn,fn\n",
@@ -110,7 +110,7 @@ def _write_head(
     export = state.listed[name]
     calibration = calibrate(head, export)
     report = _describe(name, head, calibration, state.tags[name].prevalence, paths)
-    weak_because = None if state.tags[name].stays_served else why_weak(report, export)
+    weak_because = None if state.tags[name].stays_served else why_weak(report, calibration.sample, export)
     calibration_rows, validation_rows, scores = _rows(name, head, calibration, export.validation_thresholds, paths)
     checksums = {}
     if weak_because:

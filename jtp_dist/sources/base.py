@@ -57,6 +57,7 @@ class Source(Settings):
     recognition_order: ClassVar[int] = 0  # `init` asks the kinds in ascending order, and takes the first answer.
 
     kind: str
+    complete: bool = False  # Whether an absent label is a no, so that no allowance is made for missing ones.
 
     @abstractmethod
     def root(self, demo_folder: Path) -> Path:

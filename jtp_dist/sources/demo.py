@@ -29,6 +29,7 @@ TAGS = (*SHAPES, "stripes", "night")
 
 class DemoSource(Source):
     kind: Literal["demo"] = "demo"
+    complete: bool = True
     count: int = Field(default=600, ge=1, le=100_000)
 
     def root(self, demo_folder: Path) -> Path:

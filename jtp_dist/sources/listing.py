@@ -111,6 +111,7 @@ class Listing:
     kind: str = ""  # Of its source.
     # Whether a labelled image that lacks a label may be drawn as a negative for it. False for `folders`.
     exhaustive: bool = True
+    complete: bool = False  # Whether such an image surely lacks it.
     entries: list[Entry] = field(default_factory=list)
     skipped: Skipped = field(default_factory=Skipped)
     warnings: list[str] = field(default_factory=list)

@@ -27,7 +27,7 @@ _TRAIN_NOTHING = {
     *("force", "gate", "pin", "retrain_after", "checkpoint_interval"),
 }
 
-_NEW_SAMPLE = 0.25  # Of the negatives.
+_NEW_SAMPLE = 0.05  # Of the negatives.
 # Labels look broken once the head's agreement with them is under this share of what it was when they were accepted.
 _LEAST_AGREEMENT = 0.8
 _FEWEST_FLIPS = 3

@@ -3,11 +3,11 @@
 import logging
 from collections import ChainMap
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.library.image_table import hex_hashes, raw_hashes
+from jtp_dist.missing_labels.stored import add_priors
 from jtp_dist.release import gate
 from jtp_dist.release.publish import ReleaseDraft, publish
 from jtp_dist.runtime import logs, stop
@@ -66,6 +66,8 @@ class _Gathering:
 
     def draft(self, warnings: list[str]) -> ReleaseDraft:
         opened = self._opened
+        results = {name: opened.result(name) for name, planned in self._plan.tags.items() if planned.action == "train"}
+        add_priors(results.values(), (path for name, path in self._heads.items() if name not in results))
         tags = {}
         for name in self._state.listed:
             stop.check()
@@ -101,7 +103,7 @@ class _Gathering:
         same = (
             planned.action != "refuse"
             and decision.decided == planned.inputs
-            and (planned.tag.gate or not decision.held)
+            and ((planned.tag.gate and not planned.accepts_labels) or not decision.held)
         )
         if same:  # A decision of format 1 learns these here.
             self._decisions[name] = decision.model_copy(update=planned.model_dump(include={"trained_with", "curated"}))
@@ -111,7 +113,7 @@ class _Gathering:
         if isinstance(new, str):
             planned_facts = planned.model_dump(include={"part", "train", "validation", "test"})
             return TagReport(status="failed", reason=new, **planned_facts)
-        verdict = self._judge(new, self._heads.get(name)) if planned.tag.gate else gate.Verdict()
+        verdict = self._judge(planned, new) if planned.tag.gate else gate.Verdict()
         decided: dict[str, Any] = planned.model_dump(include={"trained_with", "curated", "agreement"}) | {
             "decided": planned.inputs if new.record.final else None,
             "held": bool(verdict.held_because),
@@ -166,11 +168,17 @@ class _Gathering:
             return "its checkpoint is lost or damaged. The next run trains it again"
         return f"train part {planned.part} did not finish: {record.error or 'it has not run'}"
 
-    def _judge(self, new: Checkpoint, published_path: Path | None) -> gate.Verdict:
+    def _judge(self, planned: PlannedTag, new: Checkpoint) -> gate.Verdict:
+        name = planned.tag.name
+        published_path = self._heads.get(name)
         against_built_in = gate.judge_against_built_in(new)
         if published_path is None or against_built_in.held_because:
             return against_built_in
         published = Checkpoint.read(published_path)
+        if not planned.accepts_labels and not self._decisions[name].weak:
+            on_accepted_labels = gate.judge_on_accepted_labels(new, published)
+            if on_accepted_labels.held_because:
+                return on_accepted_labels
         baseline = gate.stored_baseline(self._opened.workspace, new, published)
         if baseline is None:  # Another head was published since the train stage.
             gate.score_baselines([(new, published)], *self._cache_and_scorer)

@@ -144,9 +144,9 @@ class OpenedPlan:
             splits.append(LabelledImages(self.hashes(np.concatenate([positives, negatives])), labels))
         return splits
 
-    def unfair_of(self, tag: str) -> frozenset[str]:
-        """The tag's images that were chosen, for being hard or by a correction."""
-        return frozenset(self.hashes(self.selection.unfair_of(tag)))
+    def marked(self, tag: str, mark: str) -> frozenset[str]:
+        """The tag's images that are one of `selections.MARKS`."""
+        return frozenset(self.hashes(self.selection.marked(tag, mark)))
 
     def images_of(self, tags: Sequence[str], lacking_in: FeatureStore | None = None) -> list[str]:
         """These tags' distinct images, or only those that a store lacks."""

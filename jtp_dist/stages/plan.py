@@ -34,6 +34,7 @@ from jtp_dist.storage import files
 from jtp_dist.storage.arrays import content_id
 from jtp_dist.storage.documents import digest
 from jtp_dist.training.task import draw_size, epoch_counts
+from jtp_dist.workspace.checkpoints import IncompleteLabels
 from jtp_dist.workspace.keys import feature_key, tag_inputs
 from jtp_dist.workspace.library import open_workspace, read_and_choose_tags
 from jtp_dist.workspace.local import LocalSettings
@@ -48,7 +49,7 @@ from jtp_dist.workspace.plans import (
     encode_numbers,
 )
 from jtp_dist.workspace.releases import StoredRelease, last_base
-from jtp_dist.workspace.selections import Selection
+from jtp_dist.workspace.selections import MARKS, Selection
 
 log = logging.getLogger(__name__)
 
@@ -208,12 +209,15 @@ def _plan_tag(
     why = no_start or checks.refusal(tag, split, train, validation, force)
     starts = [start_files.get(str(recipe.init_from_file)) for recipe in recipes]
     positives, negatives = split.library
-    library = Counts.at(tag.prevalence, positives) if tag.prevalence else Counts(positive=positives, negative=negatives)
+    library = Counts(positive=positives, negative=negatives)
+    gaps = split.gaps
+    incomplete = gaps and IncompleteLabels(sources=gaps.sources, library=library, audit=gaps.audit)
+    absent = digest(gaps.complete_sources, gaps.audit, split.curated) if gaps else ""
     return PlannedTag(
         tag_settings=tag.model_dump() | {"candidates": None if tag.candidates is None else []},
         recipe_settings=[recipe.model_dump() for recipe in recipes],
         start_files=start_files,
-        inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest, bits),
+        inputs=tag_inputs(tag, recipes, starts, features, base_id.pool, split.digest, bits, absent),
         action="refuse" if why else "train",
         why=why,
         cost=_training_cost(tag, recipes, train, int(sum(patches[images].sum() for images in split.splits[0]))),
@@ -223,7 +227,8 @@ def _plan_tag(
         prevalence=split.prevalence,
         trained_with=training_settings(tag),
         curated=split.curated,
-        library=library,
+        library=Counts.at(tag.prevalence, positives) if tag.prevalence else library,
+        incomplete=incomplete,
         warnings=split.warnings + checks.built_in_warning(tag, base) + checks.setting_warnings(tag, validation),
     )
 
@@ -282,7 +287,9 @@ def _select(
     images: ImageTable, tags: Sequence[Tag], splits: Mapping[str, TagSplits], release: StoredRelease | None
 ) -> tuple[Selection, np.ndarray]:
     """The images that these tags use, and their mask over the catalog."""
-    lists = [own for tag in tags for pair in (*splits[tag.name].splits, [splits[tag.name].unfair]) for own in pair]
+    lists = []
+    for split in (splits[tag.name] for tag in tags):
+        lists += [*(own for pair in split.splits for own in pair), *(getattr(split, mark) for mark in MARKS)]
     used = np.zeros(len(images), bool)
     for own in lists:
         used[own] = True

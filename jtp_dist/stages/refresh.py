@@ -125,11 +125,12 @@ class Refresh:
         if planned.action == "refuse":
             return {}
         agreement = self._decision(planned.tag.name).agreement
-        if self.options.accept_labels or self._changed_settings(planned) & DEFINITION:
+        accepts_labels = self.options.accept_labels or bool(self._changed_settings(planned) & DEFINITION)
+        if accepts_labels:
             agreement = 1.0
         elif changes:
             agreement = changes.agreement_since_accepted(agreement, self.options.allow_shrink)
-        return {"why": ", and ".join(reasons), "agreement": agreement}
+        return {"why": ", and ".join(reasons), "agreement": agreement, "accepts_labels": accepts_labels}
 
     def _reasons(self, planned: PlannedTag, changes: LabelChanges | None) -> list[str]:
         """Why the tag is trained. There are none if it is kept."""
@@ -154,9 +155,13 @@ class Refresh:
                 reasons.append("its images changed")
             elif always or changes.call_for_training(planned.tag.retrain_after) or (reasons and changes.count):
                 reasons.append(str(changes))
+        if not reasons and planned.inputs.absent_labels != decision.decided.absent_labels:
+            reasons.append('its answers, its audit or a source\'s "complete" changed')
         was_read = changes is not None and decision.head == decision.decided.key
         if not reasons and decision.head and not was_read and self.release.checkpoint(planned.tag.name) is None:
             return ["its published checkpoint is lost"]
         if not reasons and decision.held and not planned.tag.gate:
             return ["its gate is off now"]
+        if not reasons and decision.held and self.options.accept_labels:
+            return ["its labels are accepted now"]
         return reasons

@@ -109,7 +109,10 @@ def _tasks(opened: OpenedPlan, names: Sequence[str], store: FeatureStore, done: 
             test=test,
             library=planned.library,
             bits=opened.plan.bits,
-            unfair=opened.unfair_of(name),
+            incomplete=planned.incomplete,
+            unfair=opened.marked(name, "unfair"),
+            sure=opened.marked(name, "sure"),
+            answered=opened.marked(name, "answered"),
             complete=all(store.is_complete(split.images) for split in splits),
         )
         tasks.append(task)

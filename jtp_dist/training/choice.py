@@ -9,10 +9,11 @@ from jtp_dist import metrics
 from jtp_dist.errors import InputError
 from jtp_dist.features.passes import Passes
 from jtp_dist.features.scorer import own_logits
+from jtp_dist.missing_labels.stored import with_ceilings
 from jtp_dist.model.pool import Pool
 from jtp_dist.training.candidates import Candidate, TagFit
 from jtp_dist.training.pooled import Queries, near_copies, pooled_vectors
-from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint
+from jtp_dist.workspace.checkpoints import ANSWERS, BUILT_IN_LOGITS, Checkpoint
 
 _CONVINCING = 0.95
 _PAIRS_NAMED = 3
@@ -70,11 +71,13 @@ def results_of(chosen: Sequence[tuple[TagFit, int]], pool: Pool, passes: Passes)
             steps=max(0, history.steps - later_epochs * task.epoch_steps),
             seconds=round(fit.seconds, 3),
             library=task.library,
+            incomplete=task.incomplete,
             unfair=[image for image in task.validation.images + task.test.images if image in task.unfair],
             near_duplicates=len(pairs),
             near_duplicate_pairs=pairs[:_PAIRS_NAMED],
         )
-        results.append(Checkpoint(record, _arrays(fit, fit.candidates[number], logits, built_in.get(task.tag.name))))
+        arrays = _arrays(fit, fit.candidates[number], logits, built_in.get(task.tag.name))
+        results.append(with_ceilings(Checkpoint(record, arrays)))
     return results
 
 
@@ -85,13 +88,22 @@ def _arrays(fit: TagFit, winner: Candidate, logits: np.ndarray, built_in: np.nda
     validates = np.arange(len(task.fair)) >= len(task.train.images)
     on_validation, on_test = np.split(logits, [len(draw.validation.images)])
     scored = draw.spread(np.concatenate([np.zeros(draw.trained, np.float32), on_validation]))
-    calibrates = task.fair if winner.held_out is not None else task.fair & validates
+    has_held_out = validates | (winner.held_out is not None)
+    calibrates = task.fair & has_held_out
+    test = replace(task.test, logits=on_test)
     calibration = scored if winner.held_out is None else draw.spread(winner.held_out)
     arrays = {"head": winner.head.cpu().numpy()} | winner.state
     arrays |= task.train.arrays("train")
     arrays |= scored.where(validates).arrays("validation")
-    arrays |= replace(task.test, logits=on_test).arrays("test")
+    arrays |= test.arrays("test")
     arrays |= calibration.where(calibrates).arrays("calibration")
+    answered = calibration.where(has_held_out & calibration.among(task.answered)), test.where(test.among(task.answered))
+    answers = answered[0] + answered[1]
+    arrays |= replace(answers, logits=np.concatenate([own.logits for own in answered])).arrays(ANSWERS)
+    if task.incomplete:
+        fair = {"calibration": calibration.where(calibrates), "test": test.where(~test.among(task.unfair))}
+        for name, own in fair.items():
+            arrays[f"{name}.unsure"] = ((own.labels == 0) & ~own.among(task.sure)).astype(np.uint8)
     if built_in is not None:
         arrays[BUILT_IN_LOGITS] = draw.spread(built_in).logits[calibrates]
     return arrays

@@ -4,6 +4,7 @@ The images are the outer loop, so the pack reads the library sample once to scre
 drawn. Beyond that a tag costs only its own images. A head does not depend on the other tags of its pack.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -147,13 +148,14 @@ def _solve(batch: list[_Vectors], pool: Pool) -> list[None]:
 def _serve(candidate: Candidate, problem: Problem, solved: SolvedHead, pool: Pool) -> None:
     """Give the candidate its solved output weights as they are exported, and their scores."""
     draw = problem.draw
-    outputs = solved.outputs(pool.architecture, draw.task.odds).bfloat16().float()
+    lift = candidate.history.lift = solved.lift(draw)
+    outputs = solved.outputs(pool.architecture, draw.task.odds * math.exp(lift)).bfloat16().float()
     served = pool.architecture.logit(problem.x.float() @ outputs.T).cpu().numpy()
     candidate.head = torch.cat([candidate.head[:1], outputs])
     candidate.state = {}
-    candidate.validation = served[draw.trained :]
+    candidate.validation = served[draw.trained :] - lift
     candidate.held_out = (served + solved.slope * (solved.held_out - solved.scores)).astype(np.float32)
-    loss = candidate.history.solved_loss = library_loss(draw, candidate.held_out)
+    loss = candidate.history.solved_loss = library_loss(draw, candidate.held_out - lift)
     if not candidate.history.history:
         scored = draw.spread(candidate.held_out)
         threshold, cti = metrics.best_cti(scored.logits, scored.labels, draw.task.tag.validation_thresholds)

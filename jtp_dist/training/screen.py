@@ -95,7 +95,7 @@ class Search:
 
 
 def needs_screen(task: TagTask) -> bool:
-    return task.solves and int(np.count_nonzero(_screened(task))) > draw_size(task.train_and_validation.counts.positive)
+    return task.solves and int(np.count_nonzero(task.screened)) > draw_size(task.train_and_validation.counts.positive)
 
 
 @phases.timed("screening")
@@ -110,21 +110,13 @@ def screen(tasks: Sequence[TagTask], detectors: Sequence[Tensor], passes: Passes
         of_means = (on_means[asked.requests] * asked.batch.mean()).sum(2)
         return torch.stack([of_means, asked.batch.peak(on_patches[asked.requests])], 2)
 
-    screened = [_screened(task) & needs_screen(task) for task in tasks]
+    screened = [task.screened & needs_screen(task) for task in tasks]
     requests = [task.train_and_validation.where(own).images for task, own in zip(tasks, screened, strict=True)]
     found = passes.run(requests, scores, light=True)
     return [
         _draw(task, np.flatnonzero(own), two.cpu().numpy()) if own.any() else Draw.of_all(task)
         for task, own, two in zip(tasks, screened, found, strict=True)
     ]
-
-
-def _screened(task: TagTask) -> np.ndarray:
-    """Which images the draw may pass over. Those that somebody chose are all kept."""
-    screened = (task.train_and_validation.labels == 0) & task.fair
-    if not all(recipe.solve for recipe in task.recipes):  # A head without a solve has only its validation scores.
-        screened[len(task.train.images) :] = False
-    return screened
 
 
 def _draw(task: TagTask, screened: np.ndarray, scores: np.ndarray) -> Draw:

@@ -21,6 +21,7 @@ _PENALTY_AFTER_LABELS = 2.0
 # examples of each class for each degree of freedom that its fit is far from learning them by heart.
 _WEAK_PENALTY = 0.02
 _EXAMPLES_PER_DEGREE = 5
+_LEAST_UPPER_QUARTILE = -1.0  # Of the positives' logits.
 _SHRINKAGE = 6.0  # The vectors come whitened, so their own covariance counts for less.
 
 
@@ -41,6 +42,16 @@ class SolvedHead:
 
     def held_out_logits(self, odds: float) -> np.ndarray:
         return self.slope * self.held_out + self.bias + math.log(odds)
+
+    def lift(self, draw: Draw) -> float:
+        """What to add to the logits, so that a tag with few of its labels still reaches the clients' thresholds.
+
+        A dozen examples in a large library make the label unlikely on any image, and a table starts at 0.01.
+        """
+        if not draw.task.incomplete:
+            return 0.0
+        positives = self.held_out_logits(draw.task.odds)[draw.images.labels == 1]
+        return max(0.0, _LEAST_UPPER_QUARTILE - float(np.quantile(positives, 0.75)))
 
 
 @dataclass(frozen=True)

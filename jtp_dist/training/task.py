@@ -10,7 +10,14 @@ import numpy as np
 
 from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import digest
-from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Counts, LabelledImages
+from jtp_dist.workspace.checkpoints import (
+    CandidateHistory,
+    Checkpoint,
+    CheckpointRecord,
+    Counts,
+    IncompleteLabels,
+    LabelledImages,
+)
 
 _DRAWN = 750
 _DRAWN_PER_POSITIVE = 2
@@ -46,6 +53,9 @@ class TagTask:
     library: Counts | None = None  # The images of each class that the head will meet.
     bits: int = 16  # Of each cached number.
     unfair: frozenset[str] = frozenset()  # Images that somebody chose, such as hard negatives.
+    answered: frozenset[str] = frozenset()  # Images that a correction answers.
+    incomplete: IncompleteLabels | None = None  # None if an absent label is a no.
+    sure: frozenset[str] = frozenset()  # Otherwise, the negatives that are known to lack the tag.
 
     @property
     def images(self) -> list[str]:
@@ -62,7 +72,16 @@ class TagTask:
     @cached_property
     def fair(self) -> np.ndarray:
         """Which of `train_and_validation` are a fair sample of their class."""
-        return np.array([image not in self.unfair for image in self.train_and_validation.images])
+        return ~self.train_and_validation.among(self.unfair)
+
+    @cached_property
+    def screened(self) -> np.ndarray:
+        """Which of `train_and_validation` the draw may pass over. Chosen and answered images are all kept."""
+        images = self.train_and_validation
+        screened = (images.labels == 0) & self.fair & ~images.among(self.answered)
+        if not all(recipe.solve for recipe in self.recipes):  # A head without a solve has only its validation scores.
+            screened[len(self.train.images) :] = False
+        return screened
 
     @property
     def can_validate(self) -> bool:
@@ -88,7 +107,7 @@ class TagTask:
         if not all(recipe.solve for recipe in self.recipes):
             return len(self.fair)
         positives = self.train_and_validation.counts.positive
-        return min(len(self.fair), positives + draw_size(positives) + len(self.unfair))
+        return min(len(self.fair), positives + draw_size(positives) + len(self.unfair | self.answered))
 
     @property
     def odds(self) -> float:

@@ -1,6 +1,6 @@
 """A tag's training on disk. `head` is what is served, and the other arrays are all that a resume needs."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -17,6 +17,7 @@ from jtp_dist.storage.documents import Document, FrozenModel
 
 FORMAT = 3
 BUILT_IN_LOGITS = "calibration.built_in_logits"  # Those of the base's own head, if the base has the tag.
+ANSWERS = "answers"  # The split of the images that a correction answers, with held-out logits.
 LAST, RESULT = "last.safetensors", "result.safetensors"
 METADATA_KEY = "jtp_dist.checkpoint"
 
@@ -42,6 +43,15 @@ class Counts(FrozenModel):
         return cls(positive=positives, negative=max(1, round(positives * (1 - prevalence) / prevalence)))
 
 
+class IncompleteLabels(FrozenModel):
+    """What is known of a tag of which some negatives are so only for want of a label."""
+
+    # The sources whose other tags tell how many labels they lack, or none if the tag's positives come from elsewhere.
+    sources: tuple[int, ...]
+    library: Counts  # By the labels, whatever the tag's `prevalence`.
+    audit: dict[str, float]  # The chance that the audit drew each image whose answer counts.
+
+
 class Epoch(FrozenModel):
     epoch: int
     train_loss: float | None  # None before the first step.
@@ -58,6 +68,7 @@ class CandidateHistory(BaseModel):
     recipe: SavedSettings
     start: str  # In words.
     solved_loss: float | None = None  # A solved head's left-out loss, as expected in the library.
+    lift: float = 0.0  # What its logits have above the log-odds of the label, to reach the clients' thresholds.
     lr_scale: float = 1.0  # With relative_lr, the root mean square of the starting output weights.
     steps: int = 0
     history: list[Epoch] = []
@@ -93,6 +104,7 @@ class CheckpointRecord(Document):
     near_duplicate_pairs: list[tuple[str, str]] = []  # Some of them, each with that training image.
     library: Counts | None = None  # The images of each class that the head will meet. Format 1 did not record them.
     unfair: list[str] = []  # Held-out negatives that were chosen for being hard.
+    incomplete: IncompleteLabels | None = None  # None if an absent label is a no.
 
 
 @dataclass(frozen=True)
@@ -126,6 +138,12 @@ class LabelledImages:
     def __add__(self, other: "LabelledImages") -> "LabelledImages":
         """Both sets of images, without logits or weights."""
         return LabelledImages(self.images + other.images, np.concatenate([self.labels, other.labels]))
+
+    def among(self, images: Set[str]) -> np.ndarray:
+        """Which of these images are in the set."""
+        return (
+            np.array([image in images for image in self.images], bool) if images else np.zeros(len(self.images), bool)
+        )
 
     def where(self, mask: Sequence[bool] | np.ndarray) -> "LabelledImages":
         """The images for which `mask` is true."""
@@ -170,8 +188,8 @@ class Checkpoint:
 
     def fair(self, name: str) -> LabelledImages:
         """A held-out split without the negatives that were chosen for being hard."""
-        split, unfair = self.split(name), set(self.record.unfair)
-        return split.where([image not in unfair for image in split.images])
+        split = self.split(name)
+        return split.where(~split.among(set(self.record.unfair)))
 
     @property
     def calibration(self) -> LabelledImages:

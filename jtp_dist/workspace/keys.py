@@ -10,7 +10,7 @@ from jtp_dist.manifest.settings import Recipe, Tag
 from jtp_dist.storage.documents import FrozenModel, digest
 
 # Raise it when the same inputs would train another head.
-TRAINER_VERSION = 4
+TRAINER_VERSION = 5
 
 
 def feature_key(trunk: str, trunk_heads: int, preprocessing: Preprocessing, cache_tag: str) -> str:
@@ -27,6 +27,7 @@ class TagInputs(FrozenModel):
     images: str
     settings: str
     bits: int = 16  # The key is older than this field, so 16 stays out of it.
+    absent_labels: str = ""  # A digest of what is known of them, unless each is a no.
 
     @property
     def key(self) -> str:
@@ -46,7 +47,7 @@ class TagInputs(FrozenModel):
 
 
 def tag_inputs(
-    tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str, bits: int
+    tag: Tag, recipes: list[Recipe], starts: list[Any], features: str, pool: str, images: str, bits: int, absent: str
 ) -> TagInputs:
     """`starts` names each recipe's starting weights by content, and `images` is the digest of the tag's split."""
     # Defaults are left out, so that a setting added later changes no key. A changed default raises TRAINER_VERSION.
@@ -64,6 +65,7 @@ def tag_inputs(
         images=images,
         settings=digest(own, shared),
         bits=bits,
+        absent_labels=absent,
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jtp_dist.errors import InputError
+from jtp_dist.library.audit import Audits
 from jtp_dist.library.catalog import HashedListing
 from jtp_dist.library.corrections import Corrections
 from jtp_dist.library.hashes import Hashes, ShareOut
@@ -49,6 +50,7 @@ def read_and_choose_tags(
     workspace = Workspace.of(manifest)
     # The small tables come first, so that a fault in one does not wait for the hashing.
     corrections = Corrections.read(manifest.corrections) if manifest.corrections else Corrections(Path(), [], [])
+    audits = Audits.beside(manifest.corrections) if manifest.corrections else Audits()
     relations = Relations.load(manifest.aliases, manifest.implications)
     names = [tag.name for tag in manifest.tags]
     entries = (*manifest.tags, *manifest.rules)
@@ -64,7 +66,7 @@ def read_and_choose_tags(
     sources = [HashedListing(listing, hashes.identify(listing)) for listing in listings]
     hashes.clear_rehash_markers()
     successors = PixelIndex(workspace.hashes).follow(corrections.images, sources)
-    return label_images(sources, dict(owned.written), corrections, successors, relations, choose_tags)
+    return label_images(sources, dict(owned.written), corrections, audits, successors, relations, choose_tags)
 
 
 def open_workspace(manifest: Manifest) -> Workspace:

@@ -15,7 +15,7 @@ from jtp_dist.model.locate import BaseId
 from jtp_dist.sources.listing import Example
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel, newer_field
-from jtp_dist.workspace.checkpoints import Counts, SavedSettings
+from jtp_dist.workspace.checkpoints import Counts, IncompleteLabels, SavedSettings
 from jtp_dist.workspace.keys import TagInputs
 
 R = TypeVar("R", bound=Recipe)
@@ -70,6 +70,8 @@ class PlannedTag(FrozenModel):
     agreement: float = 1.0  # Of its head with the labels, as a share of what it was when they were accepted.
     waiting: int = 0  # Changes to its positives that are too few to train it for.
     library: Counts | None = None  # The images of each class that the head will meet.
+    incomplete: IncompleteLabels | None = None
+    accepts_labels: bool = False  # Whether the user has said that its labels may mean something else than before.
     warnings: list[str]
 
     @cached_property
@@ -96,7 +98,7 @@ class JobDescription(Document):
 
 
 class Plan(JobDescription):
-    FORMAT = 3
+    FORMAT = 4
 
     parts: int
     selection: str

@@ -18,8 +18,9 @@ from jtp_dist.storage import tensorfile
 from jtp_dist.storage.documents import Document
 from jtp_dist.workspace.plans import decode_numbers
 
-FORMAT = 3
-_LISTS = 2 * len(SPLITS) + 1  # Of a tag: each split's positives and negatives, and then the unfair images.
+FORMAT = 4
+# A tag's lists are each split's positives and negatives, and then these fields of TagSplits. Format 3 has the first.
+MARKS = ("unfair", "sure", "answered")
 
 
 class _JsonSelection(Document):
@@ -43,7 +44,7 @@ class Selection:
     def of(
         cls, used: ImageTable, published: ImageTable, tags: Sequence[str], lists: Iterable[np.ndarray], seed: int
     ) -> "Selection":
-        """`lists` has each tag's _LISTS arrays of image numbers in turn. `seed` is that of most tags."""
+        """`lists` has each tag's arrays of image numbers in turn. `seed` is that of most tags."""
         order = draw_order(used.hashes, seed)
         packed = bytearray()
         bounds = [0]
@@ -67,11 +68,14 @@ class Selection:
         """Each split's positives and negatives, as sorted image numbers."""
         return [(self._list(tag, 2 * split), self._list(tag, 2 * split + 1)) for split in range(len(SPLITS))]
 
-    def unfair_of(self, tag: str) -> np.ndarray:
-        return self._list(tag, _LISTS - 1)
+    def marked(self, tag: str, mark: str) -> np.ndarray:
+        return self._list(tag, 2 * len(SPLITS) + MARKS.index(mark))
 
     def _list(self, tag: str, number: int) -> np.ndarray:
-        at = self._tags[tag] * _LISTS + number
+        lists = (len(self._arrays["bounds"]) - 1) // len(self._tags)
+        if number >= lists:
+            return np.zeros(0, np.int32)
+        at = self._tags[tag] * lists + number
         start, end = self._arrays["bounds"][at : at + 2]
         return np.sort(self._arrays["order"].take(_unpack(self._arrays["lists"][start:end])))
 
@@ -92,11 +96,7 @@ class Selection:
         published = ImageTable.of(
             raw_hashes(others), (at for at, _ in others.values()), (p for _, p in others.values())
         )
-        lists = (
-            decode_numbers(encoded)
-            for splits in old.splits.values()
-            for encoded in (*(side for pair in splits for side in pair), "")  # It has no unfair images.
-        )
+        lists = (decode_numbers(side) for splits in old.splits.values() for pair in splits for side in pair)
         used = ImageTable.of(raw_hashes(old.images), old.sources, old.paths)
         return cls.of(used, published, list(old.splits), lists, seed=0)
 

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from jtp_dist.release import gate
-from jtp_dist.workspace.checkpoints import Checkpoint, CheckpointRecord, LabelledImages
+from jtp_dist.training import solved_head
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, LabelledImages
+from tests.stages.nights import SETTINGS, first_night, later_night  # noqa: F401
 from tests.support import DEFAULTS, statuses
 
 GOOD = DEFAULTS | {"solve": True, "validation_samples": 12}
@@ -10,10 +13,13 @@ IMAGES, LABELS = [f"{n:032x}" for n in range(40)], np.arange(40, dtype=np.uint8)
 ONES = np.ones(40, np.int32)
 
 
+RECORD = CheckpointRecord.model_construct(seed=1, chosen=0, candidates=[CandidateHistory(recipe={}, start="")])
+
+
 def verdict(ours, theirs, trained_on=(), weights=ONES):
-    record = CheckpointRecord.model_construct(seed=1)
-    new = Checkpoint(record, LabelledImages(IMAGES, LABELS, ours, weights).arrays("validation"))
-    published = Checkpoint(record, LabelledImages(list(trained_on), LABELS[:0], ours[:0]).arrays("train"))
+    new = Checkpoint(RECORD, LabelledImages(IMAGES, LABELS, ours, weights).arrays("validation"))
+    trained = LabelledImages(list(trained_on), LABELS[:0], ours[:0]).arrays("train")
+    published = Checkpoint(RECORD, trained | LabelledImages([], LABELS[:0]).arrays("validation"))
     return gate.judge(new, published, gate.BaselineScores(match="", logits=theirs[weights > 0].tolist()))
 
 
@@ -39,7 +45,7 @@ def test_images_that_the_published_head_trained_on_do_not_count():
     theirs = np.where(np.arange(40) < 20, 9 * (2.0 * LABELS - 1), ours)
     assert verdict(ours, theirs).held_because
     assert verdict(ours, theirs, IMAGES[:20]) == gate.Verdict()
-    assert "only 9 images" in verdict(ours, theirs, IMAGES[:22]).warning
+    assert "only 4 images" in verdict(ours, theirs, IMAGES[:32]).warning
 
 
 def test_the_gate_compares_drawn_images_by_their_weights():
@@ -73,3 +79,40 @@ def test_gather_scores_a_head_that_was_published_after_the_training(job):
         assert job.cli("train", "--plan", plan, "--part", 0).status == 0
     found = [statuses(job.cli("gather", "--plan", plan, "--json").json)["red_circle"] for plan in (good, bad)]
     assert found == ["promoted", "held"]
+
+
+def test_a_tag_too_small_to_validate_is_gated_on_left_out_scores(later_night, monkeypatch):  # noqa: F811
+    job = later_night
+    few = {"force": True, "validation_samples": 100}
+    job.change(tags=["red_circle"], defaults=few)
+    tag = job.run()["tags"]["red_circle"]
+    assert (tag["status"], tag["validation"]["positive"]) == ("promoted", 0)
+    assert not any("without the gate" in warning for warning in tag["warnings"])
+    monkeypatch.setattr(solved_head, "platt_scaling", lambda *_: (0.0, 0.0))  # The next head knows nothing.
+    job.change(defaults=few | {"seed": 1})
+    assert statuses(job.run()) == {"red_circle": "held"}
+
+
+@pytest.mark.parametrize("way_through", [["--accept-labels"], ["--set", "defaults.positive=[red_circle, blue_square]"]])
+def test_a_bad_import_is_held_until_its_meaning_is_accepted(later_night, way_through):  # noqa: F811
+    job = later_night
+    job.change(tags=["red_circle"])
+    job.run()
+    served = job.extensions()
+    imported = [(job.add(number, ["blue_square"]).name, ["red_circle"]) for number in range(1000, 1150)]
+    job.write(job.rows() + imported)
+    tag = job.run()["tags"]["red_circle"]
+    assert tag["status"] == "held" and "last accepted" in tag["reason"] and "--accept-labels" in tag["reason"]
+    job.grow(range(2000, 2020))
+    assert statuses(job.run()) == {"red_circle": "held"}
+    assert job.extensions() == served
+    assert statuses(job.run(*way_through)) == {"red_circle": "promoted"}
+
+
+def test_labels_that_were_missing_pass_the_gate_when_they_come(later_night):  # noqa: F811
+    job = later_night
+    rows = job.rows()
+    job.write([(path, tags if number % 3 == 0 else ["drawing"]) for number, (path, tags) in enumerate(rows)])
+    job.run("--accept-labels", "--set", "defaults.gate=false")
+    job.write(rows)
+    assert set(statuses(job.run()).values()) == {"promoted"}

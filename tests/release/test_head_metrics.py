@@ -54,8 +54,8 @@ def test_soft_counts_give_a_steadier_threshold_than_hard_ones():
     generator, at = np.random.default_rng(0), metrics.thresholds(99)
     samples = [side(generator.normal(0.5, 2, 60), generator.normal(-7, 2, 2000)) for _ in range(60)]
     soft, hard = (
-        np.std([metrics.best_f1_row(count(own.logits, own.labels, at).round()) for own in samples])
-        for count in (metrics.soft_confusion, metrics.confusion)
+        np.std([metrics.best_f1_row(Sample(own, own.counts, smooth).table_at(at)) for own in samples])
+        for smooth in (True, False)
     )
     assert soft < 0.8 * hard
 

@@ -22,7 +22,7 @@ def shuffled(rows, share=1.0, seed=0):
     return [(path, rows[labels.get(place, place)][1]) for place, (path, _) in enumerate(rows)]
 
 
-def test_unrelated_images_train_nothing_until_a_quarter_of_the_sample_is_new(job):
+def test_unrelated_images_train_nothing_until_a_twentieth_of_the_sample_is_new(job):
     job.grow(range(1000, 1005), [])
     report = job.run()
     assert (statuses(report), report["images"]["extracted"]) == (UNCHANGED, 5)
@@ -32,6 +32,7 @@ def test_unrelated_images_train_nothing_until_a_quarter_of_the_sample_is_new(job
 
 
 def test_changes_wait_and_add_up_and_the_reason_counts_them(job):
+    job.change(defaults=job.settings["defaults"] | {"retrain_after": 0.05})
     job.grow([1000], ["stripes"])
     tag = job.run()["tags"]["stripes"]
     assert (tag["status"], tag["waiting"]) == ("unchanged", 1)

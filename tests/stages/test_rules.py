@@ -64,7 +64,7 @@ def test_a_tag_joins_at_the_line_stays_just_under_it_and_then_leaves(job):
     assert job.run()["tags"]["stripes"]["status"] == "promoted"
     for number in range(1000, 1003):
         (job.pictures / f"{number}.png").unlink()
-    assert statuses(job.run()) == UNCHANGED
+    assert statuses(job.run()) == UNCHANGED | {"stripes": "promoted"}
     assert "stripes" in job.plan("--set", f"tags.2.min_images={line + 1}")["left"]
     for number in range(1003, 1040):
         (job.pictures / f"{number}.png").unlink()

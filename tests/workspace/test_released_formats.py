@@ -151,7 +151,7 @@ def test_every_stored_file_carries_a_format_number(tmp_path):
     job = Job(tmp_path)
     job.run()
     documents = list(job.workspace.rglob("*.json"))
-    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] in (1, 2, 3) for path in documents)
+    assert len(documents) > 10 and all(json.loads(path.read_bytes())["format"] in (1, 2, 3, 4) for path in documents)
 
 
 def resealed(content, change):

@@ -21,7 +21,7 @@ DRAW = draw_order(PLACES.hashes, 7).images
 def test_any_images_come_back(start, others):
     images = np.array(sorted({*DRAW[:start].tolist()} ^ others), np.int32)
     selection = Selection.of(PLACES, NOTHING, ["fox"], [images[:0]] * 6 + [images], seed=7)
-    assert selection.unfair_of("fox").tolist() == images.tolist()
+    assert selection.marked("fox", "unfair").tolist() == images.tolist()
 
 
 def test_the_library_sample_costs_a_tag_a_bit_for_each_image_and_damage_is_noticed(tmp_path):
