@@ -71,7 +71,7 @@ def manifest_for(
         lines += [f"  {_comment(warning)}" for warning in listing.warnings]
         lines.append(f"  - {_yaml({'kind': source.kind} | source.model_dump(exclude_unset=True) | _style(listing))}")
     lines += [f"{key}: {_yaml(path)}" for key, path in found.relation_tables.items()]
-    lines += ["defaults:  # Any setting of a tag.", "  retrain_after: 0.05"]
+    lines += ["defaults:  # Any setting of a tag.", "  retrain_after: 0.01"]
     return "\n".join(lines + _tag_lines(found, counts, relations, built_in, min_images)) + "\n"
 
 

@@ -28,6 +28,7 @@ _TRAIN_NOTHING = {
 }
 
 _NEW_SAMPLE = 0.05  # Of the negatives.
+_PATIENCE_AFTER_ROLLBACK = 5  # So that the next night's few images do not undo it.
 # Labels look broken once the head's agreement with them is under this share of what it was when they were accepted.
 _LEAST_AGREEMENT = 0.8
 _FEWEST_FLIPS = 3
@@ -60,8 +61,10 @@ class LabelChanges:
     def count(self) -> int:
         return self.added + self.gone + self.unlabelled + self.gained + self.lost + self.corrected
 
-    def call_for_training(self, retrain_after: float) -> bool:
-        return self.count >= retrain_after * self.positives or self.new_negatives >= _NEW_SAMPLE * self.negatives
+    def call_for_training(self, retrain_after: float, restored: bool) -> bool:
+        patience = _PATIENCE_AFTER_ROLLBACK if restored else 1
+        enough_positives = self.count >= patience * retrain_after * self.positives
+        return enough_positives or self.new_negatives >= patience * _NEW_SAMPLE * self.negatives
 
     def __str__(self) -> str:
         def counted(sign: str, count: int, noun: str) -> list[str]:

@@ -153,7 +153,11 @@ class Refresh:
             always = self.options.retrain or decision.curated != planned.curated
             if changes is None:
                 reasons.append("its images changed")
-            elif always or changes.call_for_training(planned.tag.retrain_after) or (reasons and changes.count):
+            elif (
+                always
+                or changes.call_for_training(planned.tag.retrain_after, decision.restored)
+                or (reasons and changes.count)
+            ):
                 reasons.append(str(changes))
         if not reasons and planned.inputs.absent_labels != decision.decided.absent_labels:
             reasons.append('its answers, its audit or a source\'s "complete" changed')

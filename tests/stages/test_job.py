@@ -62,7 +62,7 @@ def test_renaming_images_and_editing_metadata_trains_nothing(job):
     job.run()
     job.pictures.rename(job.root / "moved")
     job.change(
-        sources=[{"kind": "captions", "path": "moved"}],
+        sources=[{"kind": "captions", "path": "moved", "complete": True}],
         tags=[{"name": "stripes", "category": "meta", "implies": ["pattern", "lines"]}, "red_circle"],
     )
     report = job.run()

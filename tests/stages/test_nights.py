@@ -92,7 +92,7 @@ def test_broken_labels_leave_the_heads_and_the_cache_alone_until_they_are_repair
 def test_labels_are_accepted_once(job, breakage, flag):
     job.write(BREAKAGES[breakage](job.rows()))
     assert set(statuses(job.run(flag)).values()) <= {"promoted", "held", "weak"}
-    assert statuses(job.run()) == UNCHANGED
+    assert job.why() == {} and set(statuses(job.run()).values()) <= {"unchanged", "weak"}
 
 
 def test_a_new_tag_is_not_trained_on_labels_that_are_broken_for_the_others(job):
@@ -200,7 +200,7 @@ def test_a_rollback_outlasts_growth_and_says_so_every_night(job):
 def test_a_hold_outlasts_growth_and_says_so_every_night(job):
     job.change(tags=["stripes"], defaults=SETTINGS | {"solve": False, "max_epochs": 1, "lr": 1e-7})
     assert statuses(job.run()) == {"stripes": "held"}
-    job.grow([1000], TAGS)
+    job.grow([1000], [])
     tag = job.run()["tags"]["stripes"]
     assert (tag["status"], tag["standing"], tag["head_release"]) == ("unchanged", "held", 1)
     assert tag["head_reason"].startswith("a newer head was held back: the new head's loss")

@@ -20,7 +20,7 @@ cache:
   max_seqlen: 64  # Patches per image. Remove this line for the published bases, which use 1024.
 
 defaults:  # Any setting of a tag.
-  retrain_after: 0.05
+  retrain_after: 0.01
 
 tags:
   - red_circle
