@@ -37,7 +37,7 @@ def run(folder, files, megabytes=256):
 
 
 def gigabyte(of):
-    return gzip.compress(of * 2**20) * 1024
+    return gzip.compress(of * (2**20 // len(of))) * 1024
 
 
 def parquet(rows, length):
@@ -61,7 +61,7 @@ CASES = {
     "alias of itself": ("m.yaml", lambda: "tags: &a [*a]", "no anchor above"),
     "defaults": ("m.yaml", lambda: f"{HEAD}defaults: {{ignore: [{'a,' * 4000}]}}\ntags: [{'a,' * 4000}]", "10,000,000"),
     "line": ("t.csv", lambda: gigabyte(b"a"), "a line of over"),
-    "open quote": ("t.csv", lambda: gzip.compress(b'id,tags\n7,"') + gigabyte(b"a" * 7 + b"\n"), "never closes"),
+    "open quote": ("t.csv", lambda: gzip.compress(b'id,tags\n7,"') + gigabyte(b"a" * 63 + b"\n"), "never closes"),
     "columns": ("t.csv", lambda: "id,tags\n7" + "," * 200_000, "200,001 cells"),
     "json nesting": ("t.csv", lambda: '{"id": 7, "tags": ' + "[" * 100_000, "too deep"),
     "repeated row": ("t.csv", lambda: gzip.compress(b"id,tags\n") + gigabyte(b"8,a\n"), "4 rows for each of its"),
