@@ -70,6 +70,7 @@ CASES = {
     "json line": ("t.jsonl", lambda: gzip.compress(b'{"id": 7, "tags": "') + gigabyte(b"a"), "a line of over"),
     "json document": ("t.json.gz", lambda: gzip.compress(b"[\n") + gigabyte(b" "), "100 times its size"),
     "parquet cell": ("t.parquet", lambda: parquet(1, 100 * 2**20), "16 KiB for the average cell"),
+    "parquet cell in many": ("t.parquet", lambda: parquet(10_000, 2**25), "a cell of 33,554,432 bytes"),
     "parquet dictionary": ("t.parquet", lambda: parquet(10_000, 2**23), "100 times its size"),
     "parquet rows": ("t.parquet", lambda: parquet(3_000_000, 1), "4 rows for each of its"),
 }

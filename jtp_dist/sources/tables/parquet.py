@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from jtp_dist.storage import decoding
 MAX_MEAN_CELL = 16 * 2**10  # Bytes, over the cells of a column in a row group. A booru's tags take about 500.
 
 _BATCH = 4096  # Rows that are turned into Python values at once.
-_BATCH_BYTES = 128 * 2**20
+_BATCH_BYTES = 64 * 2**20
 
 
 @contextmanager
@@ -67,11 +68,12 @@ class ParquetTable:
         unpacked = 0
         for group in range(self._table.num_row_groups):
             self._check_cells(group, leaves)
-            # Any value of a dictionary may fill every row, and the first row brings its dictionaries whole.
-            first = next(dictionaries.iter_batches(1, [group], names, use_threads=False), None)
-            size = _BATCH_BYTES // (first.get_total_buffer_size() + 1) if first else 1
-            for batch in self._table.iter_batches(min(max(size, 1), _BATCH), [group], names, use_threads=False):
+            # Any value of a dictionary may fill every row. Read as they are stored, the first rows bring them all.
+            first = islice(dictionaries.iter_batches(_BATCH, [group], names, use_threads=False), 1)
+            size = _BATCH_BYTES // max(map(self._longest_text, first), default=1)
+            for batch in self._table.iter_batches(min(size, _BATCH), [group], names, use_threads=False):
                 stop.check()
+                self._longest_text(batch)
                 columns = {name: _column(batch, name) for name in names}
                 # A column of one number packs to nothing, however real it is.
                 unpacked += sum(each.nbytes for each in columns.values() if not pyarrow.types.is_primitive(each.type))
@@ -95,6 +97,25 @@ class ParquetTable:
                     f'{self._path}: "{column.path_in_schema}" holds {size >> 20:,} MiB in {rows.num_rows:,} rows, '
                     f"and the limit is {MAX_MEAN_CELL >> 10} KiB for the average cell. Remove the huge cells."
                 )
+
+    def _longest_text(self, batch: Any) -> int:
+        """Return the bytes of the longest text in a batch, or at least 1. Refuse one that is past the limit."""
+        longest = 1
+        arrays = list(batch.columns)
+        for array in arrays:
+            if pyarrow.types.is_dictionary(array.type):
+                arrays.append(array.dictionary)
+            elif pyarrow.types.is_struct(array.type):
+                arrays += array.flatten()
+            elif pyarrow.types.is_nested(array.type):
+                arrays.append(array.values)
+            elif array.type in (pyarrow.string(), pyarrow.large_string()):
+                longest = max(longest, pyarrow.compute.max(pyarrow.compute.binary_length(array)).as_py() or 0)
+        if longest > decoding.MAX_LINE:
+            raise InputError(
+                f"{self._path} has a cell of {longest:,} bytes, and the limit is {decoding.MAX_LINE:,}. Shorten it."
+            )
+        return longest
 
     def _class_names(self, name: str) -> Sequence[Any]:
         """Return the names that Hugging Face's `datasets` keeps in the schema for a column of class numbers."""
