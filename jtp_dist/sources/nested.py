@@ -12,6 +12,7 @@ Written = str | tuple[str, ...]  # A text that has yet to be split, or the items
 
 # A name with a score counts as a label from this score on.
 MIN_SCORE = 0.5
+DOUBTFUL_SCORE = 0.35  # The usual threshold of taggers, whose users take a label from there on for a yes.
 # The keys of a record that hold a list. The first two are forms of the same list, and so are its categories.
 LIST_KEYS = ("tag_string", "tags", "labels", "keywords", "hashtags")
 CAPTION_KEYS = ("caption", "text")
@@ -30,6 +31,7 @@ _SCORE_KEYS = ("confidence", "probability", "score")
 _SCORE_LISTS = ("confidences", "probabilities", "scores")
 _WITHIN_ANNOTATION = ("result", "value", "choices", "taxonomy", "label", "labels", "tags")  # The ends of keys.
 _NAMESPACE = re.compile(r"[A-Z][a-z]+:(?=\S)")
+_CLASS_NUMBER = re.compile(r"(-?[0-9]{1,9})(?:\.0)?")
 _NUMBER = re.compile(r"\d+\.?\d*(?:e-?\d+)?")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _PRINTED = re.compile(r"""(?:array\()?[\[({][\s\[({]*(?:(?:np\.str_\()?['"]|[\])}]+$)""")
@@ -45,10 +47,11 @@ class Stated(NamedTuple):
     """What a cell or a record says of its image."""
 
     lists: dict[str, Written]  # By the key that holds each. None of them is empty.
-    answered: tuple[str, ...] = ()  # The names that have a score, however low.
+    answered: tuple[str, ...] = ()  # The names whose score is a yes or a no.
+    doubtful: tuple[str, ...] = ()  # Those whose score is neither.
 
     def __bool__(self) -> bool:
-        return bool(self.lists or self.answered)
+        return bool(self.lists or self.answered or self.doubtful)
 
 
 def usual_style(key: str) -> str | None:
@@ -65,12 +68,14 @@ def in_values(values: Mapping[str, Any]) -> Stated:
     """Read cells or JSON values, each of which is known to hold labels."""
     lists = {}
     answered: list[str] = []
+    doubtful: list[str] = []
     for key, value in values.items():
-        written, scored = _read(value)
-        answered += scored
+        written, scores = _read(value)
+        for name, score in scores:
+            (answered if score >= MIN_SCORE or score < DOUBTFUL_SCORE else doubtful).append(name)
         if written:
             lists[key] = written
-    return Stated(lists, tuple(answered))
+    return Stated(lists, tuple(answered), tuple(doubtful))
 
 
 def in_record(record: Any, with_caption: bool = True) -> Stated:
@@ -149,15 +154,16 @@ def with_class_names(value: Any, names: Sequence[Any]) -> Any:
         return [with_class_names(item, names) for item in value]
     if isinstance(value, dict) and "label" in value:
         return value | {"label": with_class_names(value["label"], names)}
-    if not isinstance(value, int) or not names:
+    found = _CLASS_NUMBER.fullmatch(str(value))
+    if not found or not names or (isinstance(value, str) and value in names):
         return value
-    if value >= len(names):
-        raise BrokenList(f"class {value} has no name, since only {len(names):,} are listed. Export the labels again.")
-    return str(names[value]) if value >= 0 else None
+    if (number := int(found[1])) >= len(names):
+        raise BrokenList(f"class {number} has no name, since only {len(names):,} are listed. Export the labels again.")
+    return str(names[number]) if number >= 0 else None
 
 
-def _read(value: Any) -> tuple[Written, Sequence[str]]:
-    """Return a value's labels, and the names in it that have a score."""
+def _read(value: Any) -> tuple[Written, Sequence[tuple[str, float]]]:
+    """Return a value's labels, and the names in it that have a score, with their scores."""
     value = _parsed(value)
     if isinstance(value, str):
         return value, ()
@@ -167,7 +173,7 @@ def _read(value: Any) -> tuple[Written, Sequence[str]]:
         return "\n".join(value.values()).strip(), ()  # A text for each category.
     names = [(sys.intern(name), score) for name, score in _names(value)]
     written = tuple(name for name, score in names if score is None or score >= MIN_SCORE)
-    return written, [name for name, score in names if score is not None]
+    return written, [(name, score) for name, score in names if score is not None]
 
 
 def _services(record: Mapping[str, Any]) -> list[Any]:

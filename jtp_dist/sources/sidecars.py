@@ -144,6 +144,7 @@ class _Facts(NamedTuple):
     post: str | None
     parent: str | None
     answered: tuple[str, ...]
+    unknown: tuple[str, ...]
 
 
 class _SidecarFiles:
@@ -191,12 +192,14 @@ class _SidecarFiles:
             self.lists.setdefault(kind, {})[path] = written
 
     def add_facts(self, sidecars: Mapping[str, Sequence[str]]) -> None:
-        """Give the entries their families, and their answered labels. A no alone makes an image labelled."""
+        """Give the entries their families, and what their scores say. A no alone makes an image labelled."""
         entries = self._listing.entries
         for index, entry in enumerate(entries if self._facts else ()):
-            for post, parent, answered in filter(None, map(self._facts.get, sidecars.get(entry.path, ()))):
+            for post, parent, answered, unknown in filter(None, map(self._facts.get, sidecars.get(entry.path, ()))):
                 labels = entry.labels or () if answered else entry.labels
-                entries[index] = entry._replace(labels=labels, post=post, parent=parent, answered=answered)
+                entries[index] = entry._replace(
+                    labels=labels, post=post, parent=parent, answered=answered, unknown=entry.unknown + unknown
+                )
 
     def finish(self) -> None:
         """Refuse a source without any label, and warn of unusable files and unexpected encodings."""
@@ -255,6 +258,8 @@ class _SidecarFiles:
         elif not self._without_labels:
             self._without_labels[path] = document
         post, parent = (own and f"{self._listing.root}#{own}" for own in nested.family_in(document))
-        if post or parent or stated.answered:
+        if post or parent or stated.answered or stated.doubtful:
             answered = distinct(stated.answered)
-            self._facts[path] = _Facts(post, parent, self._answered.setdefault(answered, answered))
+            self._facts[path] = _Facts(
+                post, parent, self._answered.setdefault(answered, answered), distinct(stated.doubtful)
+            )

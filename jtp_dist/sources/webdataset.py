@@ -24,7 +24,6 @@ from jtp_dist.storage import decoding
 # WebDataset's key ends at a name's first dot, so `1.image.jpg` and `1.caption.txt` are one sample.
 _SAMPLE_TEXT = re.compile(r"([^.]+)(?:\.[a-z_]+)?(\.txt|\.json)", re.IGNORECASE)
 _GZ = re.compile(r"\.gz$", re.IGNORECASE)
-_CLASS_NUMBER = re.compile("-?[0-9]{1,9}")
 _CLASS_LISTS = ("classnames.txt", "classes.txt")  # One name to a line, in the order of the class numbers.
 
 
@@ -122,11 +121,11 @@ class WebDatasetSource(TextSource):
             if member := next(filter(members.__contains__, keys), None):
                 text = decoding.decode(read(member), f"{listing.root}/{member}", self.encoding).text.strip()
                 try:
-                    label = with_class_names(int(text), names) if _CLASS_NUMBER.fullmatch(text) else text
+                    label = with_class_names(text, names)
                 except BrokenList as fault:
                     raise InputError(f"{listing.root}/{member}, with the names in {file}: {fault}") from None
-                if label not in (None, "", -1):
-                    classes[index] = str(label)
+                if label not in (None, "", "-1"):
+                    classes[index] = label
         listing.skipped.discard(OTHER_FILES, members | set(_CLASS_LISTS))
         return classes
 

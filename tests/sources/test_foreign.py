@@ -178,6 +178,7 @@ EXPORTS = {
     ],
     "its CSV": f'annotator,choice,id,image\n1,red fox,1,{A}\n2,"{{""choices"": [""snow""]}}",1,{A}\n1,tree,2,{B}\n',
     "FiftyOne": {"classes": ["tree", "snow", "red fox"], "labels": {"a": [2, 1], "b": 0}},
+    "its numbers retyped": {"classes": ["tree", "snow", "red fox"], "labels": {"a": [2.0, "1"], "b": 0.0}},
     "its names": {"classes": None, "labels": {"a": ["red fox", "snow"], "b": {"label": "tree", "confidence": None}}},
     "its detections": {
         "classes": ["tree", "snow", "red fox"],
@@ -232,6 +233,22 @@ def test_an_address_never_takes_an_image_that_may_be_another(table):
 )
 def test_an_explicit_no_differs_from_an_absent_label(table, text, noes):
     assert list(map(denied, table(text).entries)) == noes
+
+
+def test_a_score_just_under_the_cut_is_neither_yes_nor_no(write):
+    content = {
+        "t.csv": "file,label,confidence\na.png,fox,0.4\na.png,cat,1\n",
+        "a.json": '{"tags": {"fox": 0.4, "cat": 1}}',
+    }
+    root = write("a.png", content=content)
+    for source in (TableSource(path=root / "t.csv"), CaptionsSource(path=root)):
+        (entry,) = read_source(source, ["fox"], root).entries
+        assert (entry.labels, entry.answered, entry.unknown) == (("cat",), ("cat",), ("fox",))
+
+
+def test_a_list_outranks_a_caption_and_not_a_column_of_classes(table):
+    assert labels(table("file,caption,tags_general\na.png,wolf,fox\n", ["a.png"])) == [("fox",)]
+    assert labels(table("file,label,keywords\na.png,fox,wolf\n", ["a.png"])) == [("fox",)]
 
 
 def test_a_score_that_is_no_probability_denies_nothing(table):
@@ -301,7 +318,7 @@ def test_any_json_gives_text_or_nothing(document):
 @pytest.mark.parametrize(
     ("rows", "category"),
     [
-        ([{"name": "x", "category": 5, "is_locked": False}], "species"),
+        ([{"name": " X", "category": 5.0, "is_locked": False}], "species"),
         ([{"name": "x", "category": 5, "is_deprecated": False}], "meta"),
         ([{"name": "x", "category": 5}, {"name": "highres", "category": 5}], "meta"),
     ],

@@ -112,6 +112,7 @@ def test_columns_can_be_named(read):
     [
         ("", "is empty"),
         ("path,tags\nb.png,\n", "has no labels"),
+        ("path,tags\n", "has no rows"),
         ("a.png,fox\n", 'expected the columns "path"'),
         ("path,tags,Tags\n", ':1: 2 columns are named "tags"'),
         ('path,tags\nb.png,"two\nlines"\nb.png,"fox\nc.png,wolf\n', ":4: a quote opens"),

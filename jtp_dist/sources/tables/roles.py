@@ -62,7 +62,7 @@ class Roles:
         fields = self.fields(value)
         found = self.find(list(fields))
         cells = list(fields.values())
-        return any(isinstance(cells[found[role][0]], str | int) for role in self.required[0] if role in found)
+        return any(isinstance(cells[found[role][0]], str | int | float) for role in self.required[0] if role in found)
 
 
 def has_all(found: Collection[str], required: Sequence[Collection[str]]) -> bool:

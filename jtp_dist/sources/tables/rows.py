@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jtp_dist.errors import InputError
 from jtp_dist.sources import nested
 from jtp_dist.sources.tables import documents
-from jtp_dist.sources.tables.roles import Roles, has_all
+from jtp_dist.sources.tables.roles import Roles, has_all, header_key
 from jtp_dist.storage import decoding
 
 MAX_LINES_ABOVE_HEADER = 100
@@ -163,9 +163,10 @@ class Rows:
             return []
         own = indices[list(self._roles.columns).index(self._others)]
         lists = [header.index(name) for name in nested.label_keys(tuple(header))]
-        if lists or own >= 0:
-            return [] if lists == [own] else lists
-        return [index for index, name in enumerate(header) if name.strip() and index not in indices]
+        if own >= 0:
+            is_replaced = own in lists or header_key(header[own]) in nested.CAPTION_KEYS
+            return lists if is_replaced and lists != [own] else []
+        return lists or [index for index, name in enumerate(header) if name.strip() and index not in indices]
 
     def _delimited_rows(self, header: list[str]) -> Iterator[tuple[Any, ...]]:
         indices = self._indices(header)

@@ -4,9 +4,7 @@ import re
 from typing import ClassVar
 
 from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.nested import MIN_SCORE
-
-_DOUBTFUL_SCORE = 0.35  # The usual threshold of taggers, whose users take a label from there on for a yes.
+from jtp_dist.sources.nested import DOUBTFUL_SCORE, MIN_SCORE
 
 _SCORE = r"[(\[]?(0?[.,]\d+|1\.0+|\d(?:\.\d+)?e-\d+|\d{1,3}(?:\.\d+)? ?%)[)\]]?"
 ONLY_A_SCORE = re.compile(_SCORE)
@@ -48,12 +46,12 @@ def label_of(piece: str, is_prompt: bool) -> str:
     name = _without_brackets(piece.removesuffix("::").rstrip())
     weight = _WEIGHT.search(name)
     if weight and (name != piece or weight[1]) and (weighted := _rest(name, weight)):
-        return normalise(weighted) if _number(weight) >= _DOUBTFUL_SCORE else LowScore(piece)
+        return normalise(weighted) if _number(weight) >= DOUBTFUL_SCORE else LowScore(piece)
     if not (_WORD.search(name) and (is_prompt or piece[:2] + piece[-2:] in ("(())", "[[]]", "{{}}"))):
         name = piece
     if (score := _BESIDE_A_NAME.search(name)) and _WORD.search(scored := _rest(name, score)):
         if _number(score) < MIN_SCORE:
-            return LowScore(piece) if _number(score) >= _DOUBTFUL_SCORE else ""
+            return LowScore(piece) if _number(score) >= DOUBTFUL_SCORE else ""
         name = scored.strip("_:=")
     # Spaces beside underscores lie between labels, except before a qualifier, as in `hatsune_miku (cosplay)`.
     return Unclear(piece) if is_spaced(name.partition("(")[0].rstrip("\\")) else normalise(name)
