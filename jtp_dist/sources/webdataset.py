@@ -153,7 +153,7 @@ class WebDatasetSource(TextSource):
             labelled = sum(entry.labels is not None for entry in listing.entries)
             if labelled:
                 found.append((source, listing))
-            survey.used.update(parts)
+            survey.used.update(parts, () if table else (survey.root / name for name in _CLASS_LISTS))
             if not table and 2 * labelled >= len(listing.entries):
                 break
         if not found:

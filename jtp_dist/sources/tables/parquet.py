@@ -65,7 +65,7 @@ class ParquetTable:
         dictionaries = pyarrow.parquet.ParquetFile(
             self._file, metadata=self._table.metadata, read_dictionary=leaves, page_checksum_verification=True
         )
-        unpacked = 0
+        unpacked = count = 0
         for group in range(self._table.num_row_groups):
             self._check_cells(group, leaves)
             # Any value of a dictionary may fill every row. Read as they are stored, the first rows bring them all.
@@ -81,7 +81,10 @@ class ParquetTable:
                 cells = {name: column.to_pylist() for name, column in columns.items()}
                 for name in filter(classes.get, classes):  # Each is a list, so that a name is never split.
                     cells[name] = [[nested.with_class_names(cell, classes[name])] for cell in cells[name]]
+                count += batch.num_rows
                 yield batch.num_rows, cells
+        if count != self._table.metadata.num_rows:
+            raise ValueError(f"it has {count:,} of its {self._table.metadata.num_rows:,} rows")
 
     def _within(self, names: Sequence[str]) -> list[str]:
         starts = tuple(f"{name}." for name in names)
@@ -90,11 +93,13 @@ class ParquetTable:
     def _check_cells(self, group: int, leaves: Collection[str]) -> None:
         """Refuse huge cells by the sizes in the footer, since a page is unpacked whole."""
         rows = self._table.metadata.row_group(group)
-        for column in map(rows.column, range(rows.num_columns)):
-            size = column.total_uncompressed_size + 8 * column.num_values
-            if column.path_in_schema in leaves and size > decoding.MAX_UNPACKED + MAX_MEAN_CELL * rows.num_rows:
+        limit = decoding.MAX_UNPACKED + MAX_MEAN_CELL * rows.num_rows
+        if rows.total_byte_size <= limit:  # pyarrow aborts the process on some damage to a column's own sizes.
+            return
+        for leaf in leaves:
+            if (size := rows.column(self._leaves.index(leaf)).total_uncompressed_size) > limit:
                 raise InputError(
-                    f'{self._path}: "{column.path_in_schema}" holds {size >> 20:,} MiB in {rows.num_rows:,} rows, '
+                    f'{self._path}: "{leaf}" holds {size >> 20:,} MiB in {rows.num_rows:,} rows, '
                     f"and the limit is {MAX_MEAN_CELL >> 10} KiB for the average cell. Remove the huge cells."
                 )
 
