@@ -125,12 +125,6 @@ def _tag_lines(
             "threshold for them. The commonest end the list."
         )
 
-    categories = read_categories(found.tag_table, set(tags))
-    entries: dict[str, dict[str, object]] = {}
-    for tag in tags:
-        implies = [label for label in relations.implied_by(tag) if _can_be_a_tag(label)]
-        settings = {"category": categories.get(tag), "implies": implies}
-        entries[tag] = {key: value for key, value in settings.items() if value}
     by_rule = len(tags) > MOST_TAGS_LISTED
     if by_rule and found.tag_table:
         lines.append(f"categories: {_yaml(found.tag_table)}")
@@ -143,11 +137,12 @@ def _tag_lines(
         }
         lines.append(f"  # {len(tags):,} tags today. A label that reaches min_images gets a head on the next run.")
         lines.append(f"  - {_yaml({key: value for key, value in rule.items() if value})}")
-        entries = {tag: settings for tag, settings in entries.items() if "implies" in settings}
-        if entries:
-            lines.append("  # Those of them that imply other tags:")
-    for tag, own in entries.items():
-        lines.append(f"  - {_yaml({'name': tag} | own if own else tag)}  # images: {counts[tag][0]:,}")
+    else:
+        categories = read_categories(found.tag_table, set(tags))
+        for tag in tags:
+            implies = [label for label in relations.implied_by(tag) if _can_be_a_tag(label)]
+            own = {key: value for key, value in {"category": categories.get(tag), "implies": implies}.items() if value}
+            lines.append(f"  - {_yaml({'name': tag} | own if own else tag)}  # images: {counts[tag][0]:,}")
     return lines + [f"  # - {_yaml(tag)}  # built in; images: {counts[tag][0]:,}" for tag in in_base[:_BUILT_IN_SHOWN]]
 
 

@@ -1,7 +1,7 @@
 """Apply a manifest's rules to today's labels. docs/manifest.md describes them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -78,6 +78,7 @@ def apply_rules(
         ruled.tags.append(tag)
         ruled.min_images[name] = rule.min_images
         used.add(id(rule))
+    ruled.tags = _with_implications(ruled.tags, manifest.tags, relations, base)
     listed = ruled.min_images.keys() | {tag.name for tag in manifest.tags}
     ruled.left = {name: ruled.left.get(name, "no rule takes it now") for name in before if name not in listed}
     if too_common:
@@ -112,6 +113,38 @@ def _check_size(manifest: Manifest, counts: Mapping[str, int], built_in: Mapping
             f"the rules take {len(taken):,} labels, and a manifest has at most {MAX_TAGS:,} tags. "
             f'Raise min_images to {sorted(taken, reverse=True)[room] + 1:,} or more, or narrow "match".'
         )
+
+
+def _with_implications(tags: list[Tag], named: Sequence[Tag], relations: Relations, base: Base) -> list[Tag]:
+    """Add to each tag the nearest of the labels that it implies which a client has as tags, ours or the base's."""
+    spellings = [*base.labels, *(tag.name for tag in (*named, *tags))]
+    names = {relations.canonical(normalise(name)): name for name in spellings}
+    names |= {name: name for name in spellings if name in names}
+    implies = {name: set(implied) for name, implied in base.implications.items()}
+    for tag in (*named, *tags):
+        implies.setdefault(tag.name, set()).update(tag.implies)
+
+    def beyond(label: str) -> list[str]:
+        return [] if label in names else relations.implied_by(label)
+
+    completed = []
+    for tag in tags:
+        nearest = {names[own] for own in _reached(relations.implied_by(normalise(tag.name)), beyond) if own in names}
+        # The base or the manifest may have an implication the other way, and a cycle crashes the clients.
+        added = {name for name in nearest if tag.name not in _reached([name], lambda own: implies.get(own, ()))}
+        implies[tag.name] |= added
+        completed.append(tag.model_copy(update={"implies": (*tag.implies, *sorted(added.difference(tag.implies)))}))
+    return completed
+
+
+def _reached(starts: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+    reached = set()
+    waiting = list(starts)
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += following(name)
+    return reached
 
 
 def _is_too_common(label: str, rule: TagRule, catalog: Catalog, labelled: np.ndarray) -> bool:

@@ -200,5 +200,5 @@ def test_many_tags_are_written_as_a_rule(tmp_path):
     (rule,) = found.rules
     assert (rule.match, rule.min_images, rule.exclude) == (("*",), 2, ("[[]all]",))
     assert found.categories == root / "tags-2025-02-01.csv.gz"
-    assert [(tag.name, tag.category, tag.implies) for tag in found.tags] == [("fox", "species", ("canid",))]
+    assert found.implications and not found.tags
     assert [tag.name for tag in manifest(root, tmp_path, min_images=3).tags] == ["canid", "fox"]

@@ -55,6 +55,17 @@ def test_a_rule_without_a_category_takes_it_from_the_list_of_tags(job):
     assert categories == {"blue_square": "general", "red_circle": "lore", "stripes": "species"}
 
 
+def test_a_rules_tags_imply_the_nearest_tags_that_a_client_has_and_never_in_a_cycle(job):
+    pairs = ["red_circle,round", "round,random_1", "round,blue_square", "blue_square,stripes", "stripes,unknown"]
+    (job.root / "implications.csv").write_text("\n".join(["antecedent,consequent", *pairs]))
+    named = {"name": "Stripes", "implies": ["blue_square"]}
+    job.change(implications="implications.csv", tags=[named, {"match": ["red*", "blue*"], "implies": ["random_2"]}])
+    job.run("--accept-labels")
+    listed = StoredRelease.require(Workspace.of(load_manifest(job.manifest))).state.listed
+    assert listed["red_circle"].implies == ("random_2", "blue_square", "random_1")
+    assert listed["blue_square"].implies == ("random_2",)
+
+
 def test_a_tag_joins_at_the_line_stays_just_under_it_and_then_leaves(job):
     job.grow(range(1000, 1040), ["stripes"])
     line = count(job, "stripes") + 1
