@@ -14,6 +14,7 @@ STUDIES = {
     "quality": "benchmarks.quality:quality",
     "missing": "benchmarks.missing:missing",
     "bits": "benchmarks.bits:bits",
+    "export": "benchmarks.export:export_study",
     "nights": "benchmarks.nights:nights",
     "review": "benchmarks.review:review",
     "ranking": "benchmarks.review:ranking",
@@ -30,7 +31,7 @@ def main(words: list[str] | None = None) -> None:
     add("names", nargs="+", choices=STUDIES)
     add("--base", action="append", choices=suite.BASES, help="use this base's shapes (default: both bases)")
     add("--device", default="auto")
-    add("--job", type=Path, metavar="MANIFEST", help="a job of your own, for quality and bits")
+    add("--job", type=Path, metavar="MANIFEST", help="a job of your own, for quality, bits and export")
     add("--libraries", type=Path, default=StudyOptions.libraries, help="where the clipart libraries are kept")
     add("--model", type=Path, metavar="FILE", help="the base for those libraries (default: a stand-in)")
     add("--quick", action="store_true", help="use tiny sizes, only to check that the studies run")

@@ -26,7 +26,7 @@ _GROUPS = {
         "run": "Train the tags that need it, and publish a release. This is the default command",
         "predict": "Tag images: print their tags, or add them to caption files",
         "unwrite": "Take the tags that predict wrote out of the captions again",
-        "export": "Write a folder to share, or one merged model file for other tagging apps",
+        "export": "Put the heads into a tagging app, an ONNX file, or a folder to share",
     },
     "checking heads and labels": {
         "review": "Correct labels and grow new tags in the browser",
@@ -177,7 +177,7 @@ Train and refresh JTP-3 and Hydra 3.5 tag extensions, and tag a library with the
   jtp-dist init pictures > tags.yaml                         without a folder: the demo
   jtp-dist tags.yaml                                         trains a head for each tag
   jtp-dist predict tags.yaml new_pictures --write captions   adds their tags to caption files
-  jtp-dist export tags.yaml shared --merged                  writes a model file for other apps
+  jtp-dist export tags.yaml models --for taggui              puts the heads into a tagging app
 
 {commands}
 

@@ -4,7 +4,7 @@ It shares as little as it can with `features/scorer.py`, whose results it checks
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -51,18 +51,28 @@ class Client:
             wanted[file].append(number)
         found: dict[Pair, float] = {}
         trunk = cache(partial(Trunk, self._weights))
-        progress.expect(_SCORED, len(wanted))
-        for file, pixels in zip(wanted, prefetch(self._decode, wanted, _DECODERS, 2 * _DECODERS), strict=True):
-            stop.check()
-            progress.advance(_SCORED)
-            if pixels is None:
-                continue
+        for file, pixels in self.decoded(list(wanted)):
             features = trunk(dtype)([pixels])
             if dtype == torch.float16 and not features.isfinite().all():  # An overflow is no fault of a head.
                 features = trunk(torch.float32)([pixels])
             logits = self._pool.logits(self._heads[list(wanted[file])], as_cached(features.bfloat16(), bits))
             found |= {(number, file): logit for number, logit in zip(wanted[file], logits.tolist(), strict=True)}
         return found
+
+    def unrounded_logits(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        """Every head, and then each of the base's own, in float32 throughout: [images, heads]."""
+        trunk = Trunk(self._weights, torch.float32)
+        heads = torch.cat([self._heads, self._weights.built_in_heads.float()])
+        return torch.stack([self._pool.logits(heads, trunk([pixels])) for pixels in images]).cpu().numpy()
+
+    def decoded(self, files: Sequence[ImageFile]) -> Iterator[tuple[ImageFile, np.ndarray]]:
+        """The files that can be read, with their pixels."""
+        progress.expect(_SCORED, len(files))
+        for file, pixels in zip(files, prefetch(self._decode, files, _DECODERS, 2 * _DECODERS), strict=True):
+            stop.check()
+            progress.advance(_SCORED)
+            if pixels is not None:
+                yield file, pixels
 
     def _decode(self, file: ImageFile) -> np.ndarray | None:
         try:

@@ -87,7 +87,9 @@ def verify(manifest: Manifest, tags: Sequence[str] = (), device: str = "auto") -
         checkpoint = published.checkpoint(tag)
         table = published.calibration(checkpoint).table
         for version in published.release.state.extension_versions(tag):
-            by_version[version].append(_load(published, tag, version, checkpoint, table))
+            by_version[version].append(
+                load_extension(published, published.release.path, tag, version, checkpoint, table)
+            )
     served = [file for version in sorted(by_version, reverse=True) for file in by_version[version]]
     loaded = [file for file in served if file.head is not None]
     computed, gone, other_type = _compute(published, loaded, scores, device)
@@ -136,12 +138,14 @@ def _read_csv_files(published: ServedHeads) -> tuple[dict[str, list[_Score]], di
     return scores, thresholds
 
 
-def _load(published: ServedHeads, tag: str, version: int, checkpoint: Checkpoint, table: np.ndarray) -> _ExtensionFile:
+def load_extension(
+    published: ServedHeads, folder: Path, tag: str, version: int, checkpoint: Checkpoint, table: np.ndarray
+) -> _ExtensionFile:
     """Load an extension file by the clients' rules, and list where it disagrees with the release."""
     name = extension_name(tag, version)
     bits = checkpoint.record.bits
     try:
-        loaded = Extension.load(published.release.path / name, version, published.base)
+        loaded = Extension.load(folder / name, version, published.base)
     except (FileNotFoundError, IsADirectoryError):
         return _ExtensionFile(name, tag, bits, None, ["it is missing"])
     except ValueError as error:

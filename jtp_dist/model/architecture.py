@@ -83,6 +83,7 @@ class Architecture(ABC):
 
     name: ClassVar[str]  # The file's modelspec.architecture.
     output_rows: ClassVar[int]
+    output_gate: ClassVar[Literal["silu"] | None] = None  # With two rows, the activation of the first.
     built_in_outputs: ClassVar[OutputTensor]
     extension_outputs: ClassVar[dict[int, OutputTensor]]  # By the version of the extension format.
     last_feed_forward: ClassVar[FeedForward]

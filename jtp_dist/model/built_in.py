@@ -92,6 +92,11 @@ class BuiltInTags:
                 )
 
 
+def original_of(path: Path) -> Path:
+    """Where `export --for` keeps an app's own file. No app loads a file with this suffix."""
+    return path.with_name(f"{path.name}.original")
+
+
 def with_thresholds(table: np.ndarray) -> np.ndarray:
     """A table [rows, 4] of evenly spaced thresholds, in the form of `TagFacts.table`."""
     return np.column_stack([metrics.thresholds(len(table)), table])
@@ -109,7 +114,7 @@ def read_calibration(path: Path) -> dict[str, tuple[float, str]]:
 def _find(base: Base, name: str, folder: Path | None) -> Path | None:
     places = [folder, folder / "data"] if folder else [base.path.parent, base.path.parent.parent / "data"]
     if found := next((place / name for place in places if (place / name).is_file()), None):
-        return found
+        return original_of(found) if original_of(found).is_file() else found
     if folder:
         raise InputError(f"--base-data: {folder} has no {name}. Give the client's folder, or its data folder.")
     if base.address is None:

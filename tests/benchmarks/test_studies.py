@@ -40,6 +40,12 @@ def test_quality_compares_the_three_methods_on_a_job_of_ones_own(study, tmp_path
     assert result.ratio == result.extra["default_mAP"] / result.extra["recipe_mAP"] > 1
 
 
+def test_export_judges_a_merged_base_at_the_apps_thresholds(study, tmp_path):
+    job = Job(tmp_path, 200, tags=["stripes"], defaults={"validation_samples": 10})
+    (result,) = study("export", "--job", job.manifest)
+    assert min(result.extra["F1_merged_at_0.62"], result.extra["F1_merged_at_0.75"]) > 0.9
+
+
 def test_the_clipart_libraries_keep_their_unseen_pictures_apart(tmp_path, monkeypatch):
     for number in range(24):
         (folder := tmp_path / "png" / f"kind{number % 2}" / f"own{number}").mkdir(parents=True)

@@ -1,5 +1,7 @@
 import csv
 import hashlib
+import json
+import random
 import shutil
 
 import numpy as np
@@ -7,18 +9,23 @@ import pytest
 import torch
 import yaml
 from safetensors import safe_open
+from safetensors.torch import load_file
+from scipy.special import logit
 
 from jtp_dist import metrics
+from jtp_dist.images.decoder import decode
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.manifest.load import load_manifest
 from jtp_dist.model.base import Base
 from jtp_dist.model.built_in import BuiltInTags
-from jtp_dist.model.extension import Extension
 from jtp_dist.model.pool import Pool
+from jtp_dist.model.trunk import Trunk
 from jtp_dist.model.unfolded import UnfoldedPool
 from jtp_dist.model.weights import Weights
+from jtp_dist.sources.demo import draw
 from jtp_dist.storage import files
 from tests.inference.bases import BUILT_IN, ODD_TAG, OURS, THRESHOLDS, trained_job
+from tests.support import TAGS, cli
 
 
 @pytest.fixture(scope="module", params=["jtp3", "hydra35"])
@@ -42,24 +49,30 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def logits(base, features, heads=None):
+def logits(base, images, heads=None):
     weights = Weights(base, torch.device("cpu"))
     heads = weights.built_in_heads if heads is None else torch.from_numpy(np.stack(heads))
-    return UnfoldedPool(Pool(weights, torch.float32)).logits(heads, features).tolist()
+    return UnfoldedPool(Pool(weights, torch.float32)).logits_of_each(heads, images).numpy()
 
 
-def test_the_merged_base_gives_the_releases_logits_for_our_tags_and_the_bases_for_the_rest(trained, tmp_path):
+def test_the_merged_base_gives_moved_logits_for_our_tags_and_the_bases_for_the_rest(trained, tmp_path):
     exported(trained, tmp_path, "--merged")
     published = ServedHeads.open(load_manifest(trained.manifest))
     base = published.base
     merged = Base.open(tmp_path / "tags.safetensors")
-    features = torch.randn(40, base.sizes.width, generator=torch.Generator().manual_seed(0))
-    heads = [Extension.load(trained.current / trained.report()["tags"][t]["extension"], 2, base).head for t in OURS]
-    own = dict(zip(base.labels, logits(base, features), strict=True))
-    expected = own | dict(zip(OURS, logits(base, features, heads), strict=True))
-    assert abs(expected["circle"] - own["circle"]) > 1e-3
     assert merged.labels == (*BUILT_IN, "stripes", ODD_TAG)
-    assert dict(zip(merged.labels, logits(merged, features), strict=True)) == pytest.approx(expected, abs=1e-4)
+    unseen = [draw(TAGS[number % 4 :: 2], random.Random(f"unseen {number}")) for number in range(12)]
+    trunk = Trunk.load(base, torch.device("cpu"), torch.float32)
+    images = [trunk([decode(content, published.base_id.preprocessing(128))]) for content in unseen]
+    found = dict(zip(merged.labels, logits(merged, images).T, strict=True))
+    for tag, own in zip(base.labels, logits(base, images).T, strict=True):
+        assert (found[tag] == pytest.approx(own, abs=1e-4)) == (tag not in OURS)
+    heads, thresholds = published.heads(OURS)
+    with safe_open(merged.path, "pt") as file:
+        moves = json.loads(file.metadata()["jtp_dist.heads.moves"])
+    for tag, own, threshold in zip(OURS, logits(base, images, heads).T, thresholds, strict=True):
+        _, scale = moves[tag]
+        assert np.median(abs((found[tag] - logit(0.7)) / scale - (own - logit(threshold)))) < 0.25
     assert (merged.title, merged.hash_weights()[0]) == (base.title, base.hash_weights()[0])
     with safe_open(base.path, "pt") as old, safe_open(merged.path, "pt") as new:
         assert {k: old.get_tensor(k).dtype for k in old.keys()} == {k: new.get_tensor(k).dtype for k in new.keys()}  # noqa: SIM118
@@ -69,10 +82,12 @@ def test_the_merged_base_gives_the_releases_logits_for_our_tags_and_the_bases_fo
 def test_a_client_of_the_merged_base_takes_our_thresholds_and_keeps_the_bases_facts(trained, tmp_path):
     exported(trained, tmp_path, "--merged", "--name", "mine")
     tags = BuiltInTags.read(Base.open(tmp_path / "mine.safetensors")).tags
-    ours = {name: tag["client_threshold"] for name, tag in trained.report()["tags"].items()}
-    assert ours["circle"] != THRESHOLDS["circle"]
     chosen = {name: facts.calibrated() and facts.calibrated()[0] for name, facts in tags.items()}
-    assert chosen == pytest.approx(THRESHOLDS | ours)
+    assert chosen == pytest.approx(THRESHOLDS | {"stripes": 0.7} | {tag: chosen[tag] for tag in ("circle", ODD_TAG)})
+    for tag in OURS:
+        before = load_file(trained.current / trained.report()["tags"][tag]["extension"])["validation"].numpy()
+        after = tags[tag].table[:, 1:]
+        assert (after[metrics.best_f1_row(after)] == before[metrics.best_f1_row(before)]).all()
     assert (tags["fox"].category, tags["fox"].implies) == ("species", ("canid",))
     assert (tags["stripes"].category, tags["stripes"].implies) == ("meta", ("fox",))
 
@@ -99,7 +114,7 @@ def test_the_older_clients_calibration_has_its_own_tags_and_ours(jtp3, tmp_path)
     ours = {row["tag"]: row for row in table(jtp3.current / "calibration.csv")}
     rows, merged = ({row["tag"]: row for row in table(tmp_path / f"a/{name}calibration.csv")} for name in ("", "tags-"))
     assert list(rows) == ["circle", "square", "fox", "canid", "stripes", ODD_TAG]
-    assert (rows["stripes"], merged["circle"]) == (ours["stripes"], ours["circle"])
+    assert (rows["stripes"], merged["circle"]) == (ours["stripes"], ours["circle"] | {"threshold": "0.6999"})
     assert rows["circle"]["threshold"] == "0.0299"  # The older client gets no extension for it.
     (tmp_path / "own.csv").write_text("tag,threshold,cti\r\nfox,0.1234,0.5\r\n")
     (tmp_path / "empty.csv").write_text("tag,threshold,cti\n")
@@ -117,7 +132,7 @@ def test_without_the_bases_csv_files_none_is_made_up(jtp3, tmp_path):
     assert "base-val.csv was not found, so tags-val.csv is not written" in result.stderr
     assert not {"tags-tags.csv", "tags-val.csv"} & {path.name for path in (tmp_path / "a").iterdir()}
     result = exported(jtp3, tmp_path / "a", "--merged", "--set", f"model={alone}", "--base-data", jtp3.root / "client")
-    assert result.stderr == ""
+    assert "not found" not in result.stderr
     assert len(table(tmp_path / "a/tags-val.csv")) == 7 * len(metrics.thresholds(99))
 
 
@@ -158,12 +173,101 @@ def test_an_export_that_was_cut_short_is_finished_by_the_next(jtp3, tmp_path, mo
     assert "a third" in (tmp_path / "README.md").read_text()
 
 
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} - {"export.json"}
+
+
+@pytest.mark.parametrize(
+    ("app", "folder", "wanted"),
+    [
+        ("redrocket", "", "models/tags.safetensors data/tags-tags.csv data/tags-val.csv"),
+        ("redrocket-old", "", "models/J.safetensors data/J-tags.csv data/J-val.csv calibration.csv"),
+        ("comfyui", "models/RedRocket", "J.safetensors tags/J-tags.csv tags/J-val.csv"),
+        ("taggui-murf", "jtp-3-hydra", "models/J.safetensors data/J-tags.csv"),
+        ("tail-tagger", "classifiers/JTP-3", "J.safetensors"),
+        ("e6autotagger", "JTP-3", "models/J.safetensors data/J-tags.csv data/J-val.csv calibration.csv"),
+    ],
+)
+def test_an_app_gets_the_files_that_it_looks_for_with_a_row_for_every_tag(jtp3, tmp_path, app, folder, wanted):
+    assert "Next: " in exported(jtp3, tmp_path, "--for", app).stdout
+    assert files_in(tmp_path / folder) == set(wanted.replace("J", "jtp-3-hydra").split())
+    (model,) = tmp_path.rglob("*.safetensors")
+    for path in tmp_path.rglob("*-*.csv"):
+        assert tuple(dict.fromkeys(row["tag"] for row in table(path))) == Base.open(model).labels
+
+
+def test_an_app_that_cannot_load_the_base_is_refused_with_the_ways_that_work(tmp_path, tmp_path_factory):
+    hydra = trained_job("hydra35", tmp_path_factory.getbasetemp(), True)
+    result = hydra.cli("export", tmp_path / "out", "--for", "comfyui")
+    assert (result.status, (tmp_path / "out").exists()) == (2, False)
+    assert "--for redrocket, taggui, hydrus" in result.stderr and "jtp-3-hydra.safetensors" in result.stderr
+    exported(hydra, tmp_path, "--for", "redrocket")
+    assert files_in(tmp_path) == {"models/tags.safetensors"}
+    apps = cli("export", "--for", "list", "--json").json["apps"]
+    assert [name for name, app in apps.items() if "Hydra 3.5" in app["bases"]] == ["redrocket", "taggui", "hydrus"]
+    assert "Only JTP-3 serves redrocket-old, comfyui" in cli("init", hydra.pictures, "--model", "builtin:demo").stdout
+
+
+def test_an_apps_own_files_are_kept_and_stay_the_source_of_the_bases_facts(jtp3, tmp_path):
+    app = shutil.copytree(jtp3.root / "client", tmp_path / "app")
+    for path in list(app.rglob("base*")):
+        path.rename(path.with_name(path.name.replace("base", "jtp-3-hydra")))
+    (app / "calibration.csv").write_text("tag,threshold,cti\ncircle,0.1234,0.5\n")
+    before = {name: (app / name).read_bytes() for name in files_in(app)}
+    model = app / "models/jtp-3-hydra.safetensors"
+    refused = jtp3.cli("export", app, "--for", "redrocket-old", "--set", f"model={model}")
+    assert (refused.status, "it is the manifest's base" in refused.stderr) == (2, True)
+    words = "--for", "redrocket-old", "--set", f"model={shutil.copy(model, tmp_path)}"
+    assert "--base-data" in jtp3.cli("export", app, *words).stderr
+    assert len(exported(jtp3, app, *words, "--base-data", app, "--json").json["kept"]) == len(before)
+    exported(jtp3, app, *words, "--base-data", app, "--tags", "stripes")
+    assert {name: (app / f"{name}.original").read_bytes() for name in before} == before
+    assert (app / "data/jtp-3-hydra-val.csv").read_bytes().startswith(before["data/jtp-3-hydra-val.csv"])
+    assert [row["threshold"] for row in table(app / "calibration.csv")] == ["0.1234", "0.6999"]
+    model.write_text("the app's update")
+    exported(jtp3, app, *words, "--base-data", app)
+    assert model.with_suffix(".safetensors.original.1").read_bytes() == before["models/jtp-3-hydra.safetensors"]
+    exported(jtp3, app, "--for", "redrocket")
+    assert model.read_text() == "the app's update"
+
+
+def test_merging_extracts_what_the_cache_has_lost_or_says_why_it_cannot(jtp3, tmp_path):
+    job = jtp3.copy(tmp_path / "job")
+    job.run()  # The release then has the copy's paths.
+    shutil.rmtree(job.workspace / "cache")
+    job.pictures.rename(tmp_path / "away")
+    assert "Mount their disk" in job.cli("export", tmp_path / "out", "--merged").stderr
+    (tmp_path / "away").rename(job.pictures)
+    exported(job, tmp_path / "out", "--merged")
+    assert job.cli("verify", "--export", tmp_path / "out").status == 0
+
+
+def test_verify_passes_a_sound_export_and_names_each_file_that_is_not(trained, tmp_path, monkeypatch):
+    def faults():
+        found = trained.cli("verify", "--export", tmp_path, "--json").json["files"]
+        return {name: file["faults"][0] for name, file in found.items() if file["faults"]}
+
+    assert "has no intact export.json" in trained.cli("verify", "--export", tmp_path).stderr
+    exported(trained, tmp_path, "--merged")
+    (tmp_path / "README.md").write_text("mine")
+    assert "files are sound" in trained.cli("verify", "--export", tmp_path).stdout
+    monkeypatch.setattr("jtp_dist.inference.export.refit.refit", lambda _, outputs, x, move: (-8 * outputs, 0))
+    exported(trained, tmp_path, "--merged")
+    (tmp_path / "calibration.csv").unlink()
+    (tmp_path / "extensions/stripes.safetensors").write_text("cut")
+    found = faults()
+    assert "are off by" in found.pop("tags.safetensors")
+    assert list(found.values()) == ["it is missing", "it has changed since it was exported"]
+
+
 @pytest.mark.parametrize(
     ("out", "words", "message"),
     [
         ("pictures/out", [], "inside the source"),
         ("tags.workspace/current", [], "inside the workspace"),
         ("tags.yaml", [], "is a file"),
+        ("out", ["--for", "comfy"], 'did you mean "comfyui"'),
+        ("out", ["--for", "taggui", "--merged"], "Leave out --merged"),
         ("out", ["--release", "9"], "release 9 does not exist"),
         ("out", ["--name", "../x"], "cannot name a file"),
         ("out", ["--base-data", "nowhere"], "has no base-tags.csv"),

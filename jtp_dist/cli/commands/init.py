@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jtp_dist.cli import flags, output
 from jtp_dist.errors import InputError
+from jtp_dist.inference.export.apps import advice_on_bases
 from jtp_dist.library.draft_manifest import MIN_IMAGES, MODEL, manifest_for
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.locate import inspect_base
@@ -55,7 +56,9 @@ def _manifest(args: argparse.Namespace) -> str:
             raise InputError("--model must be a file, hf://OWNER/REPOSITORY/FILE or builtin:demo.")
         model = str(absolute(model, Path.cwd()))
     model, built_in, notes = inspect_base(model)
-    text = manifest_for(args.folder, model, built_in, notes, args.min_images, args.kind)
+    text = manifest_for(args.folder, model, built_in, [*notes, *advice_on_bases()], args.min_images, args.kind)
     for note in notes:
         log.warning("%s", note)
+    if not args.model:
+        log.info("the base is Hydra 3.5. %s", " ".join(advice_on_bases()))
     return text

@@ -19,6 +19,7 @@ _OPEN_GATE = 4.0
 class Jtp3(Architecture):
     name = "naflexvit_so400m_patch16_siglip+rr_hydra"
     output_rows = 2
+    output_gate = "silu"
     built_in_outputs = OutputTensor("attn_pool.out_proj.weight", "tags pooled rows")
     extension_outputs = {
         1: OutputTensor("out_proj.weight", "tags pooled rows"),
