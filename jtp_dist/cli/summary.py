@@ -12,7 +12,7 @@ from jtp_dist.stages.opened_plan import OpenedPlan
 from jtp_dist.workspace.checkpoints import Counts
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.plans import PlannedTag
-from jtp_dist.workspace.report import BadImage, Images, Report, TagReport
+from jtp_dist.workspace.report import BadImage, Images, Report, TagReport, signed
 
 _MOST_TAGS = 200
 _MOST_LISTED = 20
@@ -113,15 +113,15 @@ def show_release(report: Report, workspace: Workspace, as_json: bool) -> int:
     if any(tag.has_head for _, tag in tags):
         print("", *_legend(report), sep="\n")
     section("Why", _by_reason({name: tag.why for name, tag in tags}))
-    earlier = [(name, tag) for name, tag in tags if tag.head_release and tag.standing != "newest"]
+    earlier = [(name, tag) for name, tag in tags if tag.head_release and tag.standing in ("restored", "pinned")]
     section("Earlier heads", [f"{name}: from release {tag.head_release}; {tag.head_reason}" for name, tag in earlier])
     section("Changes that wait for retrain_after", _waiting(report.tags))
     differing = [
         (name, tag) for name, tag in tags if tag.extension and tag.client_threshold not in (tag.threshold, None)
     ]
     section("Clients take another threshold", [f"{name}: {tag.client_threshold:.2f}" for name, tag in differing])
-    section("Failed", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "failed"])
-    section("Held back", [f"{name}: {tag.reason}" for name, tag in tags if tag.status == "held"])
+    section("Failed", [f"{name}: {tag.problem}" for name, tag in tags if tag.status == "failed"])
+    section("Held back", [f"{name}: {tag.problem}" for name, tag in tags if tag.badge == "held"])
     section("Weak, and not served", _by_reason({name: tag.reason for name, tag in tags if tag.status == "weak"}))
     section("No longer served", report.removed)
     section("Warnings", [f"{name}: {text}" for name, tag in tags if tag.is_news for text in tag.warnings])
@@ -137,7 +137,7 @@ def _metrics_row(name: str, tag: TagReport) -> tuple[object, ...]:
     if tag.precision_interval is None:
         return name, tag.badge, None, None, None, None, None, None, None
     precision = f"{tag.precision:.2f}{'' if tag.conclusive else '?'}"
-    change = f"{tag.change.cti:+.2f}" if tag.change else ""
+    change = signed(tag.change.cti) if tag.change else ""
     rest = f"{tag.recall:.2f}", f"{tag.average_precision:.2f}", change, f"{tag.threshold:.4g}"
     basis = f"audit {tag.audited}" if tag.basis == "audit" else tag.basis
     return name, tag.badge, precision, "{:.2f}-{:.2f}".format(*tag.precision_interval), *rest, basis

@@ -16,6 +16,7 @@ from jtp_dist.inference.published import ServedHeads, all_gone, intact_checkpoin
 from jtp_dist.library.hashes import Hashes
 from jtp_dist.library.tag_labels import label
 from jtp_dist.library.written.reader import OwnedCaptions
+from jtp_dist.maintenance.unpublished import with_todays_thresholds
 from jtp_dist.manifest.settings import Manifest, Tag
 from jtp_dist.manifest.values import absolute
 from jtp_dist.model.extension import THRESHOLDS
@@ -93,7 +94,7 @@ def evaluate(
     if outside := [seqlen for seqlen in seqlens if seqlen not in SEQLENS]:
         raise InputError(f"--seqlen {outside[0]}: the clients allow {SEQLENS[0]} to {SEQLENS[-1]} patches.")
     current = StoredRelease.require(Workspace.of(manifest))
-    compared = _open_releases(current.workspace, releases) if releases else [current]
+    compared = _open_releases(current.workspace, releases) if releases else [with_todays_thresholds(manifest, current)]
     newest = ServedHeads.open(manifest, release=compared[-1], weak=True)
     names = tags_with_heads(manifest, compared, tags)
     ours = {name: tag for release in (*compared, current) for name, tag in listed_tags(manifest, release).items()}

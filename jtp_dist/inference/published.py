@@ -9,6 +9,7 @@ import numpy as np
 
 from jtp_dist.errors import InputError
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.maintenance.unpublished import some, warn_of_unpublished
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from jtp_dist.features.scorer import Scorer
 
 log = logging.getLogger(__name__)
-
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ class ServedHeads:
                 f"model: {manifest.model} is not the base that release {release.number} was trained on, "
                 f'"{release.state.base.title}". Name that base, or run the manifest to train heads for this one.'
             )
+        warn_of_unpublished(manifest, release)
         return cls(manifest, release, base, base_id, tags)
 
     @property
@@ -145,6 +145,5 @@ def _without_weak(tags: Sequence[str], release: StoredRelease, strict: bool) -> 
     if not served:
         raise InputError(f"every head of release {release.number} is weak, so it serves none. {cure}")
     if weak:
-        more = f" and {len(weak) - _MOST_NAMED} more" if len(weak) > _MOST_NAMED else ""
-        log.info("left out as weak: %s%s", ", ".join(weak[:_MOST_NAMED]), more)
+        log.info("left out as weak: %s", some(weak))
     return served

@@ -72,7 +72,7 @@ def manifest_of(
             f"{'.'.join(map(str, problem['loc']))} cannot be {problem['input']!r}: {problem['msg']}"
         ) from None
     release = StoredRelease.current(Workspace(root, root / "cache"))
-    others = [_as_published(other, release) for other in release.state.listed if other != tag.name] if release else []
+    others = [_as_published(other, release) for other in release.state.heads if other != tag.name] if release else []
     sources = (FoldersSource(path=folder),)
     return Manifest(model=model, workspace=root, sources=sources, cache=cache_settings, tags=(tag, *others))
 

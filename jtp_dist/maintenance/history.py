@@ -12,7 +12,7 @@ from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import REPORT, STATE, ReleaseState
 from jtp_dist.workspace.report import HistoryEntry, Report, TagReport
 
-EVENTS = ("promoted", "restored", "pinned", "held", "weak", "failed", "removed")
+EVENTS = ("promoted", "restored", "pinned", "adjusted", "held", "weak", "failed", "removed")
 _METRICS = {"precision", "recall", "average_precision", "cti"}
 
 
@@ -58,6 +58,8 @@ def history(manifest: Manifest, tags: Sequence[str] = ()) -> History:
         # Each file carries the earlier heads forward, so either one outlasts pruning and the other's damage.
         for name, decision in state.tags.items() if state else ():
             _add_entries(heads[name], decision.history, None if decision.held or decision.pinned else decision.reason)
+        for name, entries in state.former.items() if state else ():
+            _add_entries(heads[name], entries, None)
         for name, tag in report.tags.items() if report else ():
             _add_reported(heads[name], tag, number)
     names = choose_names(tags, list(heads))

@@ -89,7 +89,7 @@ def _current(workspace: Workspace) -> StoredRelease | None:
 
 def _kept_releases(current: StoredRelease, keep: int, pinned: Collection[int]) -> list[int]:
     """The current release and any later one, the last `keep`, the pinned ones, and rollback's default target."""
-    workspace, target = current.workspace, last_different(current, list(current.state.listed))
+    workspace, target = current.workspace, last_different(current)
     numbers = workspace.releases()
     kept = {*numbers[max(0, len(numbers) - keep) :], *pinned, *([target.number] if target else [])}
     return [

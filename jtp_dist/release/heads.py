@@ -8,7 +8,7 @@ import errno
 import filecmp
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
+from pydantic import Field
 
 from jtp_dist import metrics
 from jtp_dist.library.image_table import HashSearch, raw_hashes
@@ -50,7 +51,11 @@ class HeadSummary(FrozenModel):
     details: dict[str, Any]  # For the page.
     extensions: dict[str, str]  # Each file's checksum.
     rows: list[tuple[int, str]]  # For each table, the bytes and the checksum of its rows.
-    copies: list[str]  # The training images that a warning names.
+    training_images: list[str] = Field(alias="copies")  # Those that a warning or the page may name.
+    unfit: bool = False  # Whether the head is weak, unless its release must serve it.
+
+    def is_served_rightly(self, must_serve: bool) -> bool:
+        return bool(self.extensions) == (must_serve or not self.unfit)
 
 
 class HeadSummaries(Document):
@@ -69,8 +74,9 @@ def write_heads(
     checkpoints: Mapping[str, Path],
     paths: Mapping[str, str],
     earlier: Sequence[StoredRelease],
+    must_serve: Collection[str],
 ) -> WrittenHeads:
-    """`earlier` are releases to share files with, the current one first."""
+    """`earlier` are releases to share files with, the current one first. The tags `must_serve` are never weak."""
     shared = [release.path for release in earlier]
     before = _Carrier(earlier[0], paths) if earlier else None
     base = state.base
@@ -82,15 +88,16 @@ def write_heads(
             stop.check()
             content = files.read_bytes(path)
             prevalence = state.tags[name].prevalence
-            inputs = common, _checksum(content), dict(state.listed[name]), state.tags[name].stays_served
+            inputs = common, _checksum(content), dict(state.listed[name])
             keys = digest(inputs, _ANY_PREVALENCE), digest(inputs, prevalence)
-            if before and (carried := before.carry(name, keys, content, folder)):
+            if before and (carried := before.carry(name, keys, name in must_serve, content, folder)):
                 summaries[name], rows = carried
             else:
                 head = Checkpoint.read(path)
-                named |= {image: paths.get(image, "") for image in head.named_images if image not in named}
+                images = head.named_images + page.shown_images(head)
+                named |= {image: paths.get(image, "") for image in images if image not in named}
                 key = keys[0] if head.record.library else keys[1]
-                summaries[name], rows = _write_head(folder, state, name, head, key, named, shared)
+                summaries[name], rows = _write_head(folder, state, name, head, key, name in must_serve, named, shared)
             write_or_link(folder, checkpoint_name(name), content, shared)
             for table, own in zip(tables, rows, strict=True):
                 table.write(own)
@@ -104,16 +111,19 @@ def _write_head(
     name: str,
     head: Checkpoint,
     key: str,
+    must_serve: bool,
     paths: Mapping[str, str],
     shared: Sequence[Path],
 ) -> tuple[HeadSummary, list[bytes]]:
     export = state.listed[name]
     calibration = calibrate(head, export)
     report = _describe(name, head, calibration, state.tags[name].prevalence, paths)
-    weak_because = None if state.tags[name].stays_served else why_weak(report, calibration.sample, export)
-    calibration_rows, validation_rows, scores = _rows(name, head, calibration, export.validation_thresholds, paths)
+    weak_because = why_weak(report, calibration.sample, export)
+    count = export.validation_thresholds
+    table = calibration.table if count == THRESHOLDS else calibration.sample.table(count)
+    calibration_rows, validation_rows, scores = _rows(name, head, calibration, table, paths)
     checksums = {}
-    if weak_because:
+    if weak_because and not must_serve:
         report = report.model_copy(update={"status": "weak", "reason": weak_because, "extension": None})
         rows = [b"", b"", scores]  # Clients read the first two tables.
     else:
@@ -124,10 +134,11 @@ def _write_head(
     summary = HeadSummary(
         key=key,
         report=report.model_dump(exclude_unset=True),
-        details=page.head_details(report, head),
+        details=page.head_details(report, head, table),
         extensions=checksums,
         rows=[(len(own), _checksum(own)) for own in rows],
-        copies=[copy for _, copy in head.record.near_duplicate_pairs],
+        training_images=[copy for _, copy in head.record.near_duplicate_pairs] + page.shown_images(head),
+        unfit=weak_because is not None,
     )
     return summary, rows
 
@@ -164,10 +175,12 @@ def _describe(
     )
 
 
-def _rows(name: str, head: Checkpoint, calibration: Calibration, count: int, paths: Mapping[str, str]) -> list[bytes]:
-    """The head's rows of each of _TABLES. `count` is the number of thresholds in the second."""
-    table = calibration.table if count == THRESHOLDS else calibration.sample.table(count)
-    validation = [(name, f"{at:.4f}", *row) for at, row in zip(metrics.thresholds(count), table.tolist(), strict=True)]
+def _rows(
+    name: str, head: Checkpoint, calibration: Calibration, table: np.ndarray, paths: Mapping[str, str]
+) -> list[bytes]:
+    """The head's rows of each of _TABLES. `table` has the counts of the second."""
+    thresholds = metrics.thresholds(len(table))
+    validation = [(name, f"{at:.4f}", *row) for at, row in zip(thresholds, table.tolist(), strict=True)]
     split = head.split("validation").drawn
     scored = zip(split.images, split.labels.tolist(), split.logits.tolist(), strict=True)
     scores = [(name, paths[image], int(label), round(logit, 6)) for image, label, logit in scored]
@@ -209,14 +222,15 @@ class _Carrier:
         self._named = np.zeros(len(self._unmoved), bool)
 
     def carry(
-        self, name: str, keys: Sequence[str], checkpoint: bytes, folder: Path
+        self, name: str, keys: Sequence[str], must_serve: bool, checkpoint: bytes, folder: Path
     ) -> tuple[HeadSummary, list[bytes]] | None:
         """If the head's part is intact and up to date, put its extensions in `folder` and return the rest."""
         summary = self._summaries.get(name)
-        if summary is None or summary.key not in keys:
+        if summary is None or summary.key not in keys or not summary.is_served_rightly(must_serve):
             return None
         arrays, _ = tensorfile.views(checkpoint)
-        images = np.concatenate([arrays["validation.images"], arrays["test.images"], raw_hashes(summary.copies)])
+        held_out = arrays["validation.images"], arrays["test.images"]
+        images = np.concatenate([*held_out, raw_hashes(summary.training_images)])
         if ((numbers := self._search.numbers(images)) < 0).any():
             return None
         old = self._release.path

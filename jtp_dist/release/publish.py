@@ -1,5 +1,6 @@
 """Write a release, and point `current` at it."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -31,13 +32,15 @@ from jtp_dist.workspace.report import HistoryEntry, MetricsChange, Report, TagRe
 
 _HISTORY_METRICS = {"precision", "recall", "average_precision", "cti"}
 _LONGEST_HISTORY = 100
+# The figures of a tag's row, each with the format in which people see it.
+_SHOWN = {"threshold": ".4g", "precision": ".2f", "recall": ".2f", "average_precision": ".2f", "cti": ".2f"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseDraft:
     """A release that is decided, and not yet written."""
 
-    state: ReleaseState  # `previous` and `changed_in` are filled in on publishing.
+    state: ReleaseState  # `previous`, `changed_in` and the histories are filled in on publishing.
     heads: dict[str, Path]  # Each head's checkpoint. They are read one at a time.
     report: Report  # What happened. The heads' metrics are filled in on publishing.
     paths: Mapping[str, str]  # Of images, by hash.
@@ -46,13 +49,16 @@ class ReleaseDraft:
 
 def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredRelease]) -> Report:
     """Call it under the workspace's lock. `earlier` are releases to share files with, the current one first."""
+    began = time.monotonic()
     number = max(workspace.releases(), default=0) + 1
     with files.draft(workspace.release(number).parent) as folder:
         versions = ARCHITECTURES[draft.state.base.architecture].extension_outputs
         for name in (CHECKPOINTS, *map(extension_folder, versions)):
             (folder / name).mkdir(parents=True)
-        heads = write_heads(folder, draft.state, draft.heads, draft.paths, earlier)
+        heads = write_heads(folder, draft.state, draft.heads, draft.paths, earlier, _must_serve(draft))
         state, report = _complete(workspace, draft, heads, number, next(iter(earlier), None))
+        seconds = round(report.gather_seconds + time.monotonic() - began, 3)
+        report = report.model_copy(update={"gather_seconds": seconds})
         details = {name: summary.details for name, summary in heads.summaries.items()}
         html = page.render(report, state.changed_in, details, heads.paths, workspace if draft.thumbnails else None)
         documents = {
@@ -72,25 +78,43 @@ def publish(workspace: Workspace, draft: ReleaseDraft, earlier: Sequence[StoredR
     return report
 
 
+def _must_serve(draft: ReleaseDraft) -> set[str]:
+    """A pin or a rollback asks for what an earlier release served, whatever the heads' precision."""
+    is_rollback = draft.report.plan is None
+    decisions = draft.state.tags
+    return {name for name in draft.state.served if is_rollback or decisions[name].pinned or decisions[name].restored}
+
+
 def _complete(
     workspace: Workspace, draft: ReleaseDraft, heads: WrittenHeads, number: int, before: StoredRelease | None
 ) -> tuple[ReleaseState, Report]:
     """Add to the draft's state and report what follows from the heads, and from the release before."""
     first_releases = cache(partial(_first_releases, workspace))
-    decisions = dict(draft.state.tags)
+    histories = before.state.histories if before else {}
+    report_before = before and files.if_intact(Report.read, before.path / REPORT)
+    decisions = {
+        name: decision.model_copy(update={"history": histories.get(name, [])})
+        for name, decision in draft.state.tags.items()
+    }
     tags = {}
     for name, happened in draft.report.tags.items():
+        decision = decisions[name]
         of_head = heads.summaries[name].report if name in heads.summaries else {}
-        decision = decisions[name] = decisions[name].model_copy(update={"weak": of_head.get("status") == "weak"})
         promoted = happened.status == "promoted"
+        learnt: dict[str, Any] = {"weak": of_head.get("status") == "weak"}
+        if happened.status == "failed":
+            learnt["failure"] = number, happened.reason
         if decision.head and of_head and [entry.head for entry in decision.history[-1:]] != [decision.head]:
             since = number if promoted else first_releases().get(decision.head, number)
             entry = HistoryEntry(release=since, head=decision.head, **{key: of_head[key] for key in _HISTORY_METRICS})
-            history = [*decision.history, entry][-_LONGEST_HISTORY:]
-            decisions[name] = decision.model_copy(update={"history": history})
+            learnt["history"] = [*decision.history, entry][-_LONGEST_HISTORY:]
+        decisions[name] = decision.model_copy(update=learnt)
         replaced = before.checkpoint(name) if before and promoted and of_head else None
         tags[name] = _tag_report(happened, of_head, decisions[name], draft.state.listed[name], replaced)
-    state = draft.state.model_copy(update={"previous": before and before.number, "tags": decisions})
+        if happened.status == "unchanged" and report_before and name in report_before.tags:
+            tags[name] = _with_adjustment(tags[name], report_before.tags[name])
+    former = {name: history for name, history in histories.items() if name not in decisions}
+    state = draft.state.model_copy(update={"previous": before and before.number, "tags": decisions, "former": former})
     served = state.served
     removed = [name for name in before.state.served if name not in served] if before else []
     changed_in = before.state.changed_in if before and _has_the_same_heads(state, draft.report, before) else number
@@ -135,8 +159,11 @@ def _tag_report(
         "waiting": decision.waiting,
         "history": decision.history,
     }
-    if decision.weak and happened.status == "failed":
-        own["warnings"].append(f"its earlier head is weak, and not served: {of_head['reason']}")
+    if decision.failure:
+        release, reason = decision.failure
+        own |= {"status": "failed", "reason": reason, "failed_in": None if happened.status == "failed" else release}
+        if decision.weak:
+            own["warnings"].append(f"its earlier head is weak, and not served: {of_head['reason']}")
     elif decision.weak:
         own |= {"status": "weak", "reason": of_head["reason"]}
     if replaced:
@@ -144,3 +171,20 @@ def _tag_report(
         old = head_metrics.measure(sample, calibrate(replaced, export).threshold)
         own["change"] = {key: round(of_head[key] - getattr(old, key), 6) for key in MetricsChange.model_fields}
     return TagReport.model_validate(dict(happened) | of_head | own)
+
+
+def _with_adjustment(tag: TagReport, before: TagReport) -> TagReport:
+    """Say what has moved for a head that was not trained again, as a new threshold or new audit answers make it."""
+    if not (tag.has_head and before.has_head):
+        return tag
+    moved = []
+    for name, shown in _SHOWN.items():
+        old, new = format(getattr(before, name), shown), format(getattr(tag, name), shown)
+        if old != new:
+            moved.append(f"{name} {old} to {new}")
+    if bool(tag.extension) != bool(before.extension):
+        moved.append("an extension now" if tag.extension else "no extension now")
+    if not moved:
+        return tag
+    change = {key: round(getattr(tag, key) - getattr(before, key), 6) for key in MetricsChange.model_fields}
+    return tag.model_copy(update={"why": f"the same head, with {', '.join(moved)}", "change": MetricsChange(**change)})

@@ -1,6 +1,7 @@
 """The last stage: decide each tag, and publish the release."""
 
 import logging
+import time
 from collections import ChainMap
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,7 @@ def gather(opened: OpenedPlan, local: LocalRank) -> Report:
 
 class _Gathering:
     def __init__(self, opened: OpenedPlan, before: StoredRelease | None, local: LocalRank) -> None:
+        self._began = time.monotonic()
         self._opened = opened
         self._plan = opened.plan
         self._before = before
@@ -54,11 +56,11 @@ class _Gathering:
         self._heads = {name: path for name in self._decisions if carried and (path := carried.checkpoint_path(name))}
         for name, decision in self._decisions.items():
             if decision.head and name not in self._heads:  # Its checkpoint is lost.
-                self._decisions[name] = Decision(sequence=decision.sequence, history=decision.history)
+                self._decisions[name] = Decision(sequence=decision.sequence, failure=decision.failure)
 
     def _newest_state(self) -> ReleaseState:
         """The base and the list of tags are the newest planning's, in whichever order plans are gathered."""
-        if self._before and self._before.state.sequence > self._sequence:
+        if self._before and max(self._before.state.sequence, self._before.state.rolled_back) > self._sequence:
             log.warning("plan %s is older than the current release's, whose heads stay", self._opened.folder.id)
             return self._before.state
         shared = {name: getattr(self._plan, name) for name in JobDescription.model_fields}
@@ -74,7 +76,7 @@ class _Gathering:
             decided_later = name in self._decisions and self._decisions[name].sequence > self._sequence
             if name in self._plan.tags and not decided_later and self._plan.base.key == self._state.base.key:
                 tags[name] = self._decide(self._plan.tags[name])
-            elif name in self._heads:
+            elif name in self._decisions and self._decisions[name].is_reported:
                 tags[name] = TagReport(status="unchanged")
         by_age: list[Any] = [self._pinned_paths | (self._before.paths if self._before else {}), opened.paths]
         parts_warned = [warning for record in self.all_records for warning in record.warnings]
@@ -84,6 +86,7 @@ class _Gathering:
             parts=[self._part(part) for part in range(self._plan.parts)],
             tags=tags,
             plan_seconds=opened.planning.seconds,
+            gather_seconds=time.monotonic() - self._began,
             warnings=list(dict.fromkeys([*opened.planning.warnings, *parts_warned, *warnings])),
         )
         return ReleaseDraft(
@@ -96,7 +99,8 @@ class _Gathering:
 
     def _decide(self, planned: PlannedTag) -> TagReport:
         name = planned.tag.name
-        today = planned.model_dump(include={"prevalence", "warnings", "waiting"}) | {"sequence": self._sequence}
+        today = planned.model_dump(include={"prevalence", "warnings", "waiting"})
+        today |= {"sequence": self._sequence, "failure": None}
         decision = self._decisions[name] = self._decisions.get(name, Decision(sequence=0)).model_copy(update=today)
         if planned.tag.pin and planned.action == "keep":
             return self._pin(name, planned.tag.pin)

@@ -40,6 +40,7 @@ class Decision(FrozenModel):
     restored: bool = False  # Whether a rollback put the head here.
     pinned: int | None = None  # The release whose head the manifest pins.
     reason: str | None = None  # Why this head is the one that is served.
+    failure: tuple[int, str] | None = None  # The release in which its last run failed, and why.
     history: list[HistoryEntry] = []  # Each time that the served head changed, oldest first.
 
     @property
@@ -47,9 +48,9 @@ class Decision(FrozenModel):
         return "pinned" if self.pinned else "held" if self.held else "restored" if self.restored else "newest"
 
     @property
-    def stays_served(self) -> bool:
-        """A pin or a rollback asks for what an earlier release served, whatever the head's precision."""
-        return bool(self.pinned or self.restored) and not self.weak
+    def is_reported(self) -> bool:
+        """Whether a release that does not try the tag again still has something to say of it."""
+        return bool(self.head or self.held or self.failure)
 
 
 class ReleaseState(JobDescription):
@@ -59,6 +60,8 @@ class ReleaseState(JobDescription):
     previous: int | None  # The release that was current before.
     changed_in: int  # The last release, up to this one, whose heads differ from those before it.
     tags: dict[str, Decision]
+    rolled_back: int = 0  # The sequence number of a rollback of the whole release since that plan.
+    former: dict[str, list[HistoryEntry]] = {}  # The histories of the tags that have left, in case they return.
 
     @property
     def heads(self) -> dict[str, str]:
@@ -70,6 +73,11 @@ class ReleaseState(JobDescription):
         """The same without the weak heads."""
         return {tag: head for tag, head in self.heads.items() if not self.tags[tag].weak}
 
+    @property
+    def histories(self) -> dict[str, list[HistoryEntry]]:
+        """Of every tag that has had a head."""
+        return self.former | {tag: decision.history for tag, decision in self.tags.items() if decision.history}
+
     def extension_versions(self, tag: str) -> list[int]:
         """The older client crashes on an extension for a tag that the base has, so it gets none."""
         versions = ARCHITECTURES[self.base.architecture].extension_outputs
@@ -77,7 +85,7 @@ class ReleaseState(JobDescription):
 
     @property
     def last_sequence(self) -> int:
-        return max([self.sequence, *(decision.sequence for decision in self.tags.values())])
+        return max([self.sequence, self.rolled_back, *(decision.sequence for decision in self.tags.values())])
 
 
 class ImagePaths(Document):

@@ -46,10 +46,15 @@ class Metrics(FrozenModel):
 
 
 class MetricsChange(FrozenModel):
-    """The new head's metrics less those of the head that it replaces."""
+    """A tag's metrics less those of the head that it replaces, or of the same head in the release before."""
 
     cti: float
     average_precision: float
+
+
+def signed(change: float) -> str:
+    """A change for people. One that rounds to nothing has no sign."""
+    return f"{change:+.2f}" if round(change, 2) else "0.00"
 
 
 class HistoryEntry(FrozenModel):
@@ -68,7 +73,8 @@ class TagReport(Metrics):
 
     status: Status
     reason: str | None = None  # Why it was held, is weak or failed.
-    why: str | None = None  # Why it was trained or rolled back.
+    why: str | None = None  # Why it was trained or rolled back, or how its figures moved without that.
+    failed_in: int | None = None  # The earlier release in which it failed, if this one did not try it again.
     part: int | None = None
     steps: int = 0
     extension: str | None = None
@@ -80,7 +86,7 @@ class TagReport(Metrics):
     measured_on: Literal["validation", "test"] | None = None
     epoch: int | None = None
     start: str | None = None
-    seconds: float = 0.0  # Of training, for this release.
+    seconds: float = 0.0  # Of training for this release: an even share of its pack's.
     change: MetricsChange | None = None
     standing: Standing | None = None
     head_release: int | None = None  # The release that first published the served head.
@@ -100,16 +106,31 @@ class TagReport(Metrics):
         return self.measured_on is not None
 
     @property
+    def has_just_failed(self) -> bool:
+        return self.status == "failed" and self.failed_in is None
+
+    @property
     def is_news(self) -> bool:
-        """Whether something happened to the tag in this release. A weak tag has that status on quiet nights too."""
-        return self.why is not None if self.status == "weak" else self.status != "unchanged"
+        """Whether something happened to the tag in this release. The statuses weak and failed outlast their nights."""
+        if self.status == "unchanged":
+            return self.change is not None
+        return self.status in ("promoted", "held") or self.has_just_failed or self.why is not None
 
     @property
     def badge(self) -> str:
-        """The status for people, who should not read a restored, pinned or held head as new or as merely unchanged."""
-        if self.status in ("failed", "weak") or self.standing in (None, "newest"):
+        """The status for people, who should not read a restored, pinned, held or adjusted head as new or unchanged."""
+        if self.status in ("failed", "weak"):
             return self.status
-        return str(self.standing)
+        if self.status == "unchanged" and self.change:
+            return "adjusted"
+        return self.status if self.standing in (None, "newest") else str(self.standing)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the tag is failed, weak or held, on every night for which that lasts."""
+        if self.failed_in:
+            return f"{str(self.reason).rstrip('.')} (in release {self.failed_in}, and not tried since)"
+        return self.reason or (self.head_reason if self.standing == "held" else None)
 
 
 class BadImage(FrozenModel):
@@ -156,11 +177,13 @@ class Report(FrozenModel):
     tags: dict[str, TagReport] = {}
     removed: list[str] = []  # Tags that the release before served, and this one does not.
     plan_seconds: float = 0.0
+    gather_seconds: float = 0.0  # Up to the report itself.
     warnings: list[str] = []
 
     @property
     def failed(self) -> list[str]:
-        return [name for name, tag in self.tags.items() if tag.status == "failed"]
+        """The tags that failed in this release's own run."""
+        return [name for name, tag in self.tags.items() if tag.has_just_failed]
 
     @property
     def means(self) -> dict[str, float]:

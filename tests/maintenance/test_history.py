@@ -84,10 +84,10 @@ def test_the_figures_outlast_prune(job):
     before = job.cli("history", "--json").json["tags"]["stripes"]
     assert job.cli("prune", "--yes", "--keep", 1).status == 0
     result = job.cli("history")
-    assert list(happened(result)) == ["1-4", "5", "6-7", "8"]  # Release 5 is rollback's target.
-    assert "pruned" in happened(result)["1-4"] and "unknown: its release is pruned" in result.stdout
+    assert list(happened(result)) == ["1-6", "7", "8"]  # Release 7 is rollback's target.
+    assert "pruned" in happened(result)["1-6"] and "unknown: its release is pruned" in result.stdout
     after = job.cli("history", "--json").json["tags"]["stripes"]
-    assert after == [before[0] | {"why": None}, before[1], before[2]]
+    assert after == [before[0] | {"why": None}, before[1] | {"why": None}, before[2]]
 
 
 def test_a_damaged_release_is_named_and_what_is_left_of_it_is_shown(job):

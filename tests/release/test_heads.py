@@ -35,6 +35,7 @@ def test_only_a_changed_tag_is_calibrated_again(job, calibrated):
     assert calibrated == []
     job.run("--set", "tags.blue_square.threshold=0.9")
     assert calibrated == ["blue_square"]
+    job.run("--set", "tags.blue_square.threshold=0.9")  # On the first night, the report also says what has moved.
     carried = served(job)
     (job.current / "summaries.json").unlink()
     job.run("--set", "tags.blue_square.threshold=0.9")

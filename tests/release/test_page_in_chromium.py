@@ -1,6 +1,7 @@
 """report.html in the system's Chromium. Every page is also held to making no request and logging no error."""
 
 import os
+import re
 import shutil
 from statistics import fmean
 from unittest import mock
@@ -9,12 +10,14 @@ from urllib.parse import quote
 import pytest
 
 from jtp_dist.manifest.load import load_manifest
+from jtp_dist.release.heads import SUMMARIES, HeadSummaries
 from jtp_dist.release.html import page as report_page
 from jtp_dist.runtime import logs
 from jtp_dist.storage import spreadsheet
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import StoredRelease
+from jtp_dist.workspace.report import MetricsChange, signed
 from tests.support import DEFAULT_TRAINING, DEFAULTS, FIXTURES, Job
 
 LONG = "a_name_that_goes_on_" * 4
@@ -49,6 +52,8 @@ def job(browser, tmp_path_factory):
     """Its second release, in which one tag has a new head and one has failed."""
     tags = [{"name": name, "positive": label} for name, label in TAGS.items()]
     tags[0] |= {"candidates": [{"lr": 0.01}], "gate": False}
+    tags[1] |= {"validation_thresholds": 9}
+    tags[2] |= {"validation_thresholds": 999}
     tags[3] |= {"test_fraction": 0.25}
     job = Job(tmp_path_factory.mktemp("page"), tags=tags, defaults=DEFAULTS | {"max_epochs": 3})
     for caption in sorted(job.pictures.glob("*.txt"))[::3]:  # No head can learn this, so it has mistakes to show.
@@ -97,14 +102,13 @@ def sort_by(page, title):
     page.locator("thead").get_by_role("button", name=title).first.click()
 
 
-def rendered(job, folder, copies=None, thumbnails=True):
+def rendered(job, folder, copies=None, thumbnails=True, **first_tag):
     """The job's page, or one with so many copies of its first tag, each with another average precision."""
     workspace = Workspace.of(load_manifest(job.manifest))
     release = StoredRelease.require(workspace)
     report = release.report()
-    heads = {
-        name: report_page.head_details(report.tags[name], release.checkpoint(name)) for name in release.state.heads
-    }
+    report.tags["<b>"] = report.tags["<b>"].model_copy(update=first_tag)
+    heads = {name: head.details for name, head in HeadSummaries.read(release.path / SUMMARIES).tags.items()}
     if copies:
         figures = {f"tag_{n}": {"average_precision": (n * 7 + 3) % copies / copies} for n in range(copies)}
         tags = {name: report.tags["<b>"].model_copy(update=own) for name, own in figures.items()}
@@ -122,7 +126,6 @@ def test_tags_and_file_names_stay_text(visit):
     assert page.locator(".panel").count() == len(TAGS)
     assert page.locator("tbody th b, s, u, th i, img[src=x]").count() == 0
     assert page.locator(".gallery span").first.text_content().startswith("<s>")
-    assert page.locator("#time .bars").last.locator("span").first.text_content() == "<b>"
     assert "<u>cut\\xff.png truncated" in page.locator("#files").inner_text()
 
 
@@ -134,7 +137,7 @@ def test_a_row_has_the_reports_status_figures_and_change(visit, job):
         "{:.2f}{} {:.2f}–{:.2f}".format(tag[name], mark, *tag[f"{name}_interval"])
         for name, mark in (("precision", "?"), ("recall", ""))
     ]
-    plain = [f"{tag['average_precision']:.2f}", f"{tag['cti']:.2f}", f"{tag['change']['cti']:+.2f}"]
+    plain = [f"{tag['average_precision']:.2f}", f"{tag['cti']:.2f}", signed(tag["change"]["cti"])]
     *cells, warnings = page.locator(ROWS).first.locator("td").all_text_contents()
     assert cells == ["promoted", *ranged, tag["basis"] or "–", *plain, str(tag["train"]["positive"])]
     assert tag["warnings"][0] in warnings
@@ -155,8 +158,8 @@ def test_with_test_images_the_galleries_count_the_mistakes_behind_the_metrics(vi
     page, tag = visit(tag=LONG), job.report()["tags"][LONG]
     positives, negatives = tag["measured"]["positive"], tag["measured"]["negative"]
     wrong, missed = round(tag["false_positive_rate"] * negatives), round((1 - tag["recall"]) * positives)
-    assert f"{wrong} of {negatives} test negatives" in card(page, "Tagged wrongly").text_content()
-    assert f"{missed} of {positives} test positives" in card(page, "Missed").text_content()
+    assert f"{wrong} of {negatives} negatives" in card(page, "Tagged wrongly").text_content()
+    assert f"{missed} of {positives} positives" in card(page, "Missed").text_content()
     assert "estimates for the whole library. Those below are of the test images" in page.text_content(".panel")
 
 
@@ -212,10 +215,12 @@ def test_a_link_to_a_tag_that_the_filter_hides_shows_its_row_above_its_panel(vis
     assert (page.input_value("#search"), page.text_content("#filters [aria-pressed=true]")) == ("", "all")
 
 
-def test_a_copied_path_keeps_its_double_spaces(visit):
+def test_a_mistake_offers_to_copy_its_path_which_keeps_its_double_spaces(visit):
     page = visit(tag=">_<")
-    page.locator(".gallery button").first.click()
-    copied = page.evaluate("getSelection().toString()")
+    page.get_by_text("Copy path").first.click()
+    assert page.get_by_text("Copied").count() == 1
+    page.locator("#search").press("Control+V")
+    copied = page.input_value("#search")
     assert "two  spaces" in copied and os.path.exists(copied)
 
 
@@ -223,8 +228,9 @@ def test_a_copied_path_keeps_its_double_spaces(visit):
 def test_a_narrow_window_keeps_precision_recall_and_change_under_their_headings(visit, job, width):
     page, tag = visit(width=width), job.report()["tags"]["<b>"]
     headings, cells = (page.locator(f"{row} > :visible").all() for row in ("thead tr", "[data-number='0']"))
-    assert [heading.text_content() for heading in headings[2:5]] == ["Precision", "Recall", "Change"]
-    assert cells[4].text_content() == f"{tag['change']['cti']:+.2f}"
+    assert [heading.text_content() for heading in headings[2:4]] == ["Precision", "Recall"]
+    assert headings[-2].text_content() == "Change"
+    assert cells[-2].text_content() == signed(tag["change"]["cti"])
     for heading, cell in zip(headings, cells, strict=True):
         assert heading.bounding_box()["x"] == pytest.approx(cell.bounding_box()["x"], abs=1)
 
@@ -262,7 +268,6 @@ def test_the_badge_and_the_filter_tell_restored_pinned_and_held_heads_from_new_a
     [
         ("restored", "(rolled back to release 1)."),
         ("pinned", "(pinned to release 1)."),
-        ("held", "(a newer head was held back: the new head's loss"),
         ("waits", "(its first head). 1 change to its positives waits for retrain_after."),
     ],
 )
@@ -291,13 +296,18 @@ def test_left_out_losses_are_listed_apart_from_the_curves_and_a_solve_without_st
     assert "another scale than the curves" in training.text_content()
 
 
-def test_a_tag_with_too_few_images_to_validate_opens_without_curves(visit, tmp_path):
-    job = Job(tmp_path, tags=["stripes"], defaults=DEFAULT_TRAINING | {"validation_samples": 30})
+def test_a_tag_with_too_few_images_to_validate_has_no_curves_and_shows_its_mistakes(visit, tmp_path):
+    job = Job(tmp_path, tags=["stripes"], defaults=DEFAULT_TRAINING | {"validation_samples": 40})
+    unlabelled = job.add(1000, ["stripes"])
+    unlabelled.with_suffix(".txt").write_text("drawing")
     assert job.run()["tags"]["stripes"]["validation"]["positive"] == 0
+    job.run("--set", "defaults.min_precision=0.2")
+    job.run("--set", "defaults.min_precision=0.2")  # This release takes the head's part over.
     page = visit(job.current / "report.html", "stripes")
+    assert card(page, "Tagged wrongly").locator(f"button[title='{unlabelled}'] img").count() == 1
     training = card(page, "no candidate took steps")
     assert (training.locator("svg").count(), training.locator("dt", has_text="(chosen)").count()) == (0, 1)
-    assert "there are no validation positives" in card(page, "Missed").text_content()
+    assert "Those below are of the left-out training images" in page.text_content(".panel")
     assert "NaN" not in page.locator(".panel").inner_html()
 
 
@@ -310,21 +320,29 @@ def test_the_keyboard_opens_a_tag_and_its_link_opens_it_again(visit):
     assert page.locator(".panel").count() == 0
 
 
-def test_the_curves_have_every_candidate_and_epoch_and_the_slider_reads_the_validation_sheet(visit, job):
+def test_the_curves_have_every_candidate_and_epoch(visit, job):
     page = visit(tag="<b>")
     lines = card(page, "validation loss").locator("polyline").all()
     assert [len(line.get_attribute("points").split()) for line in lines] == [3, 3, 3]  # The third: training loss.
     assert "lr 0.01" in card(page, "validation loss").text_content()
-    thresholds = card(page, "Thresholds")
-    assert thresholds.locator("polyline").count() == 2
-    assert f"At {job.report()['tags']['<b>']['threshold']:.2f} " in thresholds.text_content()
-    sheet = spreadsheet.loads((job.current / "validation.csv").read_bytes(), for_people=False)
-    counts = [list(map(int, row[2:])) for row in sheet if row[0] == "<b>"]
-    for step in (1, 35, 99):
-        thresholds.locator("input").fill(str(step))
-        tp, fp, tn, fn = counts[step - 1]
-        assert f"tags {tp} of {tp + fn} positives and {fp} of {fp + tn} negatives" in thresholds.text_content()
+    assert card(page, "Thresholds").locator("polyline").count() == 2
+    assert f"At {job.report()['tags']['<b>']['threshold']:.2f} " in card(page, "Thresholds").text_content()
     assert "NaN" not in page.locator(".panel").inner_html()
+
+
+@pytest.mark.parametrize("name", list(TAGS)[:4], ids=["usual", "9 thresholds", "999 thresholds", "test images"])
+def test_the_slider_reads_the_validation_sheet(visit, job, name):
+    sheet = spreadsheet.loads((job.current / "validation.csv").read_bytes(), for_people=False)
+    counts = {float(row[1]): list(map(int, row[2:])) for row in sheet if row[0] == name}
+    thresholds = card(visit(tag=name), "Thresholds")
+    slider = thresholds.locator("input")
+    for step in ("1", "5", slider.get_attribute("max")):
+        slider.fill(step)
+        at, *shown = re.search(
+            r"At (\S+) it tags (\d+) of (\d+) positives and (\d+) of (\d+)", thresholds.text_content()
+        ).groups()
+        tp, fp, tn, fn = counts[float(at)]
+        assert list(map(int, shown)) == [tp, tp + fn, fp, fp + tn]
 
 
 def test_the_worst_mistakes_come_first_with_thumbnails_unless_those_are_off(visit, job, tmp_path):
@@ -390,6 +408,7 @@ def test_of_many_tags_a_few_are_laid_out_and_all_are_sorted_filtered_and_linked(
         page.click("#more")
         assert page.locator(ROWS).count() == shown
     assert not page.is_visible("#more")
+    assert page.evaluate("document.activeElement.textContent") == names(page)[1000]
     page.fill("#search", "tag_999")
     assert page.text_content("#count") == "1 of 1,200 tags"
     page.click(ROWS)
@@ -410,6 +429,72 @@ def test_the_phases_are_shown_with_the_device_type_and_backend(visit, job):
     assert "steps" in shown
     assert dict(zip(shown[::2], shown[1::2], strict=True)) == {k: f"{v:.1f} s" for k, v in part["phases"].items()}
     assert f"1 part on cpu, in {part['dtype']}, with the {part['backend']} backend" in phases.text_content()
+
+
+def test_the_stages_have_a_total_and_no_tag_has_a_time(visit, job):
+    report, page = job.report(), visit()
+    (part,) = report["parts"]
+    seconds = [report["plan_seconds"], part["extract_seconds"], part["train_seconds"], report["gather_seconds"]]
+    shown = page.locator("#stages .bars > :nth-child(3n)").all_text_contents()
+    assert shown == [f"{value:.1f} s" for value in (*seconds, sum(seconds))] and report["gather_seconds"] > 0
+    assert "<b>" not in page.text_content("#time")
+
+
+def test_with_warnings_has_the_failed_and_the_held_tags_and_each_says_why(visit, later):
+    page = visit()
+    page.click("[data-filter=warned]")
+    assert "<i>unseen" in names(page)
+    for release in ("000002", "000004"):  # The night of the hold, and a later one.
+        page = visit(later.workspace / "releases" / release / "report.html", "held")
+        page.click("[data-filter=warned]")
+        assert "the new head's loss" in page.inner_text(".open .warnings")
+        assert page.inner_text(".panel").count("the new head's loss") == 1
+
+
+def test_a_tag_whose_figures_moved_without_training_is_not_called_unchanged(visit, later, tmp_path):
+    job = later.copy(tmp_path)
+    before = job.report()["tags"]["waits"]["threshold"]
+    for badge in ("adjusted", "unchanged"):
+        job.run("--set", "tags.waits.threshold=0.995")
+        page = visit(job.current / "report.html", "waits")
+        assert page.text_content(".open .badge") == badge
+        assert (f"threshold {before} to 0.995" in page.text_content(".panel")) == (badge == "adjusted")
+
+
+def test_a_tag_that_returns_has_its_history(visit, later, tmp_path):
+    job = later.copy(tmp_path)
+    job.run("--set", "tags=[{name: waits, positive: red_circle}]")
+    job.run()
+    rows = visit(job.current / "report.html", "restored").locator(".history [role=row] :first-child")
+    assert rows.all_text_contents() == ["Release", "6", "3", "2", "1"]
+
+
+def test_a_change_that_rounds_to_nothing_has_no_sign(visit, job, tmp_path):
+    page = visit(rendered(job, tmp_path, change=MetricsChange(cti=-0.001, average_precision=-0.0001)))
+    assert page.locator("td[title='Average precision 0.00']").text_content() == "0.00"
+
+
+@pytest.mark.parametrize(
+    ("basis", "cell", "words"), [("estimate", "estimate", "by an estimate"), ("audit", "audit 20", "audit: 20 answers")]
+)
+def test_a_row_and_its_panel_say_what_the_figures_rest_on(visit, job, tmp_path, basis, cell, words):
+    share = {"labelled_share": 0.6, "labelled_share_interval": (0.5, 0.7)}
+    page = visit(rendered(job, tmp_path, basis=basis, audited=20, **share), "<b>")
+    assert page.text_content(".open .basis") == cell
+    assert words in (text := card(page, "with 95%").text_content()) and "0.60 0.50–0.70" in text
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_the_focus_never_lands_under_the_sticky_heading(visit, job, tmp_path, width):
+    page = visit(rendered(job, tmp_path, copies=60), "tag_25", width=width)
+    page.locator(f"{ROWS} button").last.focus()
+    is_covered = """() => {
+      const { x, y } = document.activeElement.getBoundingClientRect();
+      return document.elementFromPoint(x + 2, y + 2)?.closest("tbody") == null;
+    }"""
+    for _ in range(55):
+        page.keyboard.press("Shift+Tab")
+        assert not page.evaluate(is_covered)
 
 
 def test_the_table_shows_without_javascript(visit):

@@ -74,3 +74,21 @@ def test_a_pin_serves_what_its_release_served(job):
     for release, served in ((3, True), (3, True), (2, False)):
         job.run("--set", f"tags.random.pin={release}")
         assert ("random" in job.extensions()) == served
+
+
+def test_a_rollback_serves_what_its_release_served(job):
+    job.run("--set", "tags.random.threshold=0.3")
+    assert job.cli("rollback").status == 0 and "random" not in job.extensions()
+    assert job.cli("rollback").status == 0 and "random" in job.extensions()
+
+
+def test_tags_that_it_wrote_stay_and_it_writes_no_more(job, tmp_path):
+    out = tmp_path / "captions"
+
+    def write(*words):
+        return job.cli("predict", job.pictures, "--write", "captions", "--out", out, "--json", *words).json
+
+    assert write("--tags", "random", "--set", "tags.random.threshold=0.2")["tags_added"]
+    written = {path for path in out.rglob("*.txt") if "random" in path.read_text()}
+    assert write("--threshold", 0.01)["tags_withdrawn"] == 0
+    assert written == {path for path in out.rglob("*.txt") if "random" in path.read_text()}

@@ -62,7 +62,7 @@ def test_a_tag_can_exist_by_corrections_alone(job):
     assert any('corrects "bands", which the manifest does not train' in text for text in job.plan()["warnings"])
     job.change(tags=[*TAGS, {"match": "ba*", "min_images": 30}])
     tag = job.run()["tags"]["bands"]
-    assert (tag["status"], tag["measured"]["positive"]) == ("promoted", 30)
+    assert (tag["head_reason"], tag["measured"]["positive"]) == ("its first head", 30)
     assert any("its metrics may mislead" in warning for warning in tag["warnings"])
 
 

@@ -11,6 +11,7 @@ from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.tagging.inputs import InputImage, Scored, find_images
 from jtp_dist.inference.tagging.vocabulary import Tagged, Vocabulary
 from jtp_dist.launchers.sharing import OrderedMap, share
+from jtp_dist.maintenance.unpublished import with_todays_thresholds
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.built_in import UNCALIBRATED, BuiltInTags
 from jtp_dist.runtime import progress, terminal
@@ -59,7 +60,7 @@ class Predictor:
     @classmethod
     def open(cls, manifest: Manifest, paths: Sequence[Path], options: PredictOptions, world: World) -> "Predictor":
         """Check the request and load the heads. Call it on every rank."""
-        release = world.first(lambda: StoredRelease.require(Workspace.of(manifest)))
+        release = world.first(lambda: with_todays_thresholds(manifest, StoredRelease.require(Workspace.of(manifest))))
         published = world.own(lambda: ServedHeads.open(manifest, options.tags, release))
         images = world.own(lambda: [] if world.rank else find_images(published, paths))
         vocabulary, score = world.own(lambda: _load(published, options, world.local(options.device)))

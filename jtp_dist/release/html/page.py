@@ -1,6 +1,7 @@
 """report.html: one offline page. The table is plain HTML, and a script draws a tag's details when it is opened."""
 
 import base64
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -16,14 +17,13 @@ from jtp_dist.release import head_metrics
 from jtp_dist.release.html.thumbnails import thumbnails_of
 from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, LabelledImages
 from jtp_dist.workspace.paths import Workspace
-from jtp_dist.workspace.report import Metrics, Report, TagReport
+from jtp_dist.workspace.report import Metrics, Report, TagReport, signed
 
 # Each tag shows this many false positives and as many misses. The more tags, the fewer, to bound the page's size.
 _MOST_MISTAKES, _FEWEST_MISTAKES, _MISTAKES_IN_ALL = 8, 3, 3000
 _MOST_ILLUSTRATED = 1000  # Tags whose mistakes have thumbnails.
 _ROWS_AT_ONCE = 500  # A browser takes seconds to lay out a table of 10,000 rows.
 _MOST_LISTED = 1000  # Files of one kind. report.json has them all.
-_SLOWEST = 10
 _MOST_HEADS = 8  # Of a tag's history. The command `history` has them all.
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
@@ -35,7 +35,7 @@ def render(
     paths: Mapping[str, str],
     thumbnails: Workspace | None,
 ) -> bytes:
-    """`heads` has each head's `head_details`, and `paths` those of held-out images, by hash.
+    """`heads` has each head's `head_details`, and `paths` those of the images that they name, by hash.
 
     `thumbnails` is where they are kept, or None to show none.
     """
@@ -48,17 +48,17 @@ def render(
     kinds = (kind for tag in details if tag["illustrated"] for kind in tag.get("mistakes", ()))
     shown = {mistake["image"] for kind in kinds for mistake in kind["worst"]}
     made = thumbnails_of({image: paths[image] for image in sorted(shown)}, thumbnails) if thumbnails else {}
-    timed = [(name, tag.seconds) for name, tag in report.tags.items() if tag.seconds]
     errors = [f"part {number} did not finish: {part.error}" for number, part in enumerate(report.parts) if part.error]
     page = _template().render(
         report=report,
         changed_in=changed_in,
         quiet=_is_quiet(report, changed_in),
         badges=Counter(tag.badge for tag in report.tags.values()),
-        warned=sum(bool(tag.warnings) for tag in report.tags.values()),
+        warned=sum(bool(tag.problem or tag.warnings) for tag in report.tags.values()),
         notices=errors + report.warnings,
         means=report.means,
-        slowest=sorted(timed, key=lambda entry: -entry[1])[:_SLOWEST],
+        stages=_stages(report),
+        trained=Counter(tag.part for tag in report.tags.values() if tag.seconds),
         machines=Counter((part.device, part.dtype, part.backend) for part in report.parts if part.device),
         details=details,
         thumbnails={image: base64.b64encode(content).decode() for image, content in made.items()},
@@ -69,21 +69,46 @@ def render(
     return page.encode()
 
 
-def head_details(tag: TagReport, head: Checkpoint) -> dict[str, Any]:
-    """What the page needs of a checkpoint, as plain JSON. It holds while the tag's threshold and prevalence do."""
-    if tag.measured_on is None or tag.threshold is None:
-        return {}
-    sample = head_metrics.measured_sample(head, tag.prevalence)
-    tp, fp, _, _ = sample.table_at(metrics.thresholds(THRESHOLDS)).round(2).T.tolist()
-    # Metrics without test images may also count training images, whose files a release does not name.
-    held_out = head.fair("test") if tag.measured_on == "test" else head.split("validation").drawn
+def head_details(tag: TagReport, head: Checkpoint, table: np.ndarray) -> dict[str, Any]:
+    """What the page needs of a checkpoint, as plain JSON. `table` has the head's counts as validation.csv does."""
+    assert tag.threshold is not None
+    stride = math.ceil((len(table) + 1) / (THRESHOLDS + 1))  # The slider stops at some of the rows of a long table.
+    tp, fp, tn, fn = table[stride - 1 :: stride].T.tolist()
     return {
-        "library": sample.library.model_dump(),
+        "library": {"positive": tp[0] + fn[0], "negative": fp[0] + tn[0]},
+        "threshold_step": stride / (len(table) + 1),
         "tp": tp,
         "fp": fp,
         "chosen": head.record.chosen,
         "candidates": [_candidate(candidate, head.record.candidates) for candidate in head.record.candidates],
-        "mistakes": _mistakes(held_out, tag.threshold),
+        "mistakes": _mistakes(_measured_images(head), tag.threshold),
+    }
+
+
+def shown_images(head: Checkpoint) -> list[str]:
+    """The images that the page may show as the head's mistakes, at any threshold."""
+    scored = _measured_images(head)
+    return [scored.images[at] for label in (0, 1) for at in _worst_first(scored, label)[:_MOST_MISTAKES]]
+
+
+def _measured_images(head: Checkpoint) -> LabelledImages:
+    """The images behind the metrics. Without test images, a solved head's training images are scored as left out."""
+    return head.fair("test") if head_metrics.measured_on(head) == "test" else head.calibration.drawn
+
+
+def _worst_first(scored: LabelledImages, label: int) -> np.ndarray:
+    """The numbers of one class's images, beginning with the one that the head most takes for the other class."""
+    own = np.flatnonzero(scored.labels == label)
+    return own[np.argsort(scored.logits[own] if label else -scored.logits[own], kind="stable")]
+
+
+def _stages(report: Report) -> dict[str, float]:
+    """Each stage's seconds. Parts run side by side, so a stage lasts as long as its slowest part."""
+    return {
+        "plan": report.plan_seconds,
+        "extract": max((part.extract_seconds for part in report.parts), default=0),
+        "train": max((part.train_seconds for part in report.parts), default=0),
+        "gather": report.gather_seconds,
     }
 
 
@@ -102,9 +127,10 @@ def _is_quiet(report: Report, changed_in: int) -> bool:
 def _details(tag: TagReport, head: Mapping[str, Any] | None, paths: Mapping[str, str], most: int) -> dict[str, Any]:
     words = {
         "status": tag.status,
-        "reason": _showable(tag.reason),
+        "problem": _showable(tag.problem),
+        "adjusted": tag.why if tag.badge == "adjusted" else None,
         "head_release": tag.head_release,
-        "head_reason": _showable(tag.head_reason),
+        "head_reason": None if tag.problem == tag.head_reason or tag.status == "held" else _showable(tag.head_reason),
         "waiting": tag.waiting,
         "warnings": [_showable(warning) for warning in tag.warnings],
     }
@@ -141,17 +167,17 @@ def _candidate(candidate: CandidateHistory, candidates: list[CandidateHistory]) 
     }
 
 
-def _mistakes(split: LabelledImages, threshold: float) -> list[dict[str, Any]]:
+def _mistakes(scored: LabelledImages, threshold: float) -> list[dict[str, Any]]:
     """False positives, then misses, among drawn images: how many images they stand for, and the most confident."""
-    images, labels, logits = split.images, split.labels, split.logits
-    probabilities, kinds = metrics.probabilities(logits), []
-    for label, confidence in ((0, logits), (1, -logits)):
-        wrong = np.flatnonzero((labels == label) & ((probabilities >= threshold) != labels))
+    probabilities = metrics.probabilities(scored.logits)
+    kinds = []
+    for label in (0, 1):
+        own = _worst_first(scored, label)
+        wrong = own[(probabilities[own] >= threshold) != label]
         worst = [
-            {"image": images[at], "probability": _rounded(probabilities[at])}
-            for at in wrong[np.argsort(-confidence[wrong], kind="stable")[:_MOST_MISTAKES]]
+            {"image": scored.images[at], "probability": _rounded(probabilities[at])} for at in wrong[:_MOST_MISTAKES]
         ]
-        count, total = split.weights[wrong].sum(), split.weights[labels == label].sum()
+        count, total = scored.weights[wrong].sum(), scored.weights[own].sum()
         kinds.append({"count": int(count), "of": int(total), "worst": worst})
     return kinds
 
@@ -185,5 +211,6 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["duration"] = _duration
+    environment.filters["signed"] = signed
     environment.policies["json.dumps_kwargs"] = {"sort_keys": True, "separators": (",", ":"), "allow_nan": False}
     return environment.get_template("report.html")

@@ -1,5 +1,5 @@
 const stored = (id) => JSON.parse(document.getElementById(id).textContent);
-const fixed = (value, digits = 2) => (value === null ? "–" : value.toFixed(digits));
+const fixed = (value, digits = 2) => (value === null ? "–" : value.toFixed(digits).replace(/^-(?=[0.]+$)/, ""));
 const percent = (share) => `${+(100 * share).toPrecision(2)}%`;
 const card = (title, aside, ...content) =>
   html("div", { class: "card" }, html("h3", {}, title, html("span", {}, aside)), ...content);
@@ -16,6 +16,12 @@ const listed = (rows) =>
 
 const ACCENT = "var(--accent)", SECOND = "var(--second)", OTHER_COLOURS = 5;
 let thumbnails;  // By image hash, or null if thumbnails are off.
+
+function measuredImages(tag) {
+  if (tag.measured_on === "test") return "test images";
+  if (tag.measured.positive <= tag.validation.positive) return "validation images";
+  return `${tag.validation.positive ? "validation images and " : ""}left-out training images`;
+}
 
 function metricsCard(tag) {
   const ranged = (name) => [`${fixed(tag[name])} `, html("small", {}, tag[`${name}_interval`]?.map((end) => fixed(end)).join("–"))];
@@ -37,7 +43,6 @@ function metricsCard(tag) {
     ["Steps in all", tag.steps > 0 && String(tag.steps)],
   ];
   const { positive, negative } = tag.measured;
-  const sample = tag.measured_on === "test" ? "test images" : positive > tag.validation.positive ? "validation images and left-out training images" : "validation images";
   const basis = {
     labels: "The sources say that an absent label is a no, so the figures rest on the labels as they are.",
     estimate: "The figures allow for missing labels by an estimate. An audit in jtp-dist review settles them.",
@@ -48,7 +53,7 @@ function metricsCard(tag) {
     listed(rows),
     basis && note(basis),
     note(
-      `Measured on ${positive} + ${negative} ${sample}.`,
+      `Measured on ${positive} + ${negative} ${measuredImages(tag)}.`,
       !tag.conclusive && " That is too few to tell.",
       tag.measured_on !== "test" && " They also chose the head and its threshold, which flatters the figures.",
     ),
@@ -108,7 +113,7 @@ function historyCard({ history, heads }) {
 }
 
 function thresholdsCard(tag) {
-  const { positive, negative } = tag.library, quarters = [0, 0.25, 0.5, 0.75, 1], steps = tag.tp.length + 1;
+  const { positive, negative } = tag.library, quarters = [0, 0.25, 0.5, 0.75, 1], step = tag.threshold_step;
   const share = (hits, wrong) => (hits + wrong > 0 ? hits / (hits + wrong) : null);
   const curves = [
     ["precision", ACCENT, (tp, fp) => share(tp, fp)],
@@ -116,20 +121,24 @@ function thresholdsCard(tag) {
   ];
   const chart = new Chart("Precision and recall by threshold", "threshold", quarters, quarters);
   for (const [, colour, value] of curves) {
-    const points = tag.tp.map((tp, at) => [(at + 1) / steps, value(tp, tag.fp[at])]);
+    const points = tag.tp.map((tp, at) => [(at + 1) * step, value(tp, tag.fp[at])]);
     chart.line(points, colour, { width: 2 });
   }
-  const start = Math.round(tag.threshold * steps), move = chart.mark(tag.threshold);
-  const slider = html("input", { type: "range", min: 1, max: steps - 1, value: start, "aria-label": "Threshold" });
+  const start = Math.round(tag.threshold / step), move = chart.mark(tag.threshold);
+  const slider = html("input", { type: "range", min: 1, max: tag.tp.length, value: start, "aria-label": "Threshold" });
   const legend = html("ul", { class: "legend" }), counts = html("small", {});
   slider.oninput = () => {
-    const threshold = slider.value / steps, tp = tag.tp[slider.value - 1], fp = tag.fp[slider.value - 1];
+    const threshold = slider.value * step, tp = tag.tp[slider.value - 1], fp = tag.fp[slider.value - 1];
     move(threshold);
     legend.replaceChildren(...curves.map(([name, colour, value]) => key(colour, name, fixed(value(tp, fp)))));
-    counts.textContent = `At ${fixed(threshold)} it tags ${Math.round(tp)} of ${positive} positives and ${Math.round(fp)} of ${negative} negatives in the library, by estimate.`;
+    counts.textContent = `At ${threshold.toFixed(4).replace(/0{1,2}$/, "")} it tags ${tp} of ${positive} positives and ${fp} of ${negative} negatives in the library, by estimate.`;
   };
   slider.oninput();
-  return card("Thresholds", "as expected in the library", chart.node, slider, legend, counts);
+  return card(
+    "Thresholds", tag.extension ? "as in validation.csv" : "as expected in the library",
+    chart.node, slider, legend, counts,
+    tag.measured_on === "test" && note("These curves are from the images that chose the threshold, so they can differ from the figures on test images."),
+  );
 }
 
 function mistakesCard(title, labelled, { count, of, worst }, illustrated) {
@@ -137,38 +146,44 @@ function mistakesCard(title, labelled, { count, of, worst }, illustrated) {
   const path = html("code", { class: "path" });
   const tiles = worst.map((mistake) => {
     const name = mistake.path.split("/").at(-1) || mistake.image, thumbnail = thumbnails?.[mistake.image];
+    const action = html("small", { class: "copy", "aria-live": "polite" }, "Copy path");
     const tile = html(
       "button", { title: mistake.path },
       thumbnail && html("img", { src: `data:image/webp;base64,${thumbnail}`, alt: name }),
       illustrated && !thumbnail && html("div", { class: "absent" }, "gone or changed"),
       html("b", {}, fixed(mistake.probability, 3)),
       html("span", { class: "faint" }, name),
+      action,
     );
     tile.onclick = () => {
       path.textContent = mistake.path;
       getSelection().selectAllChildren(path);
+      // Unlike navigator.clipboard, this also works in a report that is served over plain HTTP.
+      action.textContent = document.execCommand("copy") ? "Copied" : "Selected below";
     };
+    tile.onblur = () => (action.textContent = "Copy path");
     return tile;
   });
-  const aside = (of ? `${count} of ${of} ${labelled}` : `there are no ${labelled}`) + (count > worst.length ? `, the worst ${worst.length} shown` : "");
+  const aside = `${count} of ${of} ${labelled}` + (count > worst.length ? `, the worst ${worst.length} shown` : "");
   return card(title, aside, count > 0 && html("div", { class: "gallery" }, tiles), count > 0 && path);
 }
 
 // Which release the head is from, why it is the one served, and what waits.
 function origin(tag) {
-  const why = tag.status === "held" ? null : tag.head_reason;  // On the night of a hold, its own note says why.
-  const from = tag.head_release ? `The head is from release ${tag.head_release}` : why && "It has no head";
+  const from = tag.head_release && `The head is from release ${tag.head_release}${tag.head_reason ? ` (${tag.head_reason})` : ""}.`;
   const changes = tag.waiting === 1 ? "1 change to its positives waits" : `${tag.waiting} changes to its positives wait`;
-  return [from && `${from}${why ? ` (${why})` : ""}.`, tag.waiting > 0 && `${changes} for retrain_after.`].filter(Boolean).join(" ");
+  return [from, tag.waiting > 0 && `${changes} for retrain_after.`].filter(Boolean).join(" ");
 }
 
 function panel(number) {
   const tag = stored(`details-${number}`), hasHead = "candidates" in tag;
   const stays = tag.extension ? " The earlier head stays served, and is shown below." : "";
-  const titles = { held: "Held back", weak: "Weak, and not served", failed: "Failed" };
+  const kind = ["failed", "weak"].includes(tag.status) ? tag.status : "held";
+  const title = { failed: "Failed", weak: "Weak, and not served", held: "Held" }[kind];
   const notes = [
     origin(tag) && html("li", { class: "origin" }, origin(tag)),
-    tag.reason && html("li", { class: tag.status }, `${titles[tag.status]}: ${tag.reason.replace(/\.$/, "")}.${stays}`),
+    tag.adjusted && html("li", { class: "adjusted" }, `Not trained again: ${tag.adjusted}.`),
+    tag.problem && html("li", { class: kind }, `${title}: ${tag.problem.replace(/\.$/, "")}.${stays}`),
     ...tag.warnings.map((warning) => html("li", { class: "warning" }, warning)),
   ].filter(Boolean);
   return html(
@@ -176,11 +191,11 @@ function panel(number) {
     notes.length > 0 && html("ul", { class: "notes" }, notes),
     hasHead && [
       html("div", { class: "columns" }, metricsCard(tag), trainingCard(tag), thresholdsCard(tag)),
-      html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${tag.measured_on} images alone.`),
+      html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${measuredImages(tag)} alone, by their labels, which may be wrong or missing.`),
       html(
         "div", { class: "columns" },
-        mistakesCard("Tagged wrongly", `${tag.measured_on} negatives`, tag.mistakes[0], tag.illustrated),
-        mistakesCard("Missed", `${tag.measured_on} positives`, tag.mistakes[1], tag.illustrated),
+        mistakesCard("Tagged wrongly", "negatives", tag.mistakes[0], tag.illustrated),
+        mistakesCard("Missed", "positives", tag.mistakes[1], tag.illustrated),
       ),
       historyCard(tag),
       tag.extension && html("small", {}, html("code", {}, tag.extension)),

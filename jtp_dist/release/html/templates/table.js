@@ -86,7 +86,11 @@ for (const button of filters) {
   };
 }
 search.oninput = () => show(rowsAtOnce);
-more.onclick = () => show(limit + rowsAtOnce);
+more.onclick = () => {
+  const first = matching()[limit];
+  show(limit + rowsAtOnce);
+  first.querySelector("button").focus();  // This button moves far down, or goes.
+};
 show(rowsAtOnce);
 addEventListener("resize", () => opened.forEach((details) => (details.cells[0].colSpan = shownColumns())));
 addEventListener("hashchange", openLinkedTag);
