@@ -11,7 +11,6 @@ from jtp_dist.release.calibration import calibrate
 from jtp_dist.review.ranking import Ranking
 from jtp_dist.storage import arrays
 from jtp_dist.workspace.checkpoints import Checkpoint
-from jtp_dist.workspace.keys import slug
 from jtp_dist.workspace.records import TagFindings
 from jtp_dist.workspace.releases import StoredRelease
 
@@ -28,7 +27,7 @@ class HeadScores:
         self.key = release.state.heads[tag]
         self.head = checkpoint.head
         self._library = library
-        self._path = release.workspace.review / "scores" / f"{slug(tag)}.safetensors"
+        self._path = release.workspace.review_scores(tag)
         threshold = calibrate(checkpoint, release.state.listed[tag]).threshold
         self.ranking = Ranking(np.full(len(library), np.nan, np.float32), float(scipy.special.logit(threshold)))
 

@@ -18,7 +18,6 @@ from jtp_dist.model.locate import choose_base, identify
 from jtp_dist.review.library import ReviewedLibrary
 from jtp_dist.review.vectors import Vectors, write_vectors
 from jtp_dist.runtime.world import LocalRank
-from jtp_dist.storage.documents import digest
 from jtp_dist.training.pooled import Queries, pooled_vectors
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.paths import Workspace
@@ -59,7 +58,7 @@ class Pooler:
         self._local = local
         self.scorer = Scorer(self.base, cache.max_seqlen, local, manifest.train)
         self.store = FeatureStore(workspace.features(key), bits=cache.bits, read_only=True)
-        self.folder: Path = workspace.review / "vectors" / digest(key, base_id.pool)
+        self.folder: Path = workspace.review_vectors(key, base_id.pool)
         self._vectors: Vectors = earlier._vectors if earlier and earlier.folder == self.folder else Vectors.empty()
         self._passed_over: set[str] = set()  # An image that has failed is not tried again until the next run.
         self._take_stock()

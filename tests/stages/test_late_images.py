@@ -19,7 +19,7 @@ def test_it_counts_as_a_new_image_once_it_is_cached(later_night, monkeypatch):
         job.run("--retrain", "--tags", "stripes")
         assert "stripes" not in job.why("--retrain")
     assert job.run("--tags", "stripes")["images"]["extracted"] == 1
-    assert job.plan()["tags"]["stripes"]["waiting"] == 1
+    assert job.plan("--set", "defaults.retrain_after=0.5")["tags"]["stripes"]["waiting"] == 1
     job.change(defaults=job.settings["defaults"] | {"retrain_after": 0.01})
     assert job.run("--tags", "stripes")["tags"]["stripes"]["why"] == "+1 positive"
     head = Checkpoint.read(job.current / "checkpoints" / "stripes.safetensors")
