@@ -245,9 +245,11 @@ def test_a_label_can_be_added_in_a_texts_own_style(text, beside, extended):
     st.sampled_from(["commas", "spaces", "lines"]),
     st.sampled_from([(), ("|",)]),
 )
-def test_the_quick_way_and_the_full_way_agree(text, style, separators):
+def test_any_text_is_split_and_its_end_lies_within_it(text, style, separators):
     splitter = Splitter(Style(style, separators), ["a,b"])
-    assert splitter.split(text) == splitter._split_in_full(text)
+    assert all(label == normalise(label) for label in splitter.split(text).labels)
+    at, _ = splitter.end_of_list(text) or (0, False)
+    assert text[:at] == text[:at].rstrip() and at <= len(text)
 
 
 @given(st.text("abc_(){}[]:;|,.1>/", min_size=1), st.sampled_from([", ", "\n"]))

@@ -127,7 +127,8 @@ class _Caption:
         else:
             places = [(len(stored.rstrip()), "\n", "")]
             if end := self._splitter.end_of_list(stored):
-                places.insert(0, (end.at, "\n" if end.needs_a_line else separator, ""))
+                at, needs_a_line = end
+                places.insert(0, (at, "\n" if needs_a_line else separator, ""))
         wanted = {*self._labels, *map(normalise, tags)}
         for spellings in ([_spelt(tag, spaced, escaped) for tag in tags], tags):
             for at, before, after in places:

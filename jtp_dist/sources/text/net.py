@@ -6,12 +6,12 @@ It knows no language. It compares words, and in scripts whose words do not stand
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from jtp_dist.sources.base import is_many
-from jtp_dist.sources.listing import Entry, Listing, Style, some_of
+from jtp_dist.sources.listing import Listing, Style, some_of
 from jtp_dist.sources.relations import Relations
 from jtp_dist.sources.text import prose
 from jtp_dist.sources.text.pieces import Sentence, Unclear
@@ -26,7 +26,6 @@ _AS_SPACES = str.maketrans(dict.fromkeys(_SEPARATORS, " "))
 _SHORT_WORD = 3  # Letters, as articles have. An ending, as in `foxes`, is shorter.
 _MOST_EXAMPLES = 3
 _LONGEST_QUOTE = 200  # Characters.
-_CAUGHT = "images that may have a tag"
 _IF_ANOTHER_THING = 'If it is another thing, list it under the tag\'s "hard_negatives".'
 
 Tokens = tuple[str, ...]
@@ -46,24 +45,21 @@ class _Finder:
 
     def __init__(self, wanted: frozenset[str], relations: Relations) -> None:
         self._tags = defaultdict[Tokens, set[str]](set)
-        self._lengths = defaultdict[str, set[int]](set)  # By the first token.
+        self._lengths = defaultdict[str, set[int]](set)  # By the last token.
         for label in wanted | relations.labels:
             if (tags := relations.expand([label]) & wanted) and (tokens := tuple(_TOKEN.findall(label))):
                 self._tags[tokens] |= tags
-                self._lengths[tokens[0]].add(len(tokens))
+                self._lengths[tokens[-1]].add(len(tokens))
 
-    def find(self, text: str) -> Iterator[tuple[set[str], Tokens, int, int]]:
-        """Yield the tags at each place that names any, with the text's tokens and the place's start and end."""
+    def find(self, text: str) -> Iterator[tuple[set[str], Tokens, Tokens]]:
+        """Yield the tags at each place that names any, with up to two tokens before and after the place."""
         tokens = tuple(_TOKEN.findall(fold(text)))
-        has_endings = isinstance(text, Sentence) or (len(tokens) > prose.LONG and not isinstance(text, Unclear))
-        for start, first in enumerate(tokens):
-            for length in self._lengths.get(first, ()):
-                if tags := self._tags.get(tokens[start : start + length]):
-                    yield tags, tokens, start, start + length
-            for stem in (first[:-1], first[:-2]) if has_endings and len(first) > _SHORT_WORD else ():
-                for before in range(min(start, 2) + 1) if len(stem) >= _SHORT_WORD else ():
-                    if tags := self._tags.get((*tokens[start - before : start], stem)):
-                        yield tags, tokens, start - before, start + 1
+        is_prose = isinstance(text, Sentence) or (len(tokens) > prose.LONG and not isinstance(text, Unclear))
+        for end, last in enumerate(tokens, 1):
+            for stem in (last, last[:-1], last[:-2]) if is_prose else (last,):
+                for length in self._lengths.get(stem, ()) if stem == last or len(stem) >= _SHORT_WORD else ():
+                    if length <= end and (tags := self._tags.get((*tokens[end - length : end - 1], stem))):
+                        yield tags, tokens[max(end - length - 2, 0) : end - length], tokens[end : end + 2]
 
 
 def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) -> None:
@@ -75,94 +71,80 @@ def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) ->
         return
     wanted = frozenset(label for label in wanted if " " not in label)  # A label with a space stands for a folder.
     finder = _Finder(wanted, relations)
-    hiding = _hiding_labels(listing, finder, wanted, relations)
-    caught: list[_Catch] = []
+    counts = Counter(chain.from_iterable(entry.labels or () for entry in listing.entries))
+    hiding, established = _labels_that_hold_tags(listing, counts, finder, wanted | relations.labels)
+    caught = []
+    spared = {}
     for index, entry in enumerate(listing.entries):
         labels = entry.labels or ()
         if not entry.unknown and (not hiding or hiding.keys().isdisjoint(labels)):
             continue
-        inside = {tag: label for label in labels for tag in hiding.get(label, ())}
+        inside = [(tag, label) for label in labels for tag in hiding.get(label, ())]
         unclear = [text for text in entry.unknown if isinstance(text, Unclear)]
-        inside |= {tag: text for text in unclear for tags, *_ in finder.find(text) for tag in tags}
-        tags = sorted(inside.keys() - relations.expand(labels)) if inside else []
-        caught += [_Catch(entry.path, tag, inside[tag]) for tag in tags]
+        inside += [(tag, text) for text in unclear for tags, *_ in finder.find(text) for tag in tags]
+        in_the_open = relations.expand(labels) if inside else frozenset()
+        found = {}
+        for tag, text in sorted(pair for pair in inside if pair[0] not in in_the_open):
+            # A label that is far commoner than the tag is likely how this source spells the tag.
+            if text not in established or counts[text] > 2 * counts[tag]:
+                found[tag] = _Catch(entry.path, tag, text)
+            elif is_many(counts[text], counts[tag]):
+                spared[tag, text] = str(_Catch(entry.path, tag, text))
+        caught += found.values()
         unknown = [label for label in entry.unknown if not isinstance(label, Unclear)]
-        listing.entries[index] = entry._replace(unknown=(*unknown, *tags))
-    if caught:
-        _report(listing, caught)
+        listing.entries[index] = entry._replace(unknown=(*unknown, *found))
+    _report(listing, caught, list(spared.values()))
 
 
-def _hiding_labels(
-    listing: Listing, finder: _Finder, wanted: frozenset[str], relations: Relations
-) -> dict[str, set[str]]:
-    """Return the tags within each label that is not established, and is too long or odd to be just a longer name."""
-    counts = Counter(chain.from_iterable(entry.labels or () for entry in listing.entries))
-    known = counts.keys() | wanted
-    doubtful = defaultdict[str, set[str]](set)
+def _labels_that_hold_tags(
+    listing: Listing, counts: Counter[str], finder: _Finder, named: frozenset[str]
+) -> tuple[dict[str, set[str]], set[str]]:
+    """Return the tags within each label that is more than a longer name, and which of those labels are established."""
+    known = counts.keys() | named
+    hiding = defaultdict[str, set[str]](set)
     long = set()
-    for label in counts.keys() - wanted - relations.labels:
-        for tags, tokens, start, end in finder.find(label):
-            rest = tokens[:start] + tokens[end:]
+    for label in counts.keys() - named:
+        for tags, before, after in finder.find(label):
+            rest = before + after
             if len(rest) != 1 or unicodedata.category(rest[0][0])[0] in "PS":
                 long.add(label)
             # `flying_fox` is a longer name. `fox_snow` may lack its comma, and `a_fox` may have an article.
-            if label in long or rest[0] in known or (start and len(rest[0]) <= _SHORT_WORD and counts[label] < SEVERAL):
-                doubtful[label] |= tags
+            if (
+                label in long
+                or rest[0] in known
+                or (before and len(rest[0]) <= _SHORT_WORD and counts[label] < SEVERAL)
+            ):
+                hiding[label] |= tags
+    lists = defaultdict[str, set[tuple[str, ...] | None]](set)  # A caption that is merely repeated is one list.
+    for entry in listing.entries if hiding else ():
+        for label in hiding.keys() & (entry.labels or ()):
+            if len(lists[label]) < SEVERAL:
+                lists[label].add(entry.labels)
+    established = {label for label in hiding if len(lists[label]) >= SEVERAL and not _joins_labels(label, known)}
+    return {label: tags for label, tags in hiding.items() if label in long or label not in established}, established
 
-    holders = defaultdict[str, list[Entry]](list)
-    for entry in listing.entries if doubtful else ():
-        for label in doubtful.keys() & (entry.labels or ()):
-            holders[label].append(entry)
-    in_the_open = Counter[str]()
-    for label in counts.keys() & (wanted | relations.labels):
-        in_the_open.update(dict.fromkeys(relations.expand([label]) & wanted, counts[label]))
-    hiding = {}
-    spared = []
-    for label, tags in sorted(doubtful.items()):
-        if not _is_established(label, holders[label], known):
-            hiding[label] = tags
-        elif label in long:
-            for tag in sorted(tags):
-                lacking = [entry for entry in holders[label] if tag not in relations.expand(entry.labels or ())]
-                if len(lacking) > 2 * in_the_open[tag]:  # Then it is likely how this source spells the tag.
-                    hiding.setdefault(label, set()).add(tag)
-                elif is_many(len(lacking), in_the_open[tag]):
-                    spared.append(_Catch(lacking[0].path, tag, label))
+
+def _joins_labels(label: str, known: Collection[str]) -> bool:
+    """`fox|wolf` is two labels, however common."""
+    parts = label.translate(_AS_SPACES).split()
+    return len(parts) > 1 and all(part.strip("_") in known for part in parts)
+
+
+def _report(listing: Listing, caught: Sequence[_Catch], spared: Sequence[str]) -> None:
+    if caught:
+        listing.skipped.mention("images that may have a tag", list(map(str, caught)))
+        names = [f'"{tag}"' for tag, _ in Counter(catch.tag for catch in caught).most_common()]
+        examples = {_cure(catch, listing): catch for catch in reversed(caught)}
+        listing.warnings.append(
+            f"{listing.root}: {len({catch.path for catch in caught}):,} image(s) have {some_of(names)} only inside "
+            "other text, so they are neither positives nor negatives. plan --skipped names them. "
+            + " ".join(f"{catch}. {cure}" for cure, catch in list(examples.items())[:_MOST_EXAMPLES])
+        )
     if spared:
         listing.warnings.append(
             f"{listing.root}: common labels that hold a tag are taken for other things, so their images are its "
-            f"negatives: {some_of(list(map(str, spared)))}. "
-            f'If one means the tag, list both under the tag\'s "positive". {_IF_ANOTHER_THING}'
+            f'negatives: {some_of(spared)}. If one means the tag, list both under its "positive". {_IF_ANOTHER_THING}'
         )
-    return hiding
-
-
-def _is_established(label: str, holders: Iterable[Entry], known: Collection[str]) -> bool:
-    """Whether the source uses a piece in several different lists. A caption that is merely repeated is one list."""
-    parts = [part.strip("_") for part in label.translate(_AS_SPACES).split()]
-    if len(parts) > 1 and all(part in known for part in parts):  # `fox|wolf` is two labels, however common.
-        return False
-    lists = set()
-    for entry in holders:
-        lists.add(entry.labels)
-        if len(lists) >= SEVERAL:
-            return True
-    return False
-
-
-def _report(listing: Listing, caught: Sequence[_Catch]) -> None:
-    listing.skipped.mention(_CAUGHT, list(map(str, caught)))
-    names = [f'"{tag}"' for tag, _ in Counter(catch.tag for catch in caught).most_common()]
-    examples: dict[str, _Catch] = {}
-    for catch in caught:
-        examples.setdefault(_cure(catch, listing), catch)
-        if len(examples) == _MOST_EXAMPLES:
-            break
-    listing.warnings.append(
-        f"{listing.root}: {len({catch.path for catch in caught}):,} image(s) have {some_of(names)} only inside other "
-        "text, so they are neither positives nor negatives. plan --skipped names them. "
-        + " ".join(f"{catch}. {cure}" for cure, catch in examples.items())
-    )
 
 
 def _cure(catch: _Catch, listing: Listing) -> str:

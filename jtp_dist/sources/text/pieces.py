@@ -1,13 +1,12 @@
 """Read one piece of a list: its label, without a prompt's emphasis or a tagger's score."""
 
 import re
-from typing import ClassVar
 
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.nested import DOUBTFUL_SCORE, MIN_SCORE
 
 _SCORE = r"[(\[]?(0?[.,]\d+|1\.0+|\d(?:\.\d+)?e-\d+|\d{1,3}(?:\.\d+)? ?%)[)\]]?"
-ONLY_A_SCORE = re.compile(_SCORE)
+ONLY_A_SCORE = re.compile(rf"\s*{_SCORE}\s*")
 # `fox: 0.95`, `fox (95%)`, `fox=1` and `(0.95) fox`, but neither `16:1` nor `100% cotton`.
 _BESIDE_A_NAME = re.compile(rf"(?:[ :=]|(?=[(\[])){_SCORE}$|(?<=\D)[:=] ?([01]|1\.\d+)$|^[(\[]?([01]\.\d\d+)[)\]]?:? ")
 _WEIGHT = re.compile(r"^(-?\d*\.?\d+)::|: ?(-?\d*\.\d+|(?<!\d:)-?\d)$")  # Not the 9 of `16:9`.
@@ -19,22 +18,18 @@ _CLOSING = ")]}"
 class Unclear(str):
     """Text that gives no label, and may still name a tag. It stands among an image's unknown labels, for the net."""
 
-    __slots__ = ()
-    cure: ClassVar[str] = 'If that is a list, write it as the others are, or set "style" on the source.'
+    cure = 'If that is a list, write it as the others are, or set "style" on the source.'
 
 
 class Sentence(Unclear):
-    __slots__ = ()
     cure = "If the image shows the tag, add the tag to its list of labels, or answer in the review."
 
 
 class LowScore(Unclear):
-    __slots__ = ()
     cure = f"A label counts from a score of {MIN_SCORE} on. To count this one, remove its number."
 
 
 class OtherReading(Unclear):
-    __slots__ = ()
     cure = 'That is the caption in another code page. Set "encoding" on the source, or save the text as UTF-8.'
 
 

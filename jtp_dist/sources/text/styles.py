@@ -1,5 +1,6 @@
 """Guess a source's style from its lists. `init` writes the guess into the manifest, and otherwise `plan` keeps it."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -12,7 +13,8 @@ from jtp_dist.sources.text.splitter import COMMAS, Splitter, items_or_text
 
 _SAMPLE = 1000  # Lists.
 _HABIT = 0.2  # The share of the lists that must show a mark, or a sign of prose.
-_MARKS = "|;>"
+# Two words with a bar, a semicolon or the `>` of a hierarchy between them.
+_JOINT = re.compile(r"\b\w*[^\W_]\)? ?([|;>]) ?[^\W_]\w*")
 
 
 def guess(lists: Iterable[Written], usual: str | None = None, named: Collection[str] = ()) -> tuple[Style | None, str]:
@@ -25,8 +27,7 @@ def guess(lists: Iterable[Written], usual: str | None = None, named: Collection[
         return None, ""
     sample = [items_or_text(written) for written in telling[:: len(telling) // _SAMPLE + 1]]
     texts = [_lines_of(written) for written in sample if isinstance(written, str)]
-    items = [written for written in sample if not isinstance(written, str)]
-    marks = tuple(mark for mark in _MARKS if _separates(mark, texts, items))
+    marks = _marks(texts, [written for written in sample if not isinstance(written, str)])
     if not texts:
         return Style("auto", marks), ""
     as_commas = str.maketrans(dict.fromkeys(marks, ","))
@@ -54,8 +55,8 @@ def _lines_of(text: str) -> list[str]:
     def is_prose(stretch: str) -> bool:
         return bool(prose.STOP.search(stretch[-2:])) and prose.is_sentence(COMMAS.split(stretch))
 
-    found = ((line, *stretch) for line in text.splitlines() for stretch in prose.stretches(line, is_prose))
-    return [run for line, start, end, is_sentence in found if not is_sentence and (run := line[start:end].strip())]
+    found = (stretch for line in text.splitlines() for stretch in prose.stretches(line, is_prose))
+    return [stretch for stretch, is_sentence in found if not is_sentence]
 
 
 def _style_of(lines: Sequence[str]) -> str | None:
@@ -84,33 +85,19 @@ def _is_one_label(line: str) -> bool:
     return namespace.isidentifier() and bool(rest[:1].strip()) and line.count(",") < 3
 
 
-def _separates(mark: str, texts: Sequence[Sequence[str]], items: Sequence[Sequence[str]]) -> bool:
-    """Whether `mark` joins various words in many lists. A real label such as `steins;gate` joins the same two."""
-
-    def joints(lines: Sequence[str]) -> set[str]:
-        pieces = (piece for line in lines if mark in line for piece in COMMAS.split(line) if "<" not in piece)
-        return {
-            normalise(piece)
-            for piece in pieces
-            if sum(map(prose.words_in, (parts := piece.split(mark))[:2])) > 1
-            and all(part.strip() and not is_spaced(part) for part in parts[:2])
-            and len(parts) > 1
-        }
-
-    # Bars and `>` may be the levels of keywords within a list. A semicolon must be the list's only separator.
-    lists = [lines for lines in texts if len(lines) == 1 and "," not in lines[0]] if mark == ";" else [*texts, *items]
-    found = list(filter(None, map(joints, lists)))
+def _marks(texts: Sequence[Sequence[str]], items: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """Return the marks that join various words in many lists. A real label such as `steins;gate` joins the same two."""
+    lists = [[*_JOINT.finditer(COMMAS.sub(",", "\n".join(lines)))] for lines in (*texts, *items)]
+    uses = Counter(mark for joints in lists for mark in {joint[1] for joint in joints})
+    various = Counter({joint[0].lower(): joint[1] for joints in lists for joint in joints}.values())
     others = sum(bool(_style_of(lines)) for lines in texts) + len(items)
-    return len(set[str]().union(*found)) > 1 and len(found) >= _HABIT * others
+    return tuple(sorted(mark for mark in uses if various[mark] > 1 and uses[mark] >= _HABIT * others))
 
 
 def _are_whole(phrases: Sequence[str], named: Collection[str]) -> bool:
     """Whether texts such as "arctic fox" are each one label or a sentence, where "fox solo" would be two labels."""
-    splitter = Splitter(Style("commas", (*_MARKS, "/")), named)
+    splitter = Splitter(Style("commas", tuple("|;>/")), named)
     if not set(map(normalise, named)).isdisjoint(label for text in phrases for label in splitter.split(text).labels):
         return True
-    # A list repeats no word, and has no capital at its start alone.
-    signs = sum(
-        len(set(text.split())) < len(text.split()) or (text[0].isupper() and not text.istitle()) for text in phrases
-    )
+    signs = sum(prose.repeats_a_word(text) or (text[0].isupper() and not text.istitle()) for text in phrases)
     return signs >= _HABIT * len(phrases)
