@@ -88,7 +88,16 @@ def test_a_tag_between_random_separators_never_makes_a_negative(data, script, li
     "piece",
     [
         *("fox|snow", "tree/fox/snow", "snow;fox", "fox. schön", "animal:fox", "#fox", "'fox'", "**fox**", "fox!"),
-        *("fox+snow", "fox & wolf", "（fox:1.2）", "- fox", "species:wolf|species:fox", "fox: 0.4", "(fox:0)"),
+        *(
+            "fox+snow",
+            "fox\\ice",
+            "fox & wolf",
+            "（fox:1.2）",
+            "- fox",
+            "species:wolf|species:fox",
+            "fox: 0.4",
+            "(fox:0)",
+        ),
         *("photo of a fox", "a fox", "fox sofa", "two young foxes are playing", "fox blue_sky", "vixen (fox)"),
     ],
 )

@@ -20,7 +20,7 @@ from jtp_dist.storage.decoding import fold
 SEVERAL = 3  # Images on which a source must use a piece, for it to be an established label.
 
 _ATTACHED = prose.UNSPACED + "\u0590-\u06ff\uac00-\ud7af"  # Hebrew, Arabic and Korean attach their particles.
-_TOKEN = re.compile(rf"[{_ATTACHED}]|[^\W_{_ATTACHED}]+|[^\s_\\-]")
+_TOKEN = re.compile(rf"[{_ATTACHED}]|[^\W_{_ATTACHED}]+|[^\s_\\-]|\\(?![()\[\]])")
 _SEPARATORS = ",;|/\\>#+&·•，、；｜／"
 _AS_SPACES = str.maketrans(dict.fromkeys(_SEPARATORS, " "))
 _SHORT_WORD = 3  # Letters, as articles have. An ending, as in `foxes`, is shorter.

@@ -9,7 +9,7 @@ _SCORE = r"[(\[]?(0?[.,]\d+|1\.0+|\d(?:\.\d+)?e-\d+|\d{1,3}(?:\.\d+)? ?%)[)\]]?"
 ONLY_A_SCORE = re.compile(rf"\s*{_SCORE}\s*")
 # `fox: 0.95`, `fox (95%)`, `fox=1` and `(0.95) fox`, but neither `16:1` nor `100% cotton`.
 _BESIDE_A_NAME = re.compile(rf"(?:[ :=]|(?=[(\[])){_SCORE}$|(?<=\D)[:=] ?([01]|1\.\d+)$|^[(\[]?([01]\.\d\d+)[)\]]?:? ")
-_WEIGHT = re.compile(r"^(-?\d*\.?\d+)::|: ?(-?\d*\.\d+|(?<!\d:)-?\d)$")  # Not the 9 of `16:9`.
+_WEIGHT = re.compile(r"^(-?\d?\.?\d+)::|: ?(-?\d*\.\d+|(?<!\d:)-?\d)$")  # Not the 9 of `16:9`.
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\x00-\x7f]")  # Faces such as `(^_^)` have none.
 _OPENING = "([{"
 _CLOSING = ")]}"

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 
@@ -63,8 +64,8 @@ class Splitter:
         gaps = [text[end:start] for (_, end), (start, _) in pairwise(self._places(text))]
         # `>` leads down a hierarchy, and a longer gap holds a keep-separator, a score or a sentence.
         gaps = [gap for gap in gaps if gap.strip() != ">" and (len(gap.strip()) < 2 or gap.strip() in marks)]
-        if in_a_line := [gap for gap in gaps if "\n" not in gap and "\r" not in gap]:
-            return max(in_a_line, key=in_a_line.count)
+        if in_a_line := [gap for gap in gaps if gap and "\n" not in gap and "\r" not in gap]:
+            return statistics.mode(in_a_line)
         if self._style.name == "lines":
             return marks[0] if marks else "\n"
         return " " if self._is_spaced else "\n" if gaps and "," not in text else ", "
