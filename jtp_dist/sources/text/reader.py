@@ -10,6 +10,7 @@ from jtp_dist.sources.text.splitter import Splitter
 from jtp_dist.sources.text.styles import guess
 
 _LONGEST_QUOTE = 200  # Characters.
+_WORDS_AS_LABELS = 'To take each word for a label, set "style" on the source to "spaces".'
 
 
 class LabelReader:
@@ -82,8 +83,8 @@ class LabelReader:
         self._listing.examples += self._examples.values()
         self._listing.warnings += [f"{where}: {doubt}" for doubt in self._doubts]
         if places := self._without_labels:
+            cure = "Add lists like the others." if self._examples else _WORDS_AS_LABELS
             self._listing.warnings.append(
                 f"{where}: {len(places):,} caption(s) hold only sentences, such as {places[0]}, or lists in another "
-                'style, so their images are unlabelled. To take each word for a label, set "style" on the source to '
-                '"spaces".'
+                f"style, so their images are unlabelled. {cure}"
             )

@@ -39,8 +39,9 @@ class Splitter:
         self._named = frozenset(map(normalise, named))
         spellings = chain(self._named, () if self._is_spaced else (label.replace("_", " ") for label in self._named))
         # The named labels that hold a separator, as their parts.
-        self._divided = [parts for parts in map(self._between.split, spellings) if len(parts) > 1]
-        self._beginnings = {normalise(parts[0]) for parts in self._divided}
+        divided = [parts for parts in map(self._between.split, spellings) if len(parts) > 1]
+        self._beginnings = {normalise(parts[0]) for parts in divided}
+        self._lengths = sorted(set(map(len, divided)), reverse=True)
         self._label = functools.cache(self._label_of)
 
     def split(self, written: Written) -> Parsed:
@@ -134,12 +135,12 @@ class Splitter:
 
     def _cut(self, text: str, between: re.Pattern[str]) -> list[str]:
         parts = between.split(text)  # The pieces, with the separators between them.
-        for start in range(0, len(parts), 2) if self._divided else ():
-            if start < len(parts) and normalise(parts[start]) in self._beginnings:
-                for end in (start + size for size in sorted(set(map(len, self._divided)), reverse=True)):
-                    if normalise(whole := "".join(parts[start:end])) in self._named:
-                        parts[start:end] = [whole]
-                        break
+        for start in range(0, len(parts), 2) if self._beginnings else ():
+            for length in self._lengths if normalise(parts[start]) in self._beginnings else ():
+                own = parts[start : start + length]
+                if normalise("".join(own)) in self._named:
+                    parts[start : start + length] = ["".join(own), *[""] * (len(own) - 1)]
+                    break
         return list(filter(str.strip, parts[::2]))
 
     def _label_of(self, piece: str) -> str:
