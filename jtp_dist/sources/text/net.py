@@ -73,7 +73,7 @@ def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) ->
     finder = _Finder(wanted, relations)
     counts = Counter(chain.from_iterable(entry.labels or () for entry in listing.entries))
     hiding, established = _labels_that_hold_tags(listing, counts, finder, wanted | relations.labels)
-    caught = []
+    caught: list[_Catch] = []
     spared = {}
     for index, entry in enumerate(listing.entries):
         labels = entry.labels or ()
