@@ -52,6 +52,12 @@ class Advice(FrozenModel):
     addition: Addition | None = None  # What the manifest needs.
 
 
+FOR_A_WEAK_HEAD = Advice(
+    text="Its head is not served, since it gives more wrong tags than right ones, or seems to for want of labels. "
+    "Answer the Audit and Likely missing, and run again."
+)
+
+
 def summaries(reviewed: ReviewedLibrary, reports: Mapping[str, TagReport], rejected: np.ndarray) -> list[TagSummary]:
     """Tags that are being grown, then the unserved ones, and then the heads that one more example helps most."""
     by_tag = reviewed.answers().by_tag
@@ -78,7 +84,7 @@ def summary(tag: Tag, reviewed: ReviewedLibrary, positives: int, report: TagRepo
     head = report if listed and report else TagReport(status="failed")
     if not listed:
         why = "not in the manifest yet"
-    elif not head.extension:
+    elif not head.has_head:
         why = head.reason or "not trained yet"
     else:
         faults = {
@@ -96,10 +102,6 @@ def summary(tag: Tag, reviewed: ReviewedLibrary, positives: int, report: TagRepo
         why=why,
         **head.model_dump(include={"precision", "recall", "average_precision"}),
     )
-
-
-def for_a_weak_head(tag: TagSummary) -> Advice:
-    return Advice(text=f"Its head is not served: {tag.why.rstrip('.')}. After your answers, run again.", view="missing")
 
 
 def progress(ranking: Ranking | None, labels: TagLabels, positives: int, finds: Sequence[bool], left: int) -> Advice:

@@ -12,7 +12,7 @@ from jtp_dist.features.upload import upload_sample
 from jtp_dist.kernels.pool_attention import Batch
 from jtp_dist.model.pool import Pool
 
-_DARKEST = 0.25  # The share of its brightness that the rest of the image keeps.
+_DARKEST = 0.35  # The share of its brightness that the rest of the image keeps.
 
 
 class _BiasedImage(Batch):
@@ -41,7 +41,7 @@ def evidence(pool: Pool, head: np.ndarray, sample: Sample) -> np.ndarray:
 def spotlight(thumbnail: bytes, by_patch: np.ndarray) -> bytes:
     """The thumbnail as a WebP, darkened except where the evidence [rows, columns] is for the tag."""
     image = Image.open(io.BytesIO(thumbnail)).convert("RGB")
-    shares = by_patch.clip(0) / max(by_patch.max(), 1e-30)
+    shares = np.sqrt(by_patch.clip(0) / max(by_patch.max(), 1e-30))  # Or one patch would outshine the rest of a thing.
     light = Image.fromarray((255 * (_DARKEST + (1 - _DARKEST) * shares)).astype(np.uint8))
     lit = Image.composite(image, Image.new("RGB", image.size), light.resize(image.size, Image.Resampling.BICUBIC))
     content = io.BytesIO()

@@ -1,12 +1,14 @@
 """A tag's audit as the page shows it: its open questions, and how far its answers settle the head's precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jtp_dist.library import audit
+from jtp_dist.library.audit import Audits, answers_to_settle
+from jtp_dist.library.catalog import without
+from jtp_dist.library.gaps import audit_of, label_gaps
 from jtp_dist.library.image_table import hex_hashes
-from jtp_dist.library.tag_labels import TagLabels
+from jtp_dist.library.tag_labels import Labeller
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.review.library import ReviewedLibrary
 from jtp_dist.review.ranking import Ranking
@@ -28,32 +30,24 @@ class TagAudit:
     progress: AuditProgress
 
     @classmethod
-    def of(
-        cls,
-        reviewed: ReviewedLibrary,
-        tag: Tag,
-        sources: TagLabels,
-        labels: TagLabels,
-        head: Ranking,
-        cached: np.ndarray,
-    ) -> "TagAudit":
-        """`labels` are the `sources` with the answers."""
-
-        def lacks_label(image: str) -> bool:
-            number = reviewed.images.number(image)
-            return number is not None and bool(sources.drawable[number])
-
+    def of(cls, reviewed: ReviewedLibrary, tag: Tag, head: Ranking, cached: np.ndarray) -> "TagAudit":
+        """The answers that count are those that a run would count."""
         answers = reviewed.answers_for(tag)
-        audits = audit.Audits.beside(reviewed.table).following(reviewed.library.successors)
-        own = audits.of(tag.name, answers, lacks_label)
+        audits = Audits.beside(reviewed.table).following(reviewed.library.successors)
+        catalog = replace(reviewed.catalog({tag.name: answers}), audits=audits)
+        images = Labeller(catalog, reviewed.library.relations).label(tag)
+        own = audit_of(tag.name, images, catalog)
+        labels = reviewed.labels(tag, answers)
         tagged = (head.logits >= head.threshold) & (labels.positive | labels.given | labels.drawable)
-        population = hex_hashes(reviewed.images.hashes[tagged & labels.drawable])
+        negatives = np.flatnonzero(tagged & labels.drawable)
+        gaps = label_gaps(tag.name, images, [negatives], catalog)  # A source may say that an absent label is a no.
+        population = hex_hashes(reviewed.images.hashes[without(negatives, gaps.sure)]) if gaps else []
         yes = sum(answers[image] == "1" for image in own.counted)
         progress = AuditProgress(
             counted=len(own.counted),
             yes=yes,
             unanswered=len(population),
             unscored=int(np.count_nonzero(cached & np.isnan(head.logits))),
-            to_settle=audit.answers_to_settle(int(tagged.sum()), len(population), yes, len(own.counted) - yes),
+            to_settle=answers_to_settle(int(tagged.sum()), len(population), yes, len(own.counted) - yes),
         )
         return cls(reviewed.numbers(own.open), population, progress)

@@ -44,9 +44,10 @@ def take_folder(folder: Path, library: Container[str], workspace: Workspace) -> 
 def take_remembered_folders(library: Container[str], workspace: Workspace) -> None:
     """Format 3 stored only where the examples' folders were."""
     record = workspace.review / "examples.json"
-    if remembered := _RememberedFolders.read_if_intact(record):
+    if (remembered := _RememberedFolders.read_if_intact(record)) and remembered.folders:
         _take([path for folder in remembered.folders for path in _images_in(folder)], library, workspace)
-        record.unlink(missing_ok=True)
+        absent = [folder for folder in remembered.folders if not folder.is_dir()]  # Their disks may come back.
+        _RememberedFolders(folders=absent).write(record)
 
 
 def _images_in(folder: Path) -> list[Path]:

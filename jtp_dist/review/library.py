@@ -112,11 +112,7 @@ class ReviewedLibrary:
         with self._lock:
             if (stamp := stamp_of(self.table)) != self._stamp:
                 table = Corrections.read(self.table).following(self.library.successors)
-                # The spellings of a tag that the manifest lacks are one tag, under the first of them.
-                spellings = dict.fromkeys(row.tag for row in table.rows)
-                first = {self._meaning(name): name for name in reversed([*self.listed, *spellings])}
-                names = {*self.listed, *first.values()}
-                self._answers = table.answers(self.images, self._image_at, names, self._resolve)
+                self._answers = table.answers(self.images, self._image_at, self.listed, self._resolve)
                 self._stamp = stamp
             return self._answers
 

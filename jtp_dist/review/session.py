@@ -181,7 +181,7 @@ class Review:
             views["written"] = written_view(reviewed.mask(written), ranking, answered)
         audited = None
         if view == "audit" and head:
-            audited = TagAudit.of(reviewed, tag, sources, labels, head.ranking, stock.cached)
+            audited = TagAudit.of(reviewed, tag, head.ranking, stock.cached)
             views["audit"] = Offer(audited.open, len(audited.open))
             without = ()  # An answer counts only once those before it are given, so none is passed over.
         offered = views[view].images if view in views else np.zeros(0, int)
@@ -191,7 +191,7 @@ class Review:
         summary = advice.summary(tag, reviewed, positives, self._reports.get(tag.name))
         searched = set(self._searched(tag).images)
         finds = [answer == "1" for image, answer in answers.items() if image in searched]
-        advised = advice.for_a_weak_head(summary) if summary.state == "weak" else None
+        advised = advice.FOR_A_WEAK_HEAD if summary.state == "weak" else None
         if summary.state in ("new", "no head"):
             left = len(views["missing"].images) if ranking else 0
             advised = self._with_next_step(advice.progress(ranking, labels, positives, finds, left), tag, answers)
@@ -228,8 +228,7 @@ class Review:
         if head is None:
             raise InputError(f'"{tag.name}" has no head to audit. Run the manifest first.')
         with self._saving:
-            labels = reviewed.labels(tag, {}), reviewed.labels(tag, reviewed.answers_for(tag))
-            audited = TagAudit.of(reviewed, tag, *labels, head.ranking, self.pooler.stock.cached)
+            audited = TagAudit.of(reviewed, tag, head.ranking, self.pooler.stock.cached)
             if unscored := audited.progress.unscored:
                 raise InputError(f"a fair draw must wait until the head has scored {unscored:,} more images.")
             if not len(audited.open):

@@ -282,6 +282,26 @@ def test_a_failed_save_can_be_tried_again_from_the_enlarged_image(visit, table):
     assert [row[2] for row in rows(table)] == ["0", "1"] and page.is_hidden("#problem")
 
 
+def test_a_page_that_failed_to_load_comes_on_a_click_unless_answers_have_gone_on(visit):
+    page = visit("red_circle", "library")
+    for answered in (False, True):
+        first = shown(page)
+        for _ in range(2):  # The page has then seen the status, and does not try again by itself.
+            page.wait_for_event("response", lambda response: "api/status" in response.url)
+        page.route("**/api/page", lambda route: route.abort())
+        press(page, "Enter")
+        page.wait_for_selector("#problem:has-text('does not answer')")
+        if answered:
+            press(page, "y")
+            page.unroute("**/api/page")
+            page.wait_for_selector("[data-view=answered] b:text-is('1')")
+            assert shown(page) == first
+        else:
+            page.unroute("**/api/page")
+            page.dispatch_event("#problem button", "click")
+            page.wait_for_selector(f"{CARDS}[data-image='{first[0]}']", state="detached")
+
+
 def test_no_answer_is_lost_when_the_server_is_killed_and_started_again(visit, job, tmp_path):
     job = job.copy(tmp_path)
     table = job.root / "tags.corrections.csv"
@@ -384,7 +404,7 @@ def test_the_head_shows_where_it_looks(visit):
     }"""
     plain = page.evaluate(brightness)
     press(page, "h")
-    assert 0.25 * plain < page.evaluate(brightness) < 0.7 * plain
+    assert 0.35 * plain < page.evaluate(brightness) < 0.7 * plain
     page.click("#look")
     assert page.evaluate(brightness) == plain
     assert visit("no_head", "library").is_hidden("#look")

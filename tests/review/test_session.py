@@ -7,16 +7,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scipy.special import expit, logit
 
 import jtp_dist
+from jtp_dist.bench import workload
+from jtp_dist.bench.result import BenchOptions
 from jtp_dist.errors import InputError
+from jtp_dist.features.scorer import Scorer
 from jtp_dist.features.store import FeatureStore
+from jtp_dist.features.upload import download_sample
 from jtp_dist.library.audit import Audits
 from jtp_dist.library.corrections import Corrections
 from jtp_dist.library.hashes import hash_file
 from jtp_dist.manifest.load import load_manifest
+from jtp_dist.manifest.settings import TrainSettings
+from jtp_dist.model.architecture import EPS
 from jtp_dist.review import attention, examples, vectors
 from jtp_dist.review.addition import TagList
 from jtp_dist.review.library import AnswerChange
@@ -121,14 +128,11 @@ def test_a_head_for_another_resolution_does_not_rank_and_the_page_says_so(job, o
     assert page.head is None and "max_seqlen" in page.notes[0]
 
 
-def test_the_evidence_is_the_slope_of_the_logit_and_lies_on_the_thing(job, open_review):
+def test_the_light_lies_on_the_thing(job, open_review):
     review = open_review(job)
-    pool, head = review.pooler.scorer.pool("fp32"), review.release.checkpoint("red_circle").head
     on_the_circle = []
     for shown in review.page("red_circle", "library", search="red_circle").images:
         pixels = np.asarray(Image.open(job.pictures / shown.path).convert("RGB"), float)
-        evidence = attention.evidence(pool, head, review.pooler.store.read(shown.hash))
-        assert abs(evidence.sum()) < 1e-3 * abs(evidence).sum()  # More attention to all patches changes nothing.
         lit = Image.open(io.BytesIO(review.where_it_looks("red_circle", shown.hash, 4000))).convert("RGB")
         light = np.asarray(lit, float).sum(2) / (pixels.sum(2) + 1)
         red = pixels[..., 0] > 2 * pixels[..., 1:].max(2)
@@ -136,6 +140,22 @@ def test_the_evidence_is_the_slope_of_the_logit_and_lies_on_the_thing(job, open_
             on_the_circle.append(light[red].mean() > 1.3 * light[~red].mean())
     assert len(on_the_circle) > 15 and np.mean(on_the_circle) > 0.8
     assert review.where_it_looks("new", shown.hash, 400) is None
+
+
+@pytest.mark.parametrize("name", ["jtp3", "hydra35"])
+def test_the_evidence_is_the_slope_of_the_clients_logit_in_a_patchs_weight(name, tmp_path):
+    base = workload.base(BenchOptions(device="cpu", bases=(), folder=tmp_path, quick=True), name)
+    scorer = Scorer(base, 64, LocalRank("cpu"), TrainSettings())
+    pool = scorer.pool("fp32")
+    head = pool.served(torch.randn(base.head_shape, generator=torch.Generator().manual_seed(0)))
+    x = torch.randn(6, base.sizes.width, generator=torch.Generator().manual_seed(1)).bfloat16()
+    keys = torch.einsum("pw,hdw->phd", x.float(), pool.keys)
+    sample = download_sample(x, (keys.square().mean(2) + EPS).rsqrt(), 16)
+    copies = 200  # One more of a patch then raises its weight by half a percent.
+    many = x.repeat(copies, 1)
+    logits = np.array([scorer.logits_of_features(head[None], torch.cat([many, patch[None]]))[0] for patch in x])
+    slopes = (logits - scorer.logits_of_features(head[None], many)[0]) * copies
+    np.testing.assert_allclose(attention.evidence(pool, head.numpy(), sample), slopes, atol=0.02 * abs(slopes).max())
 
 
 def test_an_audit_draws_from_what_the_head_tags_and_counts_up_to_the_first_open_question(job, open_review):
@@ -162,6 +182,13 @@ def test_an_audit_draws_from_what_the_head_tags_and_counts_up_to_the_first_open_
     answer(review, "red_circle", after.images, "0")
     done = review.page("red_circle", "audit").audit
     assert (done.counted, done.unanswered, done.to_settle) == (len(questions), 0, 0)
+    assert job.run("--set", "defaults.gate=false")["tags"]["red_circle"]["audited"] == done.counted
+
+
+def test_an_audit_asks_nothing_about_a_complete_source(job, open_review):
+    assert open_review(job).page("red_circle", "audit").audit.unanswered
+    job.change(sources=[job.settings["sources"][0] | {"complete": True}])
+    assert not open_review(job).page("red_circle", "audit").audit.unanswered
 
 
 def test_an_answer_leaves_its_view_and_can_be_changed_and_withdrawn(job, open_review):

@@ -60,25 +60,33 @@ async function load(asked, before, only = [], focused = 0) {
   const request = (wanted = [asked, before, only, focused]);
   grid.ariaBusy = "true";
   try {
-    // The page stays while one of its answers needs a look.
-    if (!(await flush()) && page) return void (wanted = unsaved() ? wanted : null);
+    if (!(await flush()) && page) {
+      if (!unsaved()) stay(); // An answer from elsewhere needs a look. A failed save only delays the load.
+      return false;
+    }
     const loaded = await ask("page", { ...asked, only });
     if (request !== wanted) return false;
-    wanted = null;
     page = { ...loaded, asked: { ...asked, view: loaded.view }, before };
-    showProblem("page", "");
+    stay();
     scrollTo(0, 0);
     showImages(focused);
     return true;
   } catch (error) {
-    showProblem("page", error.message);
+    if (request === wanted) showProblem("page", error.message);
+    return false;
   } finally {
     if (!wanted || request === wanted) grid.ariaBusy = "false";
   }
 }
 
-function showImages(focused) {
+/** Settle on the page that is shown, so that no delayed load replaces it under somebody's keys. */
+function stay() {
+  wanted = null;
+  showProblem("page", "");
   if (!find("#tag").hidden) history.replaceState(null, "", addressOf(page.tag.name, page.view));
+}
+
+function showImages(focused) {
   const cards = page.images.map((_, number) => card(number));
   grid.replaceChildren(...cards);
   if (!cards.length) large.close();
@@ -116,7 +124,7 @@ function showState() {
 function whyEmpty() {
   if (page.audit?.unscored) return `A fair draw must wait until the head has scored ${count(page.audit.unscored)} more images.`;
   if (page.audit?.unanswered) return `The head tags ${count(page.audit.unanswered)} unanswered images that lack the label. A random sample of them measures it.`;
-  if (page.audit) return "The head tags no unanswered image that lacks the label, so there is nothing to ask.";
+  if (page.audit) return "The head tags no image whose label may be missing, so there is nothing to ask.";
   if (page.ranked || ["answered", "library", "written"].includes(page.view)) return "There is nothing more here.";
   if (page.preparing) return `Reading ${count(page.preparing)} of the tag's examples. The ranking follows in a moment.`;
   if (!page.tag.positives) return "The ranking needs examples. Answer yes on a few images in the library.";
@@ -128,7 +136,7 @@ function card(number) {
   made.dataset.image = page.images[number].hash;
   made.dataset.number = number;
   const img = find("img", made);
-  img.onerror = () => (img.alt = "The file is gone, changed or unreadable.");
+  img.onerror = () => (img.alt = "The file is gone, changed or unreadable, or the server has stopped.");
   img.title = page.images[number].path;
   return made;
 }
@@ -195,6 +203,7 @@ function toggleLook() {
 function give(answers) {
   const changes = answers.map(([image, label]) => ({ image: image.hash, label, was: image.answer }));
   for (const [image, label] of answers) image.answer = label;
+  if (wanted) stay();
   showProblem("notice", "");
   if (changes.length) save(page.tag.name, page.view, changes);
   return changes.filter(({ label, was }) => label !== was);
@@ -215,7 +224,7 @@ function answerTheRest(label) {
 async function undo() {
   const last = undoable.at(-1);
   if (!last) return;
-  if (last.page.asked.without !== page.asked.without && !(await revisit(last.page, last.at))) return void (wanted = null);
+  if (last.page.asked.without !== page.asked.without && !(await revisit(last.page, last.at))) return stay();
   undoable.pop();
   // An answer from another tab is not this one's to undo.
   const own = (image) => last.changes.find((change) => change.image === image.hash && change.label === image.answer);

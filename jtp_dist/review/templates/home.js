@@ -4,10 +4,10 @@ import { addressOf, ask, count, element, find, share, showBadge, showCoverage, s
 
 const MOST_ROWS = 300;
 let tags = [];
+let version = null; // Of `tags`, which are slow to count if there are thousands.
 
-export async function showHome() {
-  const [status, listed] = await Promise.all([ask("status"), ask("tags")]);
-  tags = listed;
+export async function showHome(status) {
+  if (status.version !== version) [tags, version] = [await ask("tags"), status.version];
   find("#table").textContent = status.table;
   find("#warnings").replaceChildren(...status.warnings.map((text) => element("li", { className: "warning" }, text)));
   showCoverage(status.coverage, find("#home .coverage"));

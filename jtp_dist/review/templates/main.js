@@ -21,8 +21,7 @@ async function route() {
   seen = null;
   if (tag !== null) return showTag(tag, address().get("view"));
   document.title = "Review · jtp_dist";
-  await flush();
-  await showHome().catch((error) => showProblem("page", error.message));
+  await catchUp();
 }
 
 /** Save what has failed, and follow the answers, the runs, the manifest and the ranking while the page is open. */
@@ -36,7 +35,7 @@ async function catchUp() {
     table = status.table;
     takeOver(table);
     if (JSON.stringify(status) === seen) return;
-    if (tag === null) await showHome().then(() => showProblem("page", ""));
+    if (tag === null) await showHome(status);
     if (tag === null || (await refreshTag())) seen = JSON.stringify(status);
   } catch (error) {
     seen = null;
@@ -54,7 +53,10 @@ otherPages.onmessage = ({ data }) => {
   history.replaceState(null, "", data.path + location.hash);
   catchUp();
 };
-find("#problem button").onclick = catchUp;
+find("#problem button").onclick = () => {
+  seen = null;
+  catchUp();
+};
 addEventListener("pagehide", () => leave(table));
 addEventListener("hashchange", route);
 await route();

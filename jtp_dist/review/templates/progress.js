@@ -63,7 +63,7 @@ function showFinds(finds) {
 
 function showAdvice({ tag, view, advice }) {
   const lead = find("#lead");
-  lead.hidden = !advice?.view || advice.view === view || tag.state === "weak";
+  lead.hidden = !advice?.view || advice.view === view;
   if (!lead.hidden) Object.assign(lead, { href: addressOf(tag.name, advice.view), text: `Go on in ${VIEW_NAMES[advice.view]} →` });
   const card = find("#advice");
   card.hidden = !advice;
