@@ -11,6 +11,7 @@ def trained(tmp_path_factory):
     """A job with a release. Its library has a missing label, a wrong one, and a picture without a caption."""
     tags = ["red_circle", {"name": ">_<", "positive": "stripes"}]
     job = Job(tmp_path_factory.mktemp("reviewed"), pictures=120, tags=tags, defaults={"force": True})
+    job.change(sources=[job.settings["sources"][0] | {"complete": False}])
     for number, shown, caption in ((900, ["red_circle"], "drawing"), (901, [], "drawing, red_circle")):
         job.add(number, shown).with_suffix(".txt").write_text(caption)
     job.add(902, ["red_circle"]).with_suffix(".txt").unlink()
