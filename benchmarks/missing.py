@@ -1,6 +1,5 @@
 """How true the report stays when labels are missing, on the clipart libraries. Their own labels answer each audit."""
 
-import os
 import random
 import tempfile
 from collections import defaultdict
@@ -85,7 +84,7 @@ def _sources(
 
 def _link(path: Path, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    os.symlink(path, folder / path.name)
+    (folder / path.name).symlink_to(path)
     return folder / path.name
 
 

@@ -11,7 +11,7 @@ from jtp_dist.missing_labels.ceiling import SHARES, Ceilings
 # An unlabelled image's odds of showing the tag are those of any image with its score, times one of these factors.
 # Where labels are missing at random, the factor is 1 less the labelled share.
 _LOG_FACTORS = np.arange(-6, 6.1, 0.25)
-_LEAST_FACTOR = 0.01
+_LEAST_FACTOR = 0.003
 _SPREAD_AT_RANDOM = 0.4
 # People forget small and doubtful things first, which no ceiling shows. So the intervals give much weight to a wide
 # prior for the factor. The estimate gives it only enough for an audit to prevail.

@@ -12,6 +12,8 @@ import scipy
 SHARES = np.exp(-np.concatenate([np.arange(0, 1, 0.05), np.arange(1, 4.1, 0.2)]))
 
 _SLOPE_SPREAD = 2.0  # Of a normal prior around 1, which keeps the slope finite where the scores separate the classes.
+# The sigmoid is only roughly right, and similar images err together. So the labels count half as evidence.
+_TEMPERING = 0.5
 _MOST_STEPS = 40
 _HALVINGS = 6
 _IMPOSSIBLE = -1e4
@@ -68,4 +70,4 @@ def fit_ceilings(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, ne
     positives = weights @ labels
     prevalence = positives / (positives + negative_weight * (weights.sum() - positives))
     best[prevalence / SHARES > (1 + prevalence) / 2] = _IMPOSSIBLE
-    return Ceilings(lines, best - best.max())
+    return Ceilings(lines, _TEMPERING * (best - best.max()))

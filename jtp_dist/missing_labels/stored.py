@@ -12,8 +12,8 @@ import numpy as np
 import scipy
 
 from jtp_dist.missing_labels.allowance import Allowance, Answers, log_evidence
-from jtp_dist.missing_labels.ceiling import SHARES, Ceilings, fit_ceilings
-from jtp_dist.missing_labels.priors import ANY_SHARE, shared_priors
+from jtp_dist.missing_labels.ceiling import Ceilings, fit_ceilings
+from jtp_dist.missing_labels.priors import own_prior, shared_priors
 from jtp_dist.runtime import stop
 from jtp_dist.workspace.checkpoints import ANSWERS, Checkpoint, Counts
 
@@ -77,7 +77,7 @@ def missing_labels(checkpoint: Checkpoint, split: str) -> MissingLabels | None:
         return None
     prior = checkpoint.arrays.get(_PRIOR)
     if prior is None:
-        prior = shared_priors(np.zeros((1, len(SHARES))))[0] if incomplete.sources else ANY_SHARE
+        prior = own_prior(bool(incomplete.sources))
     scored = checkpoint.calibration
     unanswered = scored.where(checkpoint.arrays["calibration.unsure"]).drawn
     weights = unanswered.weights * incomplete.library.negative / scored.counts.negative

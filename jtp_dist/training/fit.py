@@ -23,6 +23,7 @@ from jtp_dist.training.batches import SolveBatches
 from jtp_dist.training.candidates import Candidate, TagFit
 from jtp_dist.training.choice import choose, results_of
 from jtp_dist.training.detector import detect
+from jtp_dist.training.hidden_positives import hidden_chances
 from jtp_dist.training.pooled import Queries, near_copies, pooled_vectors
 from jtp_dist.training.screen import SEARCH, Draw, Search, needs_screen, screen
 from jtp_dist.training.solved_head import Problem, SolvedHead, library_loss, solve_heads
@@ -63,7 +64,9 @@ def fit(
     vectors = _pool(fits, pool, passes)
     with phases.timed("solves"):
         sizes = [len(own.even) for own in vectors]
-        batches.map(lambda batch: _solve(batch, pool), vectors, sizes, pool.base.sizes.pooled)
+        for solves in batches.map(_solve, vectors, sizes, pool.base.sizes.pooled):
+            while solves:  # Each holds its tag's vectors, which the next pass has no room for.
+                _serve(solves.pop(), pool)
     del vectors
     _validate_unsolved(fits, pool, passes)
 
@@ -124,29 +127,54 @@ def _pool(fits: Sequence[TagFit], pool: Pool, passes: Passes) -> list[_Vectors]:
     return list(found.values())
 
 
-def _solve(batch: list[_Vectors], pool: Pool) -> list[None]:
-    """Solve each tag under the even query, and then under its own queries, whose optimism the even solve measures."""
+@dataclass
+class _Solve:
+    candidate: Candidate
+    problem: Problem
+    solved: SolvedHead
+    # Of the first solve. A second one is meant to tag unlabelled images, which the loss would count against it.
+    first_loss: float | None = None
+
+
+def _solve(batch: list[_Vectors]) -> list[list[_Solve]]:
+    """Solve each tag under the even query, and then under its own queries, whose optimism the even solve measures.
+
+    Where labels are missing, the tag's best candidate is solved once more, without the negatives that it doubts.
+    """
     evenly = [
         Problem(own.tag.draw, own.even, near_copies(own.even, own.tag.draw.trained), own.tag.whitening) for own in batch
     ]
-    waiting: list[tuple[Candidate, Problem]] = []
-    for vectors, even, unbiased in zip(batch, evenly, solve_heads(evenly), strict=True):
+    by_tag: list[list[_Solve]] = [[] for _ in batch]
+    waiting = []
+    for solves, vectors, even, unbiased in zip(by_tag, batch, evenly, solve_heads(evenly), strict=True):
         for number, candidate in vectors.tag.solved.items():
             recipe = vectors.tag.task.recipes[number]
-            if candidate.is_even and not recipe.penalty:
-                _serve(candidate, even, unbiased, pool)
-                continue
-            saw_labels = candidate.history.steps > 0 or recipe.start_sees_labels
-            x = vectors.own.get(number, vectors.even)
-            problem = replace(even, x=x, unbiased=unbiased if saw_labels else None, penalty=recipe.penalty)
-            waiting.append((candidate, problem))
-    for (candidate, problem), solved in zip(waiting, solve_heads([problem for _, problem in waiting]), strict=True):
-        _serve(candidate, problem, solved, pool)
-    return [None] * len(batch)
+            solves.append(solve := _Solve(candidate, even, unbiased))
+            if recipe.penalty or not candidate.is_even:
+                saw_labels = candidate.history.steps > 0 or recipe.start_sees_labels
+                x = vectors.own.get(number, vectors.even)
+                solve.problem = replace(even, x=x, unbiased=unbiased if saw_labels else None, penalty=recipe.penalty)
+                waiting.append(solve)
+    _solve_again(waiting)
+
+    doubting = []
+    for best in (min(solves, key=lambda own: own.solved.loss(own.problem.draw)) for solves in by_tag):
+        draw = best.problem.draw
+        if (hidden := hidden_chances(draw, best.solved.held_out_logits(draw.task.odds))) is not None:
+            best.problem, best.first_loss = replace(best.problem, hidden=hidden), best.solved.loss(draw)
+            doubting.append(best)
+    _solve_again(doubting)
+    return by_tag
 
 
-def _serve(candidate: Candidate, problem: Problem, solved: SolvedHead, pool: Pool) -> None:
+def _solve_again(solves: Sequence[_Solve]) -> None:
+    for solve, solved in zip(solves, solve_heads([solve.problem for solve in solves]), strict=True):
+        solve.solved = solved
+
+
+def _serve(solve: _Solve, pool: Pool) -> None:
     """Give the candidate its solved output weights as they are exported, and their scores."""
+    candidate, problem, solved = solve.candidate, solve.problem, solve.solved
     draw = problem.draw
     lift = candidate.history.lift = solved.lift(draw)
     outputs = solved.outputs(pool.architecture, draw.task.odds * math.exp(lift)).bfloat16().float()
@@ -155,7 +183,7 @@ def _serve(candidate: Candidate, problem: Problem, solved: SolvedHead, pool: Poo
     candidate.state = {}
     candidate.validation = served[draw.trained :] - lift
     candidate.held_out = (served + solved.slope * (solved.held_out - solved.scores)).astype(np.float32)
-    loss = candidate.history.solved_loss = library_loss(draw, candidate.held_out - lift)
+    loss = candidate.history.solved_loss = solve.first_loss or library_loss(draw, candidate.held_out - lift)
     if not candidate.history.history:
         scored = draw.spread(candidate.held_out)
         threshold, cti = metrics.best_cti(scored.logits, scored.labels, draw.task.tag.validation_thresholds)

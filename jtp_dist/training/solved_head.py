@@ -43,6 +43,9 @@ class SolvedHead:
     def held_out_logits(self, odds: float) -> np.ndarray:
         return self.slope * self.held_out + self.bias + math.log(odds)
 
+    def loss(self, draw: Draw) -> float:
+        return library_loss(draw, self.held_out_logits(draw.task.odds))
+
     def lift(self, draw: Draw) -> float:
         """What to add to the logits, so that a tag with few of its labels still reaches the clients' thresholds.
 
@@ -68,6 +71,13 @@ class Problem:
     whitening: Tensor
     unbiased: SolvedHead | None = None
     penalty: float | None = None
+    hidden: np.ndarray | None = (
+        None  # The chance that each negative is an unlabelled positive.
+    )
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.draw.images.weights * self.draw.trains * (1 if self.hidden is None else 1 - self.hidden)
 
 
 def solve_heads(problems: Sequence[Problem]) -> list[SolvedHead]:
@@ -79,9 +89,7 @@ def solve_heads(problems: Sequence[Problem]) -> list[SolvedHead]:
     if retried := [number for number, own in enumerate(problems) if _suits_weak_penalty(own, solved[number])]:
         for number, weak in zip(retried, _solve_with(_WEAK_PENALTY, [problems[at] for at in retried]), strict=True):
             draw = problems[number].draw
-            solved[number] = min(
-                solved[number], weak, key=lambda own: library_loss(draw, own.held_out_logits(draw.task.odds))
-            )
+            solved[number] = min(solved[number], weak, key=lambda own: own.loss(draw))
     return [solved[number] for number in range(len(problems))]
 
 
@@ -95,7 +103,7 @@ def _solve_with(penalty: float, problems: Sequence[Problem]) -> list[SolvedHead]
     x = stacked([F.linear(problem.x.contiguous(), problem.whitening) for problem in problems]).float()
     draws = [problem.draw for problem in problems]
     labels = stacked_on(x.device, [draw.images.labels for draw in draws])
-    weights = stacked_on(x.device, [draw.images.weights * draw.trains for draw in draws])
+    weights = stacked_on(x.device, [problem.weights for problem in problems])
     solve = LogisticSolve(x, labels, penalty, weights, _SHRINKAGE)
     line = solve.line()
     copies = stacked([problem.copies for problem in problems], padding=-1)
