@@ -32,6 +32,19 @@ _NIGHTS = 10
 _GROWTH = 0.01
 _TIMED_IMAGES = 150
 _TRIALS = 3
+# For each tag, a label of which half the images come in a later import, wrongly labelled with that tag.
+_IMPORTED_AS = (
+    "games",
+    "shapes",
+    "applications",
+    "map_symbols",
+    "games",
+    "special",
+    "map_symbols",
+    "patterns",
+    "shapes",
+    "applications",
+)
 _SOLVE_ONLY: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0, "candidates": ()}
 
 
@@ -96,21 +109,24 @@ def nights(options: StudyOptions) -> Iterator[Result]:
     cold += first.images.cached * job.seconds_to_extract(seen[:_TIMED_IMAGES])
 
     random.Random(0).shuffle(spare)
-    seconds, trained, added = [], [], set[str]()
+    seconds, trained, held, added = [], [], [], set[str]()
     for _ in range(_NIGHTS):
         new = [spare.pop() for _ in range(round(_GROWTH * len(labels)))]
         added.update(map(hash_file, new))
         labels |= job.add(new, as_new=True)
         grown, report, taken = job.run("nights-grown", labels)
         seconds.append(taken)
-        trained.append(sum(tag.status != "unchanged" for tag in report.tags.values()))
+        trained.append(sum(tag.part is not None for tag in report.tags.values()))
+        held.append(sum(tag.status == "held" for tag in report.tags.values()))
     extra: dict[str, Any] = {"cold_seconds": cold, "night_seconds": seconds, "tags_trained": trained}
+    extra["tags_held"] = held
     extra["tags_failed_on_the_last_night"] = len(report.failed)
     for name, (opened, own) in (("grown", (grown, report)), ("fresh", job.run("nights-fresh", labels)[:2])):
         scores = [outcome.scores() for outcome in trial.outcomes(opened, own, without=added).values()]
         extra |= {f"{name}_{key}": fmean(score[key] for score in scores) for key in ("F1", "mAP")}
     sizes = {"images": first.images.total, "tags": len(library.tags), "nights": _NIGHTS}
     extra |= _guard(job, labels)
+    extra |= _gate(job, labels)
     yield options.result(
         "nights", base=Path(manifest.model).stem, ratio=fmean(seconds) / cold, sizes=sizes, extra=extra
     )
@@ -134,6 +150,25 @@ def _guard(job: _Job, labels: Labels) -> dict[str, Any]:
         "refused_when_shuffled": job.refused("nights-grown", _shuffled(labels, 1, random.Random(0))),
         "refused_as_noise_grows": by_night,
         "refused_after_corrections": fmean(honest),
+    }
+
+
+def _gate(job: _Job, labels: Labels) -> dict[str, Any]:
+    """The share of the tags that is held after a bad import, and that of tags with random labels which is served."""
+    generator = random.Random(0)
+    imported = dict(labels)
+    kept_back = {}
+    for tag, other in zip(job.tags, _IMPORTED_AS, strict=True):
+        names = [name for name, own in labels.items() if other in own and tag not in own]
+        for name in generator.sample(names, len(names) // 2):
+            kept_back[name] = kept_back.get(name, labels[name]) | {tag}
+            imported.pop(name, None)
+    job.run("nights-import", imported)
+    after_import = job.run("nights-import", imported | kept_back)[1]
+    of_random = job.run("nights-random", _shuffled(labels, 1, generator))[1]
+    return {
+        "stopped_after_bad_import": fmean(tag.status != "promoted" for tag in after_import.tags.values()),
+        "random_labels_served": fmean(bool(tag.extension) for tag in of_random.tags.values()),
     }
 
 

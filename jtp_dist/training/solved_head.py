@@ -71,9 +71,7 @@ class Problem:
     whitening: Tensor
     unbiased: SolvedHead | None = None
     penalty: float | None = None
-    hidden: np.ndarray | None = (
-        None  # The chance that each negative is an unlabelled positive.
-    )
+    hidden: np.ndarray | None = None  # The chance that each negative is an unlabelled positive.
 
     @property
     def weights(self) -> np.ndarray:
