@@ -157,7 +157,7 @@ def _gate(job: _Job, labels: Labels) -> dict[str, Any]:
     """The share of the tags that is held after a bad import, and that of tags with random labels which is served."""
     generator = random.Random(0)
     imported = dict(labels)
-    kept_back = {}
+    kept_back: Labels = {}
     for tag, other in zip(job.tags, _IMPORTED_AS, strict=True):
         names = [name for name, own in labels.items() if other in own and tag not in own]
         for name in generator.sample(names, len(names) // 2):

@@ -79,6 +79,7 @@ class _Head:
     release: int
     weights: np.ndarray
     threshold: float
+    lift: float
     seqlens: list[int]
 
 
@@ -112,7 +113,8 @@ def evaluate(
         for name in (name for name in images if name in release.state.heads):
             checkpoint = intact_checkpoint(release, name)
             threshold = calibrate(checkpoint, release.state.listed[name]).threshold
-            heads.append(_Head(name, release.number, checkpoint.head, threshold, resolutions[release.number]))
+            lift = checkpoint.candidate.lift
+            heads.append(_Head(name, release.number, checkpoint.head, threshold, lift, resolutions[release.number]))
             left_out[name] |= set(checkpoint.split("train").images).intersection(images[name].labelled.images)
     images = {name: _without(own, left_out[name]) for name, own in images.items()}
     trained_on = len(set[str]().union(*left_out.values()))
@@ -130,7 +132,7 @@ def evaluate(
         not_measured += [f"{name}: no {kind} image is left" for kind, count in own.labelled.counts if not count]
     measured = defaultdict[int, dict[str, dict[int, SeqlenMetrics]]](dict)
     for head in heads:
-        by_seqlen = {n: _measure(images[head.tag], logits[head, n], head.threshold) for n in head.seqlens}
+        by_seqlen = {n: _measure(images[head.tag], logits[head, n], head) for n in head.seqlens}
         measured[head.release][head.tag] = by_seqlen
     results = [
         ReleaseMetrics(
@@ -255,14 +257,14 @@ def _score(
     return logits, gone
 
 
-def _measure(images: _Images, logits: Mapping[str, float], threshold: float) -> SeqlenMetrics:
+def _measure(images: _Images, logits: Mapping[str, float], head: _Head) -> SeqlenMetrics:
     scored = replace(images.labelled, logits=np.array([logits[image] for image in images.labelled.images]))
     counts = scored.counts
     validation = scored.where([image in images.validation for image in scored.images]).counts
     if not counts.positive or not counts.negative:
         return SeqlenMetrics(validation=validation, measured=counts)
-    sample = Sample(scored, images.library or counts, smooth=False)
+    sample = Sample(scored, images.library or counts, smooth=False, lift=head.lift)
     best = choose_threshold(sample.table_at(metrics.thresholds(THRESHOLDS))) or NEVER
     best_cti = head_metrics.measure(sample, best).cti
-    measured = head_metrics.measure(sample, threshold)
+    measured = head_metrics.measure(sample, head.threshold)
     return SeqlenMetrics(validation=validation, best_threshold=round(best, 6), best_cti=best_cti, **dict(measured))

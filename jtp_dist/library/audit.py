@@ -6,12 +6,14 @@ beside the table of corrections.
 
 import math
 import random
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from jtp_dist.errors import Damaged, InputError
 from jtp_dist.library.corrections import Answer
+from jtp_dist.sources.labels import normalise
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import Document, FrozenModel
 
@@ -45,14 +47,15 @@ class Audits(Document):
                 f"{path} is damaged. Restore it, or delete it: the answers then stay, but count as no audit."
             ) from None
 
-    def following(self, successors: Mapping[str, str]) -> "Audits":
-        """The questions with today's hashes, as in `Corrections.following`."""
-        return Audits(
-            tags={
-                tag: [Question(image=successors.get(own.image, own.image), chance=own.chance) for own in questions]
-                for tag, questions in self.tags.items()
-            }
-        )
+    def following(self, successors: Mapping[str, str], tags: Iterable[str], resolve: Callable[[str], str]) -> "Audits":
+        """The questions under today's hashes and names. `resolve` gives one result for all names of a tag."""
+        names = {resolve(normalise(name)): name for name in tags} if self.tags else {}
+        followed = defaultdict[str, list[Question]](list)
+        for tag, questions in self.tags.items():
+            followed[names.get(resolve(normalise(tag)), tag)] += [
+                Question(image=successors.get(own.image, own.image), chance=own.chance) for own in questions
+            ]
+        return Audits(tags=followed)
 
     def of(self, tag: str, answers: Mapping[str, Answer], lacks_label: Callable[[str], bool]) -> Audit:
         """`lacks_label` says whether an image is still in the library, without the tag in its sources.

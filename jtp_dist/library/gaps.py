@@ -36,10 +36,8 @@ def label_gaps(tag: str, labels: TagImages, splits: Sequence[np.ndarray], catalo
 
 
 def audit_of(tag: str, labels: TagImages, catalog: Catalog) -> Audit:
-    labelled = catalog.having.any_of(labels.names) if tag in catalog.audits.tags else None
-
     def lacks_label(image: str) -> bool:
         number = catalog.images.number(image)
-        return number is not None and labelled is not None and not among(np.array([number]), labelled)[0]
+        return number is not None and labels.pool.mask[number] and not among(np.array([number]), labels.settled)[0]
 
     return catalog.audits.of(tag, catalog.corrections.get(tag, {}), lacks_label)

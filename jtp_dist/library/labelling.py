@@ -75,7 +75,9 @@ def label_images(
     answers = corrections.answers(catalog.images, image_at, (), relations.canonical)
     tags = choose_tags(replace(catalog, corrections=answers.by_tag), relations)
     names = [tag.name for tag in tags]
-    answers = corrections.answers(catalog.images, image_at, names, resolve_names(tags, relations))
+    resolve = resolve_names(tags, relations)
+    answers = corrections.answers(catalog.images, image_at, names, resolve)
+    audits = audits.following(successors, names, resolve)
 
     wanted = {label for tag in tags for labels in labels_used(tag, relations) for label in labels}
     for listing in listings:
@@ -88,7 +90,7 @@ def label_images(
         advice = suggestion(unlisted[0], names) or '. To train such a tag, list it under "tags".'
         warnings.append(f"{corrections.path} corrects {quoted}, which the manifest does not train{advice}")
     return Library(
-        catalog=replace(catalog, unknown=unknown, corrections=answers.by_tag, audits=audits.following(successors)),
+        catalog=replace(catalog, unknown=unknown, corrections=answers.by_tag, audits=audits),
         relations=relations,
         image_at=image_at,
         sources=list(map(_count, sources)),

@@ -12,9 +12,10 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from jtp_dist.library.catalog import NO_IMAGES, Catalog, among, union, without
-from jtp_dist.library.gaps import LabelGaps, label_gaps
+from jtp_dist.library.gaps import LabelGaps, audit_of, label_gaps
+from jtp_dist.library.image_table import raw_hashes
 from jtp_dist.library.tag_labels import Labeller, TagImages
-from jtp_dist.manifest.recipes import can_skip_validation
+from jtp_dist.manifest.recipes import can_skip_validation, recipes_of
 from jtp_dist.manifest.settings import Tag
 from jtp_dist.sources.labels import nearest, normalise
 from jtp_dist.sources.relations import Relations
@@ -142,6 +143,10 @@ class Splitter:
         ]
         with _assigned(self._undrawable, labels.undrawable, True):
             topped_up, too_few = self._exceptions(tag, labels, layout, *measured)
+            if tag.name in self._catalog.audits.tags and not all(recipe.solve for recipe in recipes_of(tag)):
+                # A head without a solve has held-out scores only for its validation images.
+                audited = raw_hashes(audit_of(tag.name, labels, self._catalog).counted)
+                topped_up = union(topped_up, self._whole_groups([self._catalog.images.search.numbers(audited)]))
             with _assigned(layout.split, topped_up, VALIDATION), _assigned(layout.split, too_few, TRAIN):
                 splits, unfair = self._draw(tag, labels, layout, union(topped_up, too_few))
         without_tag = fair_counts[1] + len(chosen_negatives)

@@ -59,6 +59,7 @@ class TagImages:
     hard: np.ndarray
     ignored: np.ndarray  # By `ignore`, by a correction, or for being unknown.
     unknown: np.ndarray
+    settled: np.ndarray  # The images that the sources make positive, negative, ignored or unknown.
     pool: Pool
     undrawable: np.ndarray  # The images that may not be drawn as negatives, even if they are in the pool.
     drawable_count: int
@@ -109,7 +110,9 @@ class Labeller:
         said_positive = without(catalog.having.any_of(names), ignored)
         said_negative = without(catalog.negatives.any_of(all_names), ignored)
         said = union(said_positive, said_negative)
-        unknown = without(catalog.unknown.any_of(all_names), union(said, corrected.images))
+        unknown = without(catalog.unknown.any_of(all_names), said)
+        settled = union(said, ignored, unknown)
+        unknown = without(unknown, corrected.images)
         both = said_negative[among(said_negative, said_positive)]
         said_positive = without(said_positive, both)
         said_negative = without(said_negative, both)
@@ -136,6 +139,7 @@ class Labeller:
             hard=self._having(hard),
             ignored=union(without(ignored, corrected.images), unknown, corrected.skipped),
             unknown=unknown,
+            settled=settled,
             pool=pool,
             undrawable=undrawable,
             drawable_count=drawable_count,

@@ -28,7 +28,6 @@ class MissingLabels:
     unsure: np.ndarray  # Which of the split's images lack the label, and are not known to lack the tag.
     found: np.ndarray  # The logits of the positives that only an answer has found. Each stands for itself alone.
     labelled: Counts  # The library by its labels, whatever the tag's `prevalence`.
-    lift: float  # What the head's logits have above the log-odds of the label.
 
 
 def with_ceilings(checkpoint: Checkpoint) -> Checkpoint:
@@ -86,7 +85,6 @@ def missing_labels(checkpoint: Checkpoint, split: str) -> MissingLabels | None:
         checkpoint.arrays[f"{split}.unsure"].astype(bool),
         _found(checkpoint) if split == "calibration" else np.zeros(0),
         incomplete.library,
-        checkpoint.candidate.lift,
     )
 
 

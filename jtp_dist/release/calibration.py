@@ -23,6 +23,7 @@ class Sample:
     labelled: Counts  # The library by its labels, or by the tag's `prevalence`.
     smooth: bool  # Whether to count softly near a threshold, and in whole images of the library, as an export does.
     missing: MissingLabels | None = None  # None if an absent label is a no.
+    lift: float = 0.0  # What the head's logits have above the log-odds of the label.
 
     @property
     def has_given_prevalence(self) -> bool:
@@ -118,8 +119,10 @@ class Calibration:
 
 def calibration_sample(checkpoint: Checkpoint) -> Sample:
     scored, library = checkpoint.calibration, checkpoint.record.library
-    # Format 1 recorded no library, and exported its sample as it is.
-    return Sample(scored, library or scored.counts, library is not None, missing_labels(checkpoint, "calibration"))
+    if library is None:  # Format 1 recorded none, and exported its sample as it is.
+        return Sample(scored, scored.counts, smooth=False)
+    missing = missing_labels(checkpoint, "calibration")
+    return Sample(scored, library, smooth=True, missing=missing, lift=checkpoint.candidate.lift)
 
 
 def calibrate(checkpoint: Checkpoint, settings: ExportSettings) -> Calibration:

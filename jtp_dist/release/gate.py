@@ -1,7 +1,7 @@
 """The gate: a new head is held back only if it is clearly worse than the published one, or the base's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.special import entr
 
 from jtp_dist import metrics
 from jtp_dist.features.cache import FeatureCache
-from jtp_dist.release.calibration import Sample, calibration_sample, choose_threshold
+from jtp_dist.release.calibration import NEVER, Sample, calibration_sample, choose_threshold
 from jtp_dist.storage.documents import Document, digest
 from jtp_dist.workspace.checkpoints import ANSWERS, BUILT_IN_LOGITS, Checkpoint, LabelledImages
 from jtp_dist.workspace.paths import Workspace
@@ -120,24 +120,29 @@ def judge_on_accepted_labels(new: Checkpoint, published: Checkpoint) -> Verdict:
     Today's labels would pass a head that has learnt a bad import. The measure is precision times recall at each head's
     own threshold, whose ratio between two heads does not depend on how many labels are missing (Lee and Liu, 2003).
     """
-    then, today = published.calibration, new.calibration
-    thresholds = [choose_threshold(calibration_sample(head).table()) for head in (new, published)]
+    then, today, library = published.calibration, new.calibration, published.record.library
     answered = new.split(ANSWERS).images if f"{ANSWERS}.images" in new.arrays else ()
     then = then.where(then.among(set(today.images).difference(answered)))
-    if None in thresholds or np.count_nonzero(then.labels) < _LEAST_OF_A_CLASS or then.labels.all():
-        return Verdict()
-    by_image = dict(zip(today.images, today.logits.tolist(), strict=True))
-    logits = np.array([by_image[image] for image in then.images]), then.logits
-    tagged = metrics.probabilities(np.stack(logits, 1)) >= thresholds
-    # Each image falls into one cell of label × the two decisions, so the bootstrap draws the cells' counts.
-    cells, counts = np.unique(np.column_stack([then.labels, tagged]), axis=0, return_counts=True)
-    resampled = np.random.default_rng(new.record.seed).multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)
     positives = np.count_nonzero(then.labels)
-    library = published.record.library or then.counts
-    negative_weight = library.negative / (len(then.labels) - positives) * positives / library.positive
+    # Format 1 recorded no library, and chose its thresholds for none.
+    if library is None or positives < _LEAST_OF_A_CLASS or then.labels.all():
+        return Verdict()
+    # Another prevalence moves the threshold, so the published head also competes at the one that it would have today.
+    ours, theirs = calibration_sample(new), calibration_sample(published)
+    samples = ours, theirs, replace(theirs, labelled=ours.library)
+    thresholds = [choose_threshold(sample.table()) or NEVER for sample in samples]
+    by_image = dict(zip(today.images, today.logits.tolist(), strict=True))
+    logits = np.stack([[by_image[image] for image in then.images], then.logits, then.logits], 1)
+    # Each image falls into one cell of its label and the three decisions, so the bootstrap draws the cells' counts.
+    outcomes = np.column_stack([then.labels, metrics.probabilities(logits) >= thresholds])
+    cells, counts = np.unique(outcomes, axis=0, return_counts=True)
+    resampled = np.random.default_rng(new.record.seed).multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)
     hits, false_alarms = ((np.vstack([counts, resampled]) * (cells[:, 0] == label)) @ cells[:, 1:] for label in (1, 0))
-    ours, theirs = (hits**2 / (hits + negative_weight * false_alarms).clip(1)).T
-    if ours[0] >= _LEAST_KEPT * theirs[0] or np.mean(ours[1:] < theirs[1:]) < _CONFIDENCE_ON_ACCEPTED_LABELS:
+    negative_weight = library.negative / (len(then.labels) - positives) * positives / library.positive
+    merits = hits**2 / (hits + negative_weight * false_alarms).clip(1)
+    new_merit, old_merit = merits[:, 0], merits[:, 1:].min(1)
+    confidence = np.mean(new_merit[1:] < old_merit[1:])
+    if new_merit[0] >= _LEAST_KEPT * old_merit[0] or confidence < _CONFIDENCE_ON_ACCEPTED_LABELS:
         return Verdict()
     return Verdict(
         f"by the labels that were last accepted, the new head finds {hits[0, 0]} of {positives} positives and tags "

@@ -38,16 +38,15 @@ def measured_sample(checkpoint: Checkpoint, prevalence: float | None) -> Sample:
 def in_library(scored: LabelledImages, checkpoint: Checkpoint, prevalence: float | None) -> Sample:
     """Any scored images, weighed up to the library that the head was trained for."""
     library = checkpoint.record.library or (Counts.at(prevalence, 10**6) if prevalence else scored.counts)
-    return Sample(scored, library, smooth=False)
+    return Sample(scored, library, smooth=False, lift=checkpoint.candidate.lift)
 
 
 def measure(sample: Sample, threshold: float) -> Metrics:
     scored, library, missing = sample.scored, sample.library, sample.missing
     tp, fp, _, fn = sample.table_at(np.array([threshold]))[0]
     weights = metrics.class_weights(scored.labels, sample.labelled.positive, sample.labelled.negative)
-    of_label = scored.logits - (missing.lift if missing else 0)
     found: dict[str, Any] = {
-        "loss": np.average(metrics.losses(of_label, scored.labels), weights=weights),
+        "loss": np.average(metrics.losses(scored.logits - sample.lift, scored.labels), weights=weights),
         "cti": tp / (tp + fp + fn),
         "threshold": threshold,
         "precision": tp / (tp + fp) if tp else 0.0,

@@ -118,7 +118,7 @@ def _write_head(
     export = state.listed[name]
     calibration = calibrate(head, export)
     report = _describe(name, head, calibration, state.tags[name].prevalence, paths)
-    weak_because = why_weak(report, calibration.sample, export)
+    weak_because = why_weak(report, calibration, export)
     count = export.validation_thresholds
     table = calibration.table if count == THRESHOLDS else calibration.sample.table(count)
     calibration_rows, validation_rows, scores = _rows(name, head, calibration, table, paths)

@@ -33,7 +33,7 @@ class TagAudit:
     def of(cls, reviewed: ReviewedLibrary, tag: Tag, head: Ranking, cached: np.ndarray) -> "TagAudit":
         """The answers that count are those that a run would count."""
         answers = reviewed.answers_for(tag)
-        audits = Audits.beside(reviewed.table).following(reviewed.library.successors)
+        audits = Audits.beside(reviewed.table).following(reviewed.library.successors, [tag.name], reviewed.resolve)
         catalog = replace(reviewed.catalog({tag.name: answers}), audits=audits)
         images = Labeller(catalog, reviewed.library.relations).label(tag)
         own = audit_of(tag.name, images, catalog)

@@ -64,7 +64,7 @@ class ReviewedLibrary:
         self.library = read_library(manifest)
         self.images = self.library.catalog.images
         self._image_at = cache(self.library.image_at)
-        self._resolve = resolve_names(self.listed.values(), self.library.relations)
+        self.resolve = resolve_names(self.listed.values(), self.library.relations)
         self._written = self._read_written()
         self._lock = threading.RLock()
         self._stamp: tuple[int, ...] | None = None
@@ -88,7 +88,7 @@ class ReviewedLibrary:
             raise InputError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
     def _meaning(self, name: str) -> str:
-        return self._resolve(normalise(name))
+        return self.resolve(normalise(name))
 
     def written(self, tag: Tag) -> dict[str, int]:
         """By image, the release that wrote the tag into its caption."""
@@ -97,14 +97,14 @@ class ReviewedLibrary:
     def _read_written(self) -> dict[str, dict[str, int]]:
         found = defaultdict[str, dict[str, int]](dict)
         for name, releases in self.library.written.items():
-            found[self._resolve(name)].update(releases)
+            found[self.resolve(name)].update(releases)
         # The other kinds of source read no captions, so their images are looked up in the workspace's copies.
         for record in read_copies(self._workspace.written):
             for written in record.captions.values():
                 number = self.images.number(written.image) if written.image and written.tags else None
                 if number is not None and self.library.sources[self.images.sources[number]].kind != "captions":
                     for name, tag in written.tags.items():
-                        found[self._resolve(name)][written.image] = tag.release
+                        found[self.resolve(name)][written.image] = tag.release
         return found
 
     def answers(self) -> Answers:
@@ -112,7 +112,7 @@ class ReviewedLibrary:
         with self._lock:
             if (stamp := stamp_of(self.table)) != self._stamp:
                 table = Corrections.read(self.table).following(self.library.successors)
-                self._answers = table.answers(self.images, self._image_at, self.listed, self._resolve)
+                self._answers = table.answers(self.images, self._image_at, self.listed, self.resolve)
                 self._stamp = stamp
             return self._answers
 

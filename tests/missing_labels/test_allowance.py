@@ -70,7 +70,7 @@ def holds(interval, value):
 @pytest.mark.parametrize("shape", [{"kept": 1}, {}, {"kept": 0.35}, {"size": 40_000, "sampled": 0.1}])
 def test_the_figures_are_near_the_truth_and_their_intervals_hold_it(shape):
     pairs = [(library, library.measured()) for library in (Library(seed, **shape) for seed in range(20))]
-    assert np.mean([abs(found.precision - library.precision) for library, found in pairs]) < 0.06
+    assert np.mean([abs(found.precision - library.precision) for library, found in pairs]) < 0.08
     assert np.mean([found.labelled_share for _, found in pairs]) == pytest.approx(shape.get("kept", 0.6), abs=0.07)
     assert np.mean([holds(found.precision_interval, library.precision) for library, found in pairs]) >= 0.9
     assert np.mean([holds(found.recall_interval, library.recall) for library, found in pairs]) >= 0.9

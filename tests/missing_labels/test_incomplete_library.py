@@ -94,3 +94,22 @@ def test_examples_from_outside_the_library_get_an_interval_that_holds_the_truth(
     shown = sum("stripes" in tags for _, tags in first_night.rows())
     assert tag["status"] == "promoted" and tag["precision_interval"][1] > 0.95
     assert tag["labelled_share_interval"][0] < 12 / (12 + shown) < tag["labelled_share_interval"][1]
+
+
+@pytest.mark.parametrize(
+    "tag",
+    [
+        {"name": "lines", "positive": ["stripes"]},
+        {"name": "stripes", "ignore": ["blurred"]},
+        {"name": "stripes", "solve": False, "max_epochs": 1, "gate": False},
+    ],
+)
+def test_an_audit_outlasts_a_new_name_an_ignored_question_and_a_head_without_a_solve(job, tag):
+    table = job.root / "tags.corrections.csv"
+    paths = {hash_file(job.pictures / path): path for path, tags in job.rows() if "stripes" not in tags}
+    first, *others = (question.image for question in audit.draw(table, "stripes", paths, 11).tags["stripes"])
+    job.write([(path, [*tags, "blurred"] if path == paths[first] else tags) for path, tags in job.rows()])
+    answers = [Correction("stripes", "", "0", image) for image in others]
+    corrections.append(table, answers if "ignore" in tag else [*answers, Correction("stripes", "", "skip", first)])
+    job.change(tags=[tag])
+    assert job.run()["tags"][tag["name"]]["audited"] == 10

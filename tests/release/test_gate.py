@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import scipy
 
 from jtp_dist.release import gate
 from jtp_dist.training import solved_head
-from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, LabelledImages
+from jtp_dist.workspace.checkpoints import CandidateHistory, Checkpoint, CheckpointRecord, Counts, LabelledImages
 from tests.stages.nights import SETTINGS, first_night, later_night  # noqa: F401
 from tests.support import DEFAULTS, statuses
 
@@ -116,3 +119,17 @@ def test_labels_that_were_missing_pass_the_gate_when_they_come(later_night):  # 
     job.run("--accept-labels", "--set", "defaults.gate=false")
     job.write(rows)
     assert set(statuses(job.run()).values()) == {"promoted"}
+
+
+def test_another_prevalence_is_no_change_of_meaning():
+    def head(scored, prevalence):
+        record = RECORD.model_copy(update={"library": prevalence and Counts.at(prevalence, 1000)})
+        shifted = replace(scored, logits=scored.logits + scipy.special.logit(prevalence or 0.5))
+        return Checkpoint(record, shifted.arrays("calibration"))
+
+    labels = np.arange(2000, dtype=np.uint8) % 2
+    for seed in range(5):
+        logits = 2.5 * np.random.default_rng(seed).normal(2.5 * labels - 1.25)
+        scored = LabelledImages([f"{n:032x}" for n in range(2000)], labels, logits)
+        for published in (head(scored, 0.3), head(scored, 0.001), head(scored, None)):  # Format 1 recorded no library.
+            assert gate.judge_on_accepted_labels(head(scored, 0.01), published) == gate.Verdict()

@@ -92,3 +92,11 @@ def test_tags_that_it_wrote_stay_and_it_writes_no_more(job, tmp_path):
     written = {path for path in out.rglob("*.txt") if "random" in path.read_text()}
     assert write("--threshold", 0.01)["tags_withdrawn"] == 0
     assert written == {path for path in out.rglob("*.txt") if "random" in path.read_text()}
+
+
+def test_a_random_label_on_most_images_is_weak_too(job):
+    chance = random.Random(1)
+    job.write([(path, [*tags, "common"] if chance.random() < 0.6 else tags) for path, tags in job.rows()])
+    job.change(tags=["common"], sources=[job.settings["sources"][0] | {"complete": True}])
+    tag = job.run()["tags"]["common"]
+    assert tag["precision"] > 0.5 and tag["status"] == "weak" and "chance" in tag["reason"]
