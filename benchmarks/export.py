@@ -31,7 +31,7 @@ from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.opened_plan import OpenedPlan
 
 APP_THRESHOLDS = sorted([APP_THRESHOLD, *APP_RANGE])
-SQUARE_IMAGES = {"whole": 1000, "scenes": 400}  # The first by hash. onnxruntime takes minutes for them on a CPU.
+SQUARE_IMAGES = 600  # The first by hash. onnxruntime takes minutes for them on a CPU.
 
 
 def export_study(options: StudyOptions) -> Iterator[Result]:
@@ -44,9 +44,10 @@ def export_study(options: StudyOptions) -> Iterator[Result]:
         yield one_threshold(options, f"export-{library.name}-stepped", *_trained(trial, "recipe"))
         manifest, opened, outcomes = _trained(trial, "default")
         yield one_threshold(options, f"export-{library.name}", manifest, opened, outcomes)
-        files = sorted((options.libraries / library.name / "unseen").glob("*.png"))
-        paths = dict(sorted((hash_file(path), path) for path in files)[: SQUARE_IMAGES[library.name]])
-        yield white_square(options, f"taggui-{library.name}", manifest, outcomes, paths)
+        if library.name == "whole":  # The scenes are square already.
+            files = (options.libraries / library.name / "unseen").glob("*.png")
+            paths = dict(sorted((hash_file(path), path) for path in files)[:SQUARE_IMAGES])
+            yield white_square(options, f"taggui-{library.name}", manifest, outcomes, paths)
 
 
 def _trained(trial: Trial, method: str) -> tuple[Manifest, OpenedPlan, dict[str, Outcome]]:

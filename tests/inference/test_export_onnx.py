@@ -39,6 +39,9 @@ def session_of(job, out, *words):
     result = job.cli("export", out, *words, "--json")
     assert result.status == 0, result.stderr
     onnx.checker.check_model(result.json["onnx"])
+    (scan,) = onnx.load(result.json["onnx"]).graph.node
+    nodes = onnx.helper.get_node_attr_value(scan, "body").node
+    assert len({node.name for node in nodes}) == len(nodes)  # Older runtimes need that.
     return onnxruntime.InferenceSession(result.json["onnx"], providers=["CPUExecutionProvider"])
 
 

@@ -68,7 +68,8 @@ class Graph:
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
         names = [(value if isinstance(value, Value) else self.constant(value)).name for value in inputs]
         output = self._new(operator)
-        self.proto.node.append(helper.make_node(operator, names, [output.name], **attributes))
+        # onnxruntime 1.18 names a fused node after its parts, and refuses the model if two such names are equal.
+        self.proto.node.append(helper.make_node(operator, names, [output.name], output.name, **attributes))
         return output
 
     def constant(self, value: Any) -> Value:
