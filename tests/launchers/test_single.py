@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from jtp_dist.release import weak
 from jtp_dist.sources.demo import draw
 from jtp_dist.workspace.checkpoints import Checkpoint
 from tests.support import ENVIRONMENT, FIXTURES, cli, command
@@ -73,3 +74,10 @@ def test_a_small_tag_is_refused_unless_forced(train):
     assert result.status == 1
     assert "--force" in result.stdout
     assert cli("single", "red", "-M", BASE, "--lr", -1).status == 2
+
+
+def test_single_exports_a_head_that_would_be_weak_and_keeps_it_on_the_next_call(train, monkeypatch):
+    monkeypatch.setattr(weak, "_LEAST_PRECISION", 2)
+    for tag in ("dr. who", "red"):
+        report = cli("single", tag, *SMALL, "-e", 1, "--json").json
+    assert [bool(tag["extension"]) for tag in report["tags"].values()] == [True, True]

@@ -444,11 +444,12 @@ def test_with_warnings_has_the_failed_and_the_held_tags_and_each_says_why(visit,
     page = visit()
     page.click("[data-filter=warned]")
     assert "<i>unseen" in names(page)
+    reason = later.report()["tags"]["held"]["head_reason"].removeprefix("a newer head was held back: ")
     for release in ("000002", "000004"):  # The night of the hold, and a later one.
         page = visit(later.workspace / "releases" / release / "report.html", "held")
         page.click("[data-filter=warned]")
-        assert "the new head's loss" in page.inner_text(".open .warnings")
-        assert page.inner_text(".panel").count("the new head's loss") == 1
+        assert reason in page.inner_text(".open .warnings")
+        assert page.inner_text(".panel").count(reason) == 1
 
 
 def test_a_tag_whose_figures_moved_without_training_is_not_called_unchanged(visit, later, tmp_path):

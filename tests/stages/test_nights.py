@@ -203,7 +203,7 @@ def test_a_hold_outlasts_growth_and_says_so_every_night(job):
     job.grow([1000], [])
     tag = job.run()["tags"]["stripes"]
     assert (tag["status"], tag["standing"], tag["head_release"]) == ("unchanged", "held", 1)
-    assert tag["head_reason"].startswith("a newer head was held back: the new head's loss")
+    assert tag["head_reason"].startswith("a newer head was held back: by the labels that were last accepted")
 
 
 def test_repeating_a_rollback_that_was_killed_after_it_published_does_not_undo_it(job, monkeypatch):

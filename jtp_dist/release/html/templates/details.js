@@ -44,7 +44,7 @@ function metricsCard(tag) {
   ];
   const { positive, negative } = tag.measured;
   const basis = {
-    labels: "The sources say that an absent label is a no, so the figures rest on the labels as they are.",
+    labels: "The figures rest on the labels as they are, so an absent label counts as a no.",
     estimate: "The figures allow for missing labels by an estimate. An audit in jtp-dist review settles them.",
     audit: `The figures rest on an audit: ${tag.audited} ${tag.audited === 1 ? "answer" : "answers"} about images that were drawn at random.`,
   }[tag.basis];
