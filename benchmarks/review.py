@@ -111,6 +111,7 @@ def ranking(options: StudyOptions) -> Iterator[Result]:
 
     began = time.perf_counter()
     session = Review(manifest, local)
+    session.pooler.refresh()
     page = session.page(tag.name, "missing")
     start_seconds = time.perf_counter() - began
     seconds = []

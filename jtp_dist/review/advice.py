@@ -109,8 +109,10 @@ def progress(ranking: Ranking | None, labels: TagLabels, positives: int, finds: 
 
     Only answers in that view count, since a yes is rare among unranked images however many are still to be found.
     """
-    if ranking is None:
+    if not positives:
         return Advice(text="Answer yes on about ten images that show the tag, to start the ranking.", view="library")
+    if ranking is None:
+        return Advice(text="The ranking starts once the examples and some other images have been read.")
     latest = sum(finds[-_LATEST:])
     dried_up = not left or (len(finds) >= _LATEST and latest <= _FEW_FINDS)
     if not dried_up and len(finds) < ENOUGH_ANSWERS:

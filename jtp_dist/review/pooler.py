@@ -47,7 +47,7 @@ class Pooler:
     def __init__(
         self, manifest: Manifest, reviewed: ReviewedLibrary, local: LocalRank, earlier: "Pooler | None" = None
     ) -> None:
-        """The vectors of an `earlier` one are not read again."""
+        """Stored vectors are first read by `refresh`, so that the page opens sooner. An `earlier` one's are kept."""
         workspace = Workspace.of(manifest)
         cache = manifest.cache
         self.base = choose_base(manifest.model, workspace.root, last_base(workspace))
@@ -66,6 +66,7 @@ class Pooler:
     def refresh(self) -> None:
         """Take in what a run, a scan or another review has stored meanwhile."""
         self.store.refresh()
+        self._vectors = self._vectors.updated(self.folder)
         self._take_stock()
 
     def extract(self, numbers: np.ndarray) -> None:
@@ -97,6 +98,7 @@ class Pooler:
 
         if pooled := self._turn(even, numbers):
             write_vectors(self.folder, list(pooled), torch.stack(list(pooled.values())))
+            self._vectors = self._vectors.updated(self.folder)
             self._take_stock()
 
     def score(self, head: np.ndarray, numbers: np.ndarray) -> dict[str, float]:
@@ -119,7 +121,6 @@ class Pooler:
 
     def _take_stock(self) -> None:
         images = self._reviewed.images
-        self._vectors = self._vectors.updated(self.folder)
         rejected = self._reviewed.mask(self.store.rejected)
         usable = ~rejected & ~self._reviewed.mask(self._passed_over)
         has = self.store.has(images.hashes)

@@ -1,6 +1,7 @@
 """What the page asks for, under one manifest and one release: the tags, a page of images, and its answers saved."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -106,7 +107,7 @@ class Review:
         self._head = lru_cache(_HEADS_KEPT)(self._open_head)
         self._watched: HeadScores | None = None  # Of the tag that a page last asked about.
         self._wanted = np.zeros(len(self.reviewed.images), bool)  # Examples that go first.
-        self._refreshed = time.monotonic()
+        self._refreshed = -math.inf
         self._solving = threading.Lock()
         self._saving = threading.Lock()
 
