@@ -36,6 +36,6 @@ def read_source(
     else:
         listing = source.read(source.root(demo_folder), named, hashes_folder)
     listing.kind = source.kind
-    listing.complete = source.complete
+    listing.complete |= source.complete
     listing.skipped.mention("images without labels", [entry.path for entry in listing.entries if entry.labels is None])
     return listing

@@ -29,7 +29,6 @@ TAGS = (*SHAPES, "stripes", "night")
 
 class DemoSource(Source):
     kind: Literal["demo"] = "demo"
-    complete: bool = True
     count: int = Field(default=600, ge=1, le=100_000)
 
     def root(self, demo_folder: Path) -> Path:
@@ -37,7 +36,7 @@ class DemoSource(Source):
 
     def read(self, root: Path, tag_names: Sequence[str], hashes_folder: Path | None = None) -> Listing:
         """Draw the images that `root` lacks, and list them all."""
-        listing = Listing(root)
+        listing = Listing(root, complete=True)
         root.mkdir(parents=True, exist_ok=True)
         for number in range(self.count):
             rng = random.Random(number)
