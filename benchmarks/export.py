@@ -31,7 +31,7 @@ from jtp_dist.runtime.world import LocalRank
 from jtp_dist.stages.opened_plan import OpenedPlan
 
 APP_THRESHOLDS = sorted([APP_THRESHOLD, *APP_RANGE])
-SQUARE_IMAGES = 600  # The first by hash. onnxruntime takes minutes for them on a CPU.
+SQUARE_IMAGES = 650  # The first by hash. onnxruntime takes minutes for them on a CPU.
 
 
 def export_study(options: StudyOptions) -> Iterator[Result]:
