@@ -18,7 +18,7 @@ SHARED: dict[str, dict[str, Any]] = {
     "rebuild-cache": {"action": "store_true", "help": "extract every image again"},
     "allow-shrink": {"action": "store_true", "help": "accept the loss of many images, labels or corrections"},
     "retrain": {"action": "store_true", "help": "train every tag whose inputs differ at all"},
-    "accept-labels": {"action": "store_true", "help": "accept, this once, labels that look broken"},
+    "accept-labels": {"action": "store_true", "help": "accept, this once, labels that look broken or mean a new thing"},
 }
 PLANNING = ("tags", "force", "rebuild-cache", "allow-shrink", "retrain", "accept-labels")
 

@@ -29,16 +29,16 @@ _GROUPS = {
         "export": "Put the heads into a tagging app, an ONNX file, or a folder to share",
     },
     "checking heads and labels": {
-        "review": "Correct labels and grow new tags in the browser",
+        "review": "Correct labels, audit heads and grow new tags in the browser",
         "history": "List the releases, and each tag's figures over them",
         "evaluate": "Compare releases or resolutions, on held-out images or a labelled folder",
         "scan": "Score every source image, and list likely missing tags and suspect labels",
-        "verify": "Score the published files as a client would, and compare with scores.csv",
+        "verify": "Check the published files, or an export, by scoring images as a client would",
     },
     "upkeep": {
         "doctor": "Check that this machine can run the job, and measure what will bound its speed",
         "status": "Show the current release, and what is done, running, failed or waiting",
-        "rollback": "Publish an earlier release's heads again",
+        "rollback": "Serve again exactly what an earlier release served",
         "prune": "List or delete the cache, runs and releases that are no longer needed",
     },
     "on a cluster, stage by stage": {

@@ -1,1 +1,1 @@
-"""Allow for images that show a tag and lack its label. docs/quality.md explains the method."""
+"""Allow for images that show a tag and lack its label. docs/missing-labels.md explains the method."""

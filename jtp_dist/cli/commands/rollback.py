@@ -12,7 +12,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--to",
         type=flags.at_least(1),
         metavar="RELEASE",
-        help="the release's number (default: the last release with different heads)",
+        help="the release's number (default: the last release that served anything else)",
     )
 
 
