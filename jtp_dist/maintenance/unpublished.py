@@ -47,7 +47,8 @@ def warn_of_unpublished(manifest: Manifest, release: StoredRelease) -> None:
     by_key: dict[str, list[str]] = {}
     for name, tag in tags.items():
         for key in _other_settings(tag, state) if name in state.listed else ():
-            by_key.setdefault(key, []).append(name)
+            if key in tag.model_fields_set:  # Another key's value may come from the run's --set, or from a table.
+                by_key.setdefault(key, []).append(name)
     differences += [f"{key} ({some(names)})" for key, names in by_key.items()]
     if differences:
         log.warning(
@@ -60,8 +61,7 @@ def warn_of_unpublished(manifest: Manifest, release: StoredRelease) -> None:
 def _other_settings(tag: Tag, state: ReleaseState) -> Iterator[str]:
     """The keys that the tag's head was published or trained with another value of."""
     for key, published in state.listed[tag.name]:
-        is_from_a_table = key == "category" and tag.name in state.by_rule and key not in tag.model_fields_set
-        if key != "built_in" and not is_from_a_table and getattr(tag, key) != published:
+        if key != "built_in" and getattr(tag, key) != published:
             yield key
     decision = state.tags.get(tag.name)
     if decision is None or decision.head is None:

@@ -48,3 +48,10 @@ def test_a_setting_that_needs_a_run_is_named(job, setting, named):
 def test_an_export_has_the_releases_thresholds_and_says_so(job, tmp_path):
     result = job.cli("export", tmp_path / "out", "--set", "tags.stripes.min_precision=0.9")
     assert result.status == 0 and "differ in: min_precision (stripes)" in result.stderr
+
+
+def test_what_only_the_run_was_given_is_kept_without_a_warning(job, tmp_path):
+    later = job.copy(tmp_path)
+    later.run("--set", "tags.stripes.threshold=0.999", "--set", "tags.stripes.category=meta")
+    assert "warning" not in given(later)[1]
+    assert "differ in: threshold (stripes)" in given(later, "--set", "tags.stripes.threshold=null")[1]
