@@ -80,6 +80,14 @@ def check_chosen_tags(manifest: Manifest, asked: Sequence[str]) -> None:
         choose_tags(manifest.tags, asked)
 
 
+def check_resolution(kept: Sequence[str], planned: Collection[str], before: int) -> None:
+    """`kept` are the tags that would keep their heads, although max_seqlen is no longer the one `before`."""
+    if left_out := [name for name in kept if name not in planned]:
+        raise InputError(f"max_seqlen has changed, and the head of {left_out[0]} is for {before}. Leave out --tags.")
+    for name in kept:  # It is pinned, or refused.
+        log.warning("%s keeps its head, whose threshold and figures are for a max_seqlen of %d", name, before)
+
+
 def check_implications(own: Mapping[str, Collection[str]], built_in: Mapping[str, Collection[str]]) -> None:
     """A cycle of implications crashes the clients, also one that closes through the base's own tags."""
     graph: dict[str, set[str]] = {}

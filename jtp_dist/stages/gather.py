@@ -178,6 +178,8 @@ class _Gathering:
         against_built_in = gate.judge_against_built_in(new)
         if published_path is None or against_built_in.held_because:
             return against_built_in
+        if self._before and self._before.state.max_seqlen != self._plan.max_seqlen:
+            return gate.Verdict(warning="promoted without the gate: the published head is for another max_seqlen")
         published = Checkpoint.read(published_path)
         if not planned.accepts_labels and not self._decisions[name].weak:
             on_accepted_labels = gate.judge_on_accepted_labels(new, published)

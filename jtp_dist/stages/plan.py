@@ -102,6 +102,9 @@ def plan(
         left = ruled.left | {name: why for name, why in ruled.fallen.items() if name in splits and name not in decided}
         listed = {tag.name: _export_settings(tag, base) for tag in every_tag if tag.name not in left}
         wanted = [tag for tag in tags if tag.name in decided and decided[tag.name].action != "refuse" and not tag.pin]
+        if release and release.state.base.key == base_id.key and release.state.max_seqlen != cache.max_seqlen:
+            kept = (release.state.served.keys() & listed.keys()) - {tag.name for tag in wanted}
+            checks.check_resolution(sorted(kept), decided, release.state.max_seqlen)
         selection, used = _select(library.catalog.images, wanted, splits, release)
         del splits  # They are the largest thing that a plan holds.
         cached = store.has(selection.used.hashes)

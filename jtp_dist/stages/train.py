@@ -82,7 +82,7 @@ def _awaiting_the_gate(opened: OpenedPlan, names: Sequence[str]) -> Iterator[tup
     release = opened.release
     if release is None or release.state.base.key != opened.plan.base.key:
         return
-    for name in names:
+    for name in names if release.state.max_seqlen == opened.plan.max_seqlen else ():
         if opened.plan.tags[name].tag.gate and (published := release.checkpoint(name)):
             yield Checkpoint.read(opened.result(name)), published
 

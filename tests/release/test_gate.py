@@ -133,3 +133,14 @@ def test_another_prevalence_is_no_change_of_meaning():
         scored = LabelledImages([f"{n:032x}" for n in range(2000)], labels, logits)
         for published in (head(scored, 0.3), head(scored, 0.001), head(scored, None)):  # Format 1 recorded no library.
             assert gate.judge_on_accepted_labels(head(scored, 0.01), published) == gate.Verdict()
+
+
+def test_no_head_is_kept_in_silence_across_a_change_of_max_seqlen(job):
+    job.change(defaults=GOOD)
+    job.run()
+    job.change(cache={"max_seqlen": 80}, defaults=BAD)
+    refused = job.cli("run", "--tags", "stripes")
+    assert refused.status == 2 and "blue_square is for 64" in refused.stderr
+    report = job.run("--set", "tags.stripes.pin=1")
+    assert statuses(report) == {"red_circle": "promoted", "blue_square": "promoted", "stripes": "unchanged"}
+    assert any(warning.startswith("stripes keeps its head") for warning in report["warnings"])
