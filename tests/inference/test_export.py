@@ -3,6 +3,7 @@ import hashlib
 import json
 import random
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ from jtp_dist.model.weights import Weights
 from jtp_dist.sources.demo import draw
 from jtp_dist.storage import files
 from tests.inference.bases import BUILT_IN, ODD_TAG, OURS, THRESHOLDS, trained_job
-from tests.support import TAGS, cli
+from tests.support import FIXTURES, TAGS, cli
 
 
 @pytest.fixture(scope="module", params=["jtp3", "hydra35"])
@@ -240,6 +241,18 @@ def test_merging_extracts_what_the_cache_has_lost_or_says_why_it_cannot(jtp3, tm
     (tmp_path / "away").rename(job.pictures)
     exported(job, tmp_path / "out", "--merged")
     assert job.cli("verify", "--export", tmp_path / "out").status == 0
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_heads_of_a_released_format_are_moved_without_an_extraction(tmp_path, monkeypatch, version):
+    with tarfile.open(FIXTURES / f"workspace-{version}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trunk, "load", None)
+        result = cli("export", tmp_path / "tags.yaml", tmp_path / "out", "--merged", "--json")
+    assert result.status == 0, result.stderr
+    rows = table(tmp_path / "out/tags-calibration.csv")
+    assert {row["threshold"] for row in rows if row["tag"] in result.json["tags"]} == {"0.6999"}
 
 
 def test_verify_passes_a_sound_export_and_names_each_file_that_is_not(trained, tmp_path, monkeypatch):
