@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,12 +33,29 @@ class Entry(NamedTuple):
     # Images with the same answered labels share one tuple.
     answered: tuple[str, ...] = ()
 
+    def saying(self, said: "Parsed") -> "Entry":
+        """Return the entry with what its sidecars or rows say. A no alone makes it labelled, but emptiness does not."""
+        labels = said.labels if said.labels or said.answered else None
+        return self._replace(labels=labels, unknown=said.unknown, answered=_shared(said.answered))
+
+
+@lru_cache(maxsize=1024)
+def _shared(labels: tuple[str, ...]) -> tuple[str, ...]:
+    return labels
+
 
 class Parsed(NamedTuple):
     """What one caption or row says."""
 
     labels: tuple[str, ...]
     unknown: tuple[str, ...] = ()  # Labels, and `Unclear` texts in which the net will look for tags.
+    answered: tuple[str, ...] = ()  # As in `Entry`.
+
+    @classmethod
+    def union(cls, parts: Sequence["Parsed"]) -> "Parsed":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(tuple(dict.fromkeys(name for part in parts for name in part[field])) for field in range(3)))
 
 
 class Style(NamedTuple):

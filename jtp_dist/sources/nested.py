@@ -6,19 +6,19 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-Written = str | tuple[str, ...]  # A text that has yet to be split, or the items of a list.
+from jtp_dist.sources import scores
 
-# A name with a score counts as a label from this score on.
-MIN_SCORE = 0.5
-DOUBTFUL_SCORE = 0.35  # The usual threshold of taggers, whose users take a label from there on for a yes.
+Written = str | tuple[str, ...]  # A text that has yet to be split, or the items of a list, which may be `Scored`.
+
 # The keys of a record that hold a list. The first two are forms of the same list, and so are its categories.
 LIST_KEYS = ("tag_string", "tags", "labels", "keywords", "hashtags")
 CAPTION_KEYS = ("caption", "text")
 ANNOTATION_KEYS = ("annotations", "shapes", "ground_truth")  # Those of labelling tools.
 PARENT_KEYS = ("parent_id", "relationships.parent_id")
 BY_CATEGORY = "by category"
+ASIDE = "aside"  # Texts beside a record's lists, such as its caption. They give no labels, but the net looks into them.
 NOTHING = frozenset({"", "none", "null", "nan", "na", "n/a", "\\n", "-"})  # How programs and people write a gap.
 
 # gallery-dl's and Danbooru's keys for one category of labels. `tags_count` and the like hold none.
@@ -27,8 +27,8 @@ _SERVICE = re.compile(r"\btags?\b|^ptr$")  # Users name Hydrus's services, as in
 _NO_SERVICE = re.compile("url|note|time")
 _WRAPPERS = ("post", "metadata", "meta", "data")
 _NAME_KEYS = ("name", "tag", "label", "tag_name", "class", "text", "title", "description", "value")
-_SCORE_KEYS = ("confidence", "probability", "score")
-_SCORE_LISTS = ("confidences", "probabilities", "scores")
+_SCORE_LISTS = ("confidences", "probabilities", "probs", "scores")
+_OTHER_KEYS = ("label", *ANNOTATION_KEYS, *CAPTION_KEYS)  # By preference, for a record without a list.
 _WITHIN_ANNOTATION = ("result", "value", "choices", "taxonomy", "label", "labels", "tags")  # The ends of keys.
 _NAMESPACE = re.compile(r"[A-Z][a-z]+:(?=\S)")
 _CLASS_NUMBER = re.compile(r"(-?[0-9]{1,9})(?:\.0)?")
@@ -43,86 +43,90 @@ class BrokenList(ValueError):
     """A value is meant as a list of labels, and cannot be read as one."""
 
 
-class Stated(NamedTuple):
-    """What a cell or a record says of its image."""
-
-    lists: dict[str, Written]  # By the key that holds each. None of them is empty.
-    answered: tuple[str, ...] = ()  # The names whose score is a yes or a no.
-    doubtful: tuple[str, ...] = ()  # Those whose score is neither.
-
-    def __bool__(self) -> bool:
-        return bool(self.lists or self.answered or self.doubtful)
-
-
-def usual_style(key: str) -> str | None:
-    """Return the style of the texts under a key of `Stated.lists`, if a tool is known to write them."""
-    return "spaces" if key in ("tag_string", BY_CATEGORY) else None
-
-
 def written_in(value: Any) -> Written:
     """Return the labels in a cell or a JSON value. Raise BrokenList for a printed list that cannot be read."""
-    return _read(value)[0]
+    value = _parsed(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and set(map(type, value)) == {str}:
+        return _without_namespaces(tuple(map(sys.intern, value)))
+    if isinstance(value, dict) and set(map(type, value.values())) == {str} and not _name_and_score(value):
+        numbers = {name: scores.number(text) for name, text in value.items()}
+        if None in numbers.values():
+            return "\n".join(value.values()).strip()  # A text for each category.
+        value = numbers
+    return tuple(
+        sys.intern(name) if score is None else scores.marked(name, scores.verdict(score))
+        for name, score in _names(value)
+    )
 
 
-def in_values(values: Mapping[str, Any]) -> Stated:
-    """Read cells or JSON values, each of which is known to hold labels."""
-    lists = {}
-    answered: list[str] = []
-    doubtful: list[str] = []
-    for key, value in values.items():
-        written, scores = _read(value)
-        for name, score in scores:
-            (answered if score >= MIN_SCORE or score < DOUBTFUL_SCORE else doubtful).append(name)
-        if written:
-            lists[key] = written
-    return Stated(lists, tuple(answered), tuple(doubtful))
+def lists_in(fields: Mapping[str, Any]) -> dict[str, Written]:
+    """Read the fields of a record that `label_keys` names, by their meaning. No list in the result is empty."""
+    values: dict[str, Any] = {}
+    asides: list[str] = []
+    for key, meaning in label_keys(tuple(fields)).items():
+        value = fields[key]
+        if not (value and isinstance(value, str | list | dict)):  # pandas fills a gap with NaN.
+            continue
+        if meaning == ASIDE:
+            asides += [value] if isinstance(value, str) else (name for name, _ in _names(value))
+        elif meaning == BY_CATEGORY:
+            values.setdefault(meaning, {})[key] = value
+        elif meaning in _SCORE_LISTS:
+            values = {each: _with_scores(names, value) for each, names in values.items()}
+        else:
+            values[meaning] = value
+    lists = _not_empty(values)
+    return lists | {ASIDE: tuple(asides)} if lists and asides else lists
 
 
-def in_record(record: Any, with_caption: bool = True) -> Stated:
-    """Read a JSON sidecar, or several cells of a row. All of its lists count, so that none can hide another."""
+def in_record(record: Any, with_caption: bool = True) -> dict[str, Written]:
+    """Read a JSON sidecar's lists, by their keys. All of them count, so that none can hide another."""
     if isinstance(record, list):
         # ExifTool wraps its object in a list.
         wrapped = in_record(record[0], with_caption) if len(record) == 1 and isinstance(record[0], dict) else None
-        return wrapped or in_values({"list": record})
+        return wrapped or _not_empty({"list": record})
     if not isinstance(record, dict):
-        return Stated({})
-    filled = {key.lower(): value for key, value in record.items() if value and isinstance(value, str | list | dict)}
-    values: dict[str, Any] = {}
-    for key, meaning in label_keys(tuple(filled)).items():
-        if meaning == BY_CATEGORY:
-            values.setdefault(meaning, {})[key] = filled[key]
-        elif meaning in _SCORE_LISTS:
-            values = {each: _with_scores(names, filled[key]) for each, names in values.items()}
-        else:
-            values[meaning] = filled[key]
-    if services := _services(filled):
-        values["list"] = services
-    if values:
-        return in_values(values)
-    for key in ("label", *ANNOTATION_KEYS, *(CAPTION_KEYS if with_caption else ())):
-        if key in filled:
-            return in_values({key: filled[key]})
+        return {}
+    filled = {
+        key.lower(): value
+        for key, value in record.items()
+        if value and isinstance(value, str | list | dict) and (with_caption or key.lower() not in CAPTION_KEYS)
+    }
+    lists = lists_in(filled) | _not_empty({"list": _services(filled)})
+    if not lists and (key := next((key for key in _OTHER_KEYS if key in filled), None)):
+        lists = _not_empty({key: filled[key]})
+    if "shapes" in record:  # LabelMe keeps the labels of the whole image apart.
+        lists |= _not_empty({"flags": record.get("flags")})
     # Any other object within the record is about something else, such as the post's author.
-    wrapped_values = (
-        value for key, value in filled.items() if key in _WRAPPERS or (len(record) == 1 and "url" not in key)
-    )
-    return next(filter(None, (in_record(value, with_caption) for value in wrapped_values)), Stated({}))
+    inner = (value for key, value in filled.items() if key in _WRAPPERS or (len(record) == 1 and "url" not in key))
+    return lists or next(filter(None, (in_record(value, with_caption) for value in inner)), {})
+
+
+def _not_empty(values: Mapping[str, Any]) -> dict[str, Written]:
+    return {key: written for key, value in values.items() if (written := written_in(value))}
 
 
 @functools.lru_cache(maxsize=256)
 def label_keys(keys: tuple[str, ...]) -> dict[str, str]:
-    """Map those of a record's keys that hold lists of labels, or their scores, to what each of them means."""
+    """Map those of a record's keys that hold lists of labels, their scores or texts beside them, to their meaning."""
     spelt = {re.sub(r"[\s.]+", "_", key.strip().lower()): key for key in keys}
     found = {spelt[name]: name for name in LIST_KEYS[:2] if name in spelt}
     found = dict(list(found.items())[:1]) or {spelt[name]: BY_CATEGORY for name in spelt if _CATEGORY.fullmatch(name)}
     found |= {spelt[name]: name for name in LIST_KEYS[2:] if name in spelt}
-    return found | {spelt[name]: name for name in _SCORE_LISTS if name in spelt and found}
+    if found:
+        found |= {spelt[name]: name for name in _SCORE_LISTS if name in spelt}
+        found |= {spelt[name]: ASIDE for name in (*_OTHER_KEYS, "subject") if name in spelt}
+    return found
 
 
 def post_id(cell: Any) -> str | None:
     """Return the id of a post in one spelling, or None for a gap."""
+    if not cell:
+        return None
     # A column of numbers with gaps comes out of pandas as 100.0, and Danbooru's "no parent" is 0.
-    text = str(cell or "").strip().lower().removesuffix(".0").lstrip("0")
+    text = str(cell).strip().lower().removesuffix(".0").lstrip("0")
     return None if text in NOTHING else text
 
 
@@ -162,20 +166,6 @@ def with_class_names(value: Any, names: Sequence[Any]) -> Any:
     return str(names[number]) if number >= 0 else None
 
 
-def _read(value: Any) -> tuple[Written, Sequence[tuple[str, float]]]:
-    """Return a value's labels, and the names in it that have a score, with their scores."""
-    value = _parsed(value)
-    if isinstance(value, str):
-        return value, ()
-    if isinstance(value, list) and set(map(type, value)) == {str}:
-        return _without_namespaces(tuple(map(sys.intern, value))), ()
-    if isinstance(value, dict) and set(map(type, value.values())) == {str} and not _name_and_score(value):
-        return "\n".join(value.values()).strip(), ()  # A text for each category.
-    names = [(sys.intern(name), score) for name, score in _names(value)]
-    written = tuple(name for name, score in names if score is None or score >= MIN_SCORE)
-    return written, [(name, score) for name, score in names if score is not None]
-
-
 def _services(record: Mapping[str, Any]) -> list[Any]:
     """Return the lists of Hydrus's tag services. One name that says "tags" shows that the lists beside it are such."""
     others = {key: value for key, value in record.items() if key not in LIST_KEYS and not isinstance(value, str)}
@@ -188,13 +178,13 @@ def _services(record: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-def _with_scores(names: Any, scores: Any) -> Any:
+def _with_scores(names: Any, numbers: Any) -> Any:
     """Pair a list of names with the list of their scores. Any other value stays as it is."""
     names = _parsed(names)
-    if isinstance(scores, str):
-        scores = [float(number) for number in _NUMBER.findall(scores)]
-    is_parallel = isinstance(names, list) and isinstance(scores, list) and len(names) == len(scores)
-    return list(zip(names, scores, strict=True)) if is_parallel and all(map(_is_number, scores)) else names
+    if isinstance(numbers, str):
+        numbers = [float(number) for number in _NUMBER.findall(numbers)]
+    is_parallel = isinstance(names, list) and isinstance(numbers, list) and len(names) == len(numbers)
+    return list(zip(names, numbers, strict=True)) if is_parallel and all(map(_is_number, numbers)) else names
 
 
 def _without_namespaces(items: tuple[str, ...]) -> tuple[str, ...]:
@@ -251,7 +241,11 @@ def _name_and_score(value: Mapping[Any, Any]) -> tuple[str, float | None] | None
     name = next((fields[key] for key in _NAME_KEYS if isinstance(fields.get(key), str)), None)
     if name is None:
         return None
-    return name, next((fields[key] for key in _SCORE_KEYS if _is_number(fields.get(key))), None)
+    for key in scores.KEYS:
+        if key in fields and (score := scores.number(fields[key])) is not None:
+            # Rekognition and Imagga give their confidence in percent. A larger "score" counts votes.
+            return name, score / 100 if score > 1 and key != "score" else score
+    return name, None
 
 
 def _names(value: Any) -> Iterator[tuple[str, float | None]]:

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
 from jtp_dist.sources import nested, xmp
 from jtp_dist.sources.base import TextSource, is_many
-from jtp_dist.sources.labels import distinct
 from jtp_dist.sources.listing import Listing, some_of
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.text.pieces import OtherReading
@@ -24,8 +23,6 @@ _SUFFIXES = ((".txt", ".caption"), (".tags.txt",), (".json", ".tags.json"), (".x
 CAPTION_FILE = "caption file"  # A kind of list.
 # A few words are too short to tell these code pages apart.
 _CODE_PAGES = (*(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))), "big5hkscs", "euc_jp", "gb18030", "koi8-r")
-# The boorus put spaces between labels, and Hydrus line ends.
-_STYLES = {"tag_string": "spaces", nested.BY_CATEGORY: "spaces", ".tags.txt": "lines"}
 
 
 def is_sidecar(name: str) -> bool:
@@ -99,16 +96,18 @@ def label_from_sidecars(
 
     reader = LabelReader(listing, source, tag_names)
     for kind, lists in files.lists.items():  # Each tool has its own style.
-        reader.add(lists, _STYLES.get(kind), kind)
+        reader.add(lists, kind)
     for index, entry in enumerate(listing.entries):
         stop.check()
         own = sidecars.get(entry.path, ())
-        labels, unknown = reader.labels(*own)
-        unknown += tuple(text for path in own for text in files.other_readings.get(path, ()))
-        if labels or unknown:  # An empty caption is one that nobody has written yet.
-            listing.entries[index] = entry._replace(labels=labels or None, unknown=unknown)
+        said = reader.labels(*own)
+        for path in own:
+            if path in files.other_readings:
+                said = said._replace(unknown=said.unknown + files.other_readings[path])
+            if path in files.families:
+                entry = entry._replace(post=files.families[path][0], parent=files.families[path][1])
+        listing.entries[index] = entry.saying(said)
     reader.finish(root)
-    files.add_facts(sidecars)
     listing.skipped.discard(OTHER_FILES, files.used)
     _warn_of_strays(listing, sidecars, others)
 
@@ -138,15 +137,6 @@ def _other_readings(text: str, encoding: str) -> tuple[str, ...]:
     return tuple(OtherReading(reading) for reading in sorted(readings) if "\ufffd" not in reading)
 
 
-class _Facts(NamedTuple):
-    """What a JSON sidecar says besides its labels. These are fields of `Entry`."""
-
-    post: str | None
-    parent: str | None
-    answered: tuple[str, ...]
-    unknown: tuple[str, ...]
-
-
 class _SidecarFiles:
     """Reads sidecars, and collects their lists and what the user should know about the files."""
 
@@ -167,8 +157,7 @@ class _SidecarFiles:
         self.lists: dict[str, dict[str, Written]] = {}  # By the kind of file or the JSON's key, and then by path.
         self.other_readings: dict[str, tuple[str, ...]] = {}  # Of each file whose code page was guessed.
         self.used: set[str] = set()
-        self._facts: dict[str, _Facts] = {}  # By path.
-        self._answered: dict[tuple[str, ...], tuple[str, ...]] = {}  # Each maps to itself, so that images share it.
+        self.families: dict[str, tuple[str | None, str | None]] = {}  # By path, a post's id and its parent's.
 
     def add(self, paths: Sequence[str]) -> None:
         """Read one image's sidecars."""
@@ -190,16 +179,6 @@ class _SidecarFiles:
         self.used.add(path)
         if written:
             self.lists.setdefault(kind, {})[path] = written
-
-    def add_facts(self, sidecars: Mapping[str, Sequence[str]]) -> None:
-        """Give the entries their families, and what their scores say. A no alone makes an image labelled."""
-        entries = self._listing.entries
-        for index, entry in enumerate(entries if self._facts else ()):
-            for post, parent, answered, unknown in filter(None, map(self._facts.get, sidecars.get(entry.path, ()))):
-                labels = entry.labels or () if answered else entry.labels
-                entries[index] = entry._replace(
-                    labels=labels, post=post, parent=parent, answered=answered, unknown=entry.unknown + unknown
-                )
 
     def finish(self) -> None:
         """Refuse a source without any label, and warn of unusable files and unexpected encodings."""
@@ -247,19 +226,14 @@ class _SidecarFiles:
     def _add_json(self, path: str, text: str, has_caption: bool) -> None:
         try:
             document = json.loads(text)
-            stated = nested.in_record(document, with_caption=not has_caption)
+            lists = nested.in_record(document, with_caption=not has_caption)
         except (ValueError, RecursionError) as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:200].rstrip(".")
             raise decoding.NotText(f"{self._listing.root}/{path} is not valid JSON ({cause}).") from None
-        for key, written in stated.lists.items():
-            self.lists.setdefault(key, {})[path] = written
-        if stated:
-            self.used.add(path)
-        elif not self._without_labels:
+        for key, written in lists.items():
+            self._add_list(key, path, written)
+        if not lists and not self._without_labels:
             self._without_labels[path] = document
         post, parent = (own and f"{self._listing.root}#{own}" for own in nested.family_in(document))
-        if post or parent or stated.answered or stated.doubtful:
-            answered = distinct(stated.answered)
-            self._facts[path] = _Facts(
-                post, parent, self._answered.setdefault(answered, answered), distinct(stated.doubtful)
-            )
+        if post or parent:
+            self.families[path] = post, parent

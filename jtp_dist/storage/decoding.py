@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ MAX_ROWS_PER_BYTE = 4
 
 _BLOCK = 2**16
 _GZIP = b"\x1f\x8b"
+_BETWEEN_WORDS = re.compile(rb'[\s,;"/.]')  # No code page has these bytes within a character.
 _ENCODINGS = (
     "utf-16",
     "utf-16-le",
@@ -137,8 +139,9 @@ def _encoding(block: bytes, path: str | Path, setting: str | None) -> str:
         raise NotText(f"{path} is {kind}.")
     if setting and not block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return setting
-    # Lines of English labels and paths would drown out the few that show the code page.
-    sample = block if b"\0" in block else b"\n".join(line for line in block.splitlines() if not _is_utf_8_text(line))
+    # English labels and paths would drown out the few words that show the code page.
+    words = dict.fromkeys(word for word in _BETWEEN_WORDS.split(block) if not _is_utf_8_text(word))
+    sample = block if b"\0" in block else b" ".join(words)
     found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
     # chardet would take a short UTF-8 file with one stray zero byte for Chinese in UTF-16.
     if found["encoding"] is None or (block.count(0) == 1 and found["encoding"] != "utf-16"):

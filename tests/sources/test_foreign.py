@@ -12,7 +12,9 @@ from jtp_dist.errors import InputError
 from jtp_dist.sources import nested, read_source
 from jtp_dist.sources.captions import CaptionsSource
 from jtp_dist.sources.categories import read_categories
+from jtp_dist.sources.relations import Relations
 from jtp_dist.sources.table import TableSource
+from jtp_dist.sources.text.net import cast_net
 
 LABELS = [("red_fox", "snow"), ("tree",)]
 
@@ -251,6 +253,44 @@ def test_a_list_outranks_a_caption_and_not_a_column_of_classes(table):
     assert labels(table("file,label,keywords\na.png,fox,wolf\n", ["a.png"])) == [("fox",)]
 
 
+def test_a_caption_beside_the_lists_is_left_to_the_net(table, write):
+    rows = [
+        ("snow", "A fox lies in the snow."),
+        ("fox ears, hat", "fox ears, hat"),
+        ("fox, hat", "A fox."),
+        ("", "fox"),
+    ]
+    images = [f"{number}.png" for number in range(4)]
+    text = "".join(f'{image},"{tags}","{caption}"\n' for image, (tags, caption) in zip(images, rows, strict=True))
+    from_table = table("file,tags,caption\n" + text, images)
+    records = {
+        f"images/{n}.json": json.dumps({"tags": tags, "caption": caption}) for n, (tags, caption) in enumerate(rows[:3])
+    }
+    root = write(content=records) / "images"
+    for listing in (from_table, CaptionsSource(path=root).read(root, ["fox"])):
+        cast_net(listing, ["fox"], Relations({}, []))
+        assert labels(listing) == [("snow",), ("fox_ears", "hat"), ("fox", "hat"), None]
+        assert [entry.unknown for entry in listing.entries] == [("fox",), (), (), ()]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content"),
+    [
+        ("txt", "cat: 0.9, fox: 0.1"),
+        ("txt", '{"cat": 0.9, "fox": 0.1}'),
+        ("json", '{"tags": "cat (90%), fox (10%)"}'),
+        ("json", '{"tags": {"cat": "0.9", "fox": "0.1"}}'),
+        ("json", '{"labels": ["cat", "fox"], "probs": [0.9, 0.1]}'),
+        ("json", '{"Labels": [{"Name": "Cat", "Confidence": 98.2}, {"Name": "Fox", "Confidence": 12.5}]}'),
+        ("json", '{"shapes": [], "flags": {"cat": true, "fox": false}}'),
+    ],
+)
+def test_a_low_score_is_an_answer_wherever_it_stands(write, suffix, content):
+    root = write("a.png", content={f"a.{suffix}": content})
+    (entry,) = CaptionsSource(path=root).read(root, ["fox"]).entries
+    assert entry.labels == ("cat",) and "fox" in entry.answered and not entry.unknown
+
+
 def test_a_score_that_is_no_probability_denies_nothing(table):
     listing = table("file,label,score\na.png,fox,0\nb.png,cat,37\n")
     assert labels(listing) == [("fox",), ("cat",)] and '"score" is "37"' in listing.warnings[0]
@@ -309,8 +349,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_fr
 
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3)))
 def test_any_json_gives_text_or_nothing(document):
-    stated = nested.in_record(document)
-    assert all(isinstance(label, str) for written in [*stated.lists.values(), stated.answered] for label in written)
+    assert all(isinstance(label, str) for written in nested.in_record(document).values() for label in written)
 
 
 @pytest.mark.parametrize(

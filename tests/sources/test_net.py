@@ -40,10 +40,9 @@ def catch(captions, wanted=("fox",), aliases=None, implications=(), **settings):
     """Each image's standing for the first wanted label, and the listing."""
     listing = Listing(Path("set"))
     reader = LabelReader(listing, CaptionsSource(path="set", **settings), wanted)
-    reader.add(dict(enumerate(captions)), None, "captions")
+    reader.add(dict(enumerate(captions)), "captions")
     for number in range(len(captions)):
-        labels, unknown = reader.labels(number)
-        listing.entries.append(Entry(f"{number}.png", 0, b"", labels or None, unknown=unknown))
+        listing.entries.append(Entry(f"{number}.png", 0, b"", None).saying(reader.labels(number)))
     cast_net(listing, list(map(normalise, wanted)), Relations(aliases or {}, implications))
     return standings(listing, normalise(wanted[0])), listing
 
@@ -99,6 +98,7 @@ def test_a_tag_between_random_separators_never_makes_a_negative(data, script, li
             "(fox:0)",
         ),
         *("photo of a fox", "a fox", "fox sofa", "two young foxes are playing", "fox blue_sky", "vixen (fox)"),
+        *("foxes", "two foxes", "fox 12", "ｆｏｘ", "f\xadox", "fox\u2060"),
     ],
 )
 def test_the_warning_shows_what_was_caught(piece):
@@ -109,9 +109,7 @@ def test_the_warning_shows_what_was_caught(piece):
     assert [reason for reason, name in listing.skipped.named() if name.startswith("1.png")] and not listing.skipped
 
 
-@pytest.mark.parametrize(
-    "label", ["flying fox", "fox cub", "fox-girl", "foxglove", "firefox logo on a screen", "fox: 0.1"]
-)
+@pytest.mark.parametrize("label", ["fox cub", "fox-girl", "foxglove", "firefox logo on a screen", "fox: 0.1"])
 def test_a_longer_name_is_another_label(label):
     found, listing = catch(["fox, hat", f"{label}, tree"])
     assert (found, listing.warnings) == ("+-", [])
@@ -129,9 +127,39 @@ def test_a_label_is_established_by_several_lists_or_by_the_manifest(label):
     assert (found, listing.warnings) == ("+-", [])
 
 
+@pytest.mark.parametrize(
+    ("tag", "text"),
+    [
+        ("лиса", "Мы видим лису в снегу."),
+        ("fuchs", "Zwei Füchse sitzen im Schnee."),
+        ("écureuil", "ecureuil"),
+        ("tilki", "TİLKİ"),
+        ("straße", "STRASSE"),
+        ("キツネ", "ｷﾂﾈ"),
+        ("ثعلب", "ثَعْلَب"),
+        ("여우", "여우가"),
+        ("red fox", "#RedFox"),
+    ],
+)
+def test_another_form_of_a_tag_makes_no_negative(tag, text):
+    assert catch([f"hat, snow\n{text}", *LIBRARIES["commas"]], [tag])[0] == "?---"
+
+
+@pytest.mark.parametrize(("label", "uses"), [("a fox", 3), ("flying fox", 1), ("flying fox", 30)])
+def test_a_name_that_ends_with_the_tag_is_never_silently_a_negative(label, uses):
+    found, listing = catch(["fox, hat"] * 3 + [f"{label}, hat"] * uses)
+    assert found[3:] == "-" * uses and normalise(label) in listing.warnings[0]
+
+
+def test_a_booru_keeps_its_negatives():
+    common = [f"{label} hat_{number}" for label in ("fox_shadow_puppet", "star_fox") for number in range(9)]
+    assert catch(["fox red_hat", "ears red_hat", "fox_ears hat", "foxy red_hat", *common])[0] == "+" + "-" * 21
+
+
 def test_repeating_establishes_neither_a_template_nor_two_joined_labels():
     assert catch(["fox, hat"] * 9 + ["a photo of a fox"] * 9)[0][9:] == "?" * 9
     assert catch(["fox, hat"] + [f"a photo of a fox, hat{number}" for number in range(9)])[0][1:] == "?" * 9
+    assert catch(["fox, hat"] + [f"a fox, hat{number}" for number in range(9)])[0][1:] == "?" * 9
     assert catch(["fox, wolf"] * 99 + [f"fox/wolf, hat{number}" for number in range(9)])[0][99:] == "?" * 9
 
 

@@ -37,7 +37,7 @@ ONLY_IF_NAMED = [
 def parse(texts, named=(), **settings):
     listing = Listing(Path("set"))
     reader = LabelReader(listing, CaptionsSource(path="set", **settings), named)
-    reader.add(dict(enumerate(texts)), None, "captions")
+    reader.add(dict(enumerate(texts)), "captions")
     found = [reader.labels(number) for number in range(len(texts))]
     reader.finish("set")
     return found, listing.warnings
@@ -151,7 +151,7 @@ def test_emphasis_keeps_a_labels_own_brackets():
 
 def test_a_word_between_the_commas_of_a_sentence_is_no_label():
     (found,), _ = parse(["fox, snow. It has no cat, wolf, or owl."])
-    assert found == (("fox", "snow"), ("It has no cat, wolf, or owl.",))
+    assert found == (("fox", "snow"), ("It has no cat, wolf, or owl.",), ())
 
 
 def test_what_begins_with_a_named_label_is_no_sentence():
@@ -197,7 +197,7 @@ def test_styles_are_told_apart(texts, first):
 
 
 def test_the_manifest_decides_between_one_label_and_two():
-    assert parse(["arctic fox"], ["arctic_fox"]) == ([(("arctic_fox",), ())], [])
+    assert parse(["arctic fox"], ["arctic_fox"]) == ([(("arctic_fox",), (), ())], [])
     (found,), (warning,) = parse(["fox solo"], ["fox"])
     assert found.labels == ("fox", "solo") and '"fox solo" is read as several' in warning
 

@@ -86,3 +86,11 @@ def test_a_zero_byte_deep_in_a_table_does_not_make_it_binary(tmp_path):
     text = "fox, snow\n" * 20_000 + "café\0\n"
     (tmp_path / "a").write_bytes(text.encode())
     assert "".join(decoding.read_lines(tmp_path / "a")) == text
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"), [("лиса волк", "cp1251"), ("кот пёс", "cp1251"), ("여우 늑대", "cp949")]
+)
+def test_paths_do_not_drown_out_the_few_words_of_a_short_table(words, encoding):
+    text = "path,tags\n" + "".join(f'images/{number}.png,"{word}"\n' for number, word in enumerate(words.split() * 2))
+    assert decoding.decode(text.encode(encoding), "t.csv").text == text

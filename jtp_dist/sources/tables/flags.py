@@ -77,8 +77,8 @@ class FlagColumns:
                 if is_text and self._named.isdisjoint(map(normalise, row.headers)):
                     self.doubtful.append(header)
 
-    def parsed(self) -> dict[int, tuple[Parsed, tuple[str, ...]]]:
-        """Return each row's labels by its number, with the labels that it answers by a yes or a no.
+    def parsed(self) -> dict[int, Parsed]:
+        """Return what each row says, by its number.
 
         A blank is unknown in a column that has a no, and otherwise a label that is merely absent.
         """
@@ -95,5 +95,5 @@ class FlagColumns:
             answered = distinct(names[is_label & has_no])
             for number, row in zip(by_number, cells, strict=True):
                 unknown = names[is_label & has_no & (row == BLANK)]
-                found[number] = Parsed(distinct(names[is_label & (row == YES)]), distinct(unknown)), answered
+                found[number] = Parsed(distinct(names[is_label & (row == YES)]), distinct(unknown), answered)
         return found

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jtp_dist.errors import InputError
-from jtp_dist.sources import nested
+from jtp_dist.sources import nested, scores
 from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.nested import Written
 from jtp_dist.sources.tables import flags
@@ -21,7 +21,7 @@ MAX_ROWS_OF_AN_IMAGE = 100_000  # `predict` writes one for each tag.
 
 _CLASS_HEADERS = ("label_name", "class_name", "class", "choice")  # A cell under one of these is never split.
 _ONE_LABEL_HEADERS = ("tag", "label", *_CLASS_HEADERS)
-_SCORE_HEADERS = ("probability", "confidence", "score", "prob", "conf")
+_FLAGS = {scores.Yes: flags.YES, scores.Maybe: flags.BLANK, scores.No: flags.NO}
 ALSO_LABELS = (*nested.CAPTION_KEYS, *_CLASS_HEADERS, *nested.ANNOTATION_KEYS)  # These may head one label's column.
 
 # The usual headers of each column, by preference. `Rows` yields the cells in the order of these keys.
@@ -32,7 +32,7 @@ USUAL_HEADERS = {
     "tags": (*nested.LIST_KEYS[:3], "tag", "label", *nested.LIST_KEYS[3:], *ALSO_LABELS),
     "parent": (*nested.PARENT_KEYS, "parent"),
     "deleted": ("is_deleted", "deleted", "flags.deleted"),
-    "positive": ("positive", "label", *_SCORE_HEADERS),
+    "positive": ("positive", "label", *scores.KEYS),
 }
 
 
@@ -59,8 +59,6 @@ class Post(NamedTuple):
     parent: str | None
     deleted: bool
     flag: int | None  # In a table with a row for each image and label, whether the image has the label.
-    answered: tuple[str, ...]  # By the scores within the row's cells, as in `nested.Stated`.
-    doubtful: tuple[str, ...]
 
 
 class Matches:
@@ -95,18 +93,18 @@ class Matches:
                     self._count_row(images[0] if images or not guess else guess.path or guess.id, rows)
                     flag = self._flag(positive, rows) if "positive" in headers else None
                     row = _Row(self.count, rows.line, file)
-                    stated = self._add_labels(row, tags, flag is not None, rows, claims.lookup)
+                    self._add_labels(row, tags, flag is not None, rows, claims.lookup)
                     is_deleted = deleted not in ("", "f", False) and _is_deleted(deleted, rows)
                     family = nested.post_id(number), nested.post_id(parent)
-                    self.posts.append(Post(row, images, guess, *family, is_deleted, flag, *stated[1:]))
+                    self.posts.append(Post(row, images, guess, *family, is_deleted, flag))
                 self.count += 1
         except (Ambiguous, nested.BrokenList) as fault:
             raise rows.error(str(fault)) from None
         self.warnings += rows.warnings
         if self._has_scores and "positive" in headers:
             self.warnings.append(
-                f'{rows.path}: a row is a label if its "{headers["positive"]}" is {nested.MIN_SCORE} or more, and '
-                f'a no under {nested.DOUBTFUL_SCORE}. To decide otherwise, add a column "positive" of 1 and 0.'
+                f'{rows.path}: a row is a label if its "{headers["positive"]}" is {scores.MIN_SCORE} or more, and '
+                f'a no under {scores.DOUBTFUL_SCORE}. To decide otherwise, add a column "positive" of 1 and 0.'
             )
 
     def _count_row(self, image: int | str, rows: Rows) -> None:
@@ -116,33 +114,31 @@ class Matches:
                 f"over {MAX_ROWS_OF_AN_IMAGE:,} rows name this image, which is the limit. Remove the repeated rows."
             )
 
-    def _add_labels(self, row: _Row, cell: Any, has_flag: bool, rows: Rows, lookup: Lookup) -> nested.Stated:
-        """Keep a row's lists for when all can be split alike, and return what its cells state."""
+    def _add_labels(self, row: _Row, cell: Any, has_flag: bool, rows: Rows, lookup: Lookup) -> None:
+        """Keep a row's lists for when all can be split alike."""
         if isinstance(cell, Others) and not nested.label_keys(cell.headers):
             self.flag_columns.add(row.number, cell, rows)
-            return nested.Stated({})
+            return
         for each in cell.cells if isinstance(cell, Others) else [cell]:
             if len(str(each)) > MAX_CELL:
                 raise rows.error(f"a cell of labels has over {MAX_CELL:,} characters, which is the limit. Shorten it.")
-            if rows.delimiter:
+            if rows.delimiter and "\n" in each:
                 _refuse_swallowed_rows(each, rows, lookup)
         if isinstance(cell, Others):
-            stated = nested.in_record(dict(zip(cell.headers, cell.cells, strict=True)))
+            lists = nested.lists_in(dict(zip(cell.headers, cell.cells, strict=True)))
         else:
             header = _spelling(rows.headers.get("tags", ""))
             cell = spreadsheet.unescape_formula(cell) if rows.delimiter and cell[:1] == "'" else cell
-            stated = nested.in_values({header: cell})
+            written = nested.written_in(cell)
             is_one_label = header in _CLASS_HEADERS or (has_flag and (self._has_flags or header in _ONE_LABEL_HEADERS))
-            if is_one_label and isinstance(text := stated.lists.get(header), str):
-                stated.lists[header] = (text,)
-        for key, written in stated.lists.items():
+            lists = {header: (written,) if is_one_label and isinstance(written, str) else written} if written else {}
+        for key, written in lists.items():
             self.texts.setdefault(key, {})[row] = written
-        return stated
 
     def _flag(self, cell: Any, rows: Rows) -> int | None:
         """Return whether a row gives its labels or denies them, or None if the row has no such verdict."""
         tags, header = (_spelling(rows.headers.get(role, "")) for role in ("tags", "positive"))
-        is_score = header in _SCORE_HEADERS
+        is_score = header in scores.KEYS
         # Beside a list, a booru's "score" counts votes, and a "label" is the image's class.
         is_about_list = is_score and header != "score" and tags in nested.LIST_KEYS
         if not (self._has_flags or tags in _ONE_LABEL_HEADERS or is_about_list):
@@ -151,11 +147,9 @@ class Matches:
             return None
         if (flag := flags.flag(cell)) != flags.OTHER:
             return flag
-        if (score := _probability(cell)) is not None:
+        if (score := scores.number(cell)) is not None and 0 <= score <= 1:
             self._has_scores = True
-            if score >= nested.MIN_SCORE:
-                return flags.YES
-            return flags.BLANK if score >= nested.DOUBTFUL_SCORE else flags.NO
+            return _FLAGS[scores.verdict(score)]
         fault = f'"{rows.headers["positive"]}" is "{str(cell)[:80]}"'
         if header == "label" and not self._has_flags:
             return None
@@ -179,10 +173,9 @@ class Matches:
 
 
 def _refuse_swallowed_rows(text: str, rows: Rows, lookup: Lookup) -> None:
-    if "\n" in text:
-        swallowed = (other.strip('"') for line in text.split("\n")[1:] for other in line.split(rows.delimiter))
-        if any("." in other and lookup.by_path(other) for other in swallowed):
-            raise rows.error("a quote opens in this row and takes in the next one. Close it.")
+    swallowed = (other.strip('"') for line in text.split("\n")[1:] for other in line.split(rows.delimiter))
+    if any("." in other and lookup.by_path(other) for other in swallowed):
+        raise rows.error("a quote opens in this row and takes in the next one. Close it.")
 
 
 @functools.cache
@@ -190,15 +183,6 @@ def _spelling(header: str) -> str:
     """Return the usual header that a table's header stands for, as `label_name` for `LabelName`."""
     usual = (*USUAL_HEADERS["tags"], *USUAL_HEADERS["positive"])
     return next((name for name in usual if header_key(name) == header_key(header)), header)
-
-
-def _probability(cell: Any) -> float | None:
-    text = str(cell).strip().replace(",", ".")
-    try:
-        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        return None
-    return number if 0 <= number <= 1 else None
 
 
 def _is_deleted(cell: Any, rows: Rows) -> bool:

@@ -2,15 +2,12 @@
 
 import glob
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 from jtp_dist.errors import InputError
 from jtp_dist.runtime import stop
-from jtp_dist.sources import nested
 from jtp_dist.sources.base import TextSource, is_many
-from jtp_dist.sources.labels import distinct
-from jtp_dist.sources.listing import Listing
+from jtp_dist.sources.listing import Listing, Parsed
 from jtp_dist.sources.tables import flags
 from jtp_dist.sources.tables.claims import Claims
 from jtp_dist.sources.tables.matches import ALSO_LABELS, USUAL_HEADERS, Matches, NoProbability, Post
@@ -118,20 +115,17 @@ class Table:
             listing.skipped.add("columns that hold no labels", *found.flag_columns.passed_over)
         reader = LabelReader(listing, self._settings, tag_names)
         for key, texts in found.texts.items():
-            reader.add(texts, nested.usual_style(key), key)
+            reader.add(texts, key)
 
-        def said_by(post: Post) -> tuple[tuple[str, ...] | None, ...]:
-            """Return a row's labels, or None if nobody has filled it in, its unknown labels, and those it answers."""
+        def said_by(post: Post) -> Parsed:
             if post.row.number in by_flags:
-                (labels, unknown), answered = by_flags[post.row.number]
-                return labels, unknown, answered
-            labels, unknown = reader.labels(post.row)
+                return by_flags[post.row.number]
+            said = reader.labels(post.row)
             if post.flag == flags.BLANK:
-                return None, labels, ()
-            answered = distinct(post.answered) if post.flag is None else labels
+                return Parsed((), said.labels)
             if post.flag == flags.NO:
-                return (), (), answered
-            return labels if labels or answered else None, unknown + distinct(post.doubtful), answered
+                return Parsed((), (), said.labels)
+            return said if post.flag is None else said._replace(answered=said.labels)
 
         entries = listing.entries
         posts_of: dict[int, list[Post]] = {}
@@ -139,22 +133,21 @@ class Table:
             for index in indices:
                 posts_of.setdefault(index, []).append(post)
         table = f"{self._path}#"  # The ids of two tables have nothing to do with each other.
-        shared: dict[tuple[str, ...], tuple[str, ...]] = {}
         deleted = set()
         for index, posts in posts_of.items():
             stop.check()
             if not (posts := [post for post in posts if not post.deleted]):
                 deleted.add(index)
                 continue
-            said = list(map(said_by, posts))
-            labels, unknown, answered = said[0] if len(said) == 1 else map(_union, zip(*said, strict=True))
-            entries[index] = entries[index]._replace(
-                labels=labels,
-                unknown=unknown or (),
-                answered=shared.setdefault(answered, answered) if answered else (),
-                post=next((table + post.id for post in posts if post.id), None),
-                parent=next((table + post.parent for post in posts if post.parent), None),
-            )
+            entry = entries[index].saying(Parsed.union(list(map(said_by, posts))))
+            if entry.labels is None and posts[0].row.number in by_flags:  # Blanks alone are absent labels there.
+                entry = entry._replace(labels=())
+            for post in reversed(posts):
+                if post.id:
+                    entry = entry._replace(post=table + post.id)
+                if post.parent:
+                    entry = entry._replace(parent=table + post.parent)
+            entries[index] = entry
         reader.finish(self._path)
         if not any(entry.labels for entry in entries):
             if "tags" not in found.rows.headers and not found.texts:
@@ -199,9 +192,3 @@ class Table:
             example = listing.entries[others[0]].path
             faults.append(f"{len(others):,} of them have a row's id in their name but another md5, as {example} has")
         listing.warnings.append(f'{self._path}: {"; ".join(faults)}. Check "images", and how the files are named.')
-
-
-def _union(lists: Sequence[tuple[str, ...] | None]) -> tuple[str, ...] | None:
-    """Join what several rows say of one image. The result is None if all of them say None."""
-    given = [own for own in lists if own is not None]
-    return tuple(dict.fromkeys(chain.from_iterable(given))) if given else None

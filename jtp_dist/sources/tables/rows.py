@@ -42,7 +42,7 @@ class Rows:
     `Roles` describes `columns`, `required` and `last`. A role without a column gets "", and the error for a required
     one ends with `advice`. If the role `last` is in the last column, that role also takes any further cells of a row.
     If the table lacks the role `others`, that role's cell holds the `Others`: all cells without a role. If it has
-    further lists of labels beside that role's, the `Others` are those lists. Cells are strings in delimited text.
+    further lists or a caption beside that role's list, the `Others` are all these. Cells of delimited text are strings.
     """
 
     def __init__(
@@ -162,9 +162,11 @@ class Rows:
         if self._others is None:
             return []
         own = indices[list(self._roles.columns).index(self._others)]
-        lists = [header.index(name) for name in nested.label_keys(tuple(header))]
+        meanings = {header.index(name): meaning for name, meaning in nested.label_keys(tuple(header)).items()}
+        lists = [index for index in meanings if index == own or index not in indices]
         if own >= 0:
-            is_replaced = own in lists or header_key(header[own]) in nested.CAPTION_KEYS
+            is_list = meanings.get(own, nested.ASIDE) != nested.ASIDE
+            is_replaced = is_list or header_key(header[own]) in nested.CAPTION_KEYS
             return lists if is_replaced and lists != [own] else []
         return lists or [index for index, name in enumerate(header) if name.strip() and index not in indices]
 

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from jtp_dist.sources.listing import Listing, Style, some_of
 from jtp_dist.sources.relations import Relations
 from jtp_dist.sources.text import prose
 from jtp_dist.sources.text.pieces import Sentence, Unclear
-from jtp_dist.storage.decoding import fold
 
 SEVERAL = 3  # Images on which a source must use a piece, for it to be an established label.
 
@@ -23,12 +23,23 @@ _ATTACHED = prose.UNSPACED + "\u0590-\u06ff\uac00-\ud7af"  # Hebrew, Arabic and 
 _TOKEN = re.compile(rf"[{_ATTACHED}]|[^\W_{_ATTACHED}]+|[^\s_\\-]|\\(?![()\[\]])")
 _SEPARATORS = ",;|/\\>#+&·•，、；｜／"
 _AS_SPACES = str.maketrans(dict.fromkeys(_SEPARATORS, " "))
-_SHORT_WORD = 3  # Letters, as articles have. An ending, as in `foxes`, is shorter.
+# Accents, Hebrew's and Arabic's vowel marks, and characters without a width: one writer has them, and another not.
+_OPTIONAL = re.compile(
+    "[\xad\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f]"
+)
+_VOWELS = "aeiouyаеиоуыьюяαεηιου"  # An ending may replace one, as in `лисы`.
+_ARTICLE = 3  # Letters at most.
+_STEM = 3  # Letters at least. An ending, as in `foxes`, is shorter.
 _MOST_EXAMPLES = 3
 _LONGEST_QUOTE = 200  # Characters.
 _IF_ANOTHER_THING = 'If it is another thing, list it under the tag\'s "hard_negatives".'
 
 Tokens = tuple[str, ...]
+
+
+class _Doubt(Enum):
+    LEAVE_OUT = auto()
+    WARN = auto()  # The image stays a negative.
 
 
 class _Catch(NamedTuple):
@@ -40,6 +51,28 @@ class _Catch(NamedTuple):
         return f'{self.path} has "{self.tag}" in "{self.text[:_LONGEST_QUOTE]}"'
 
 
+class _Place(NamedTuple):
+    """Where a text names tags, with up to two tokens on each side."""
+
+    tags: set[str]
+    before: Tokens
+    after: Tokens
+    has_ending: bool
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the text has punctuation, or two more words."""
+        rest = self.before + self.after
+        return len(rest) > 1 or any(unicodedata.category(token[0])[0] in "PS" for token in rest)
+
+
+def _tokens(text: str) -> Tokens:
+    """Return a text's words and marks, in a looser spelling than that of labels, so that `ｆｏｘ` is `fox`."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _OPTIONAL.sub("", unicodedata.normalize("NFKD", text)))
+    return tuple(_TOKEN.findall(text.casefold()))
+
+
 class _Finder:
     """Finds the wanted labels within a text, also by their aliases and by the labels that imply them."""
 
@@ -47,19 +80,27 @@ class _Finder:
         self._tags = defaultdict[Tokens, set[str]](set)
         self._lengths = defaultdict[str, set[int]](set)  # By the last token.
         for label in wanted | relations.labels:
-            if (tags := relations.expand([label]) & wanted) and (tokens := tuple(_TOKEN.findall(label))):
-                self._tags[tokens] |= tags
-                self._lengths[tokens[-1]].add(len(tokens))
+            if (tags := relations.expand([label]) & wanted) and (tokens := _tokens(label)):
+                for spelling in (tokens, ("".join(tokens),)):  # A hashtag has no spaces.
+                    self._tags[spelling] |= tags
+                    self._lengths[spelling[-1]].add(len(spelling))
+        self._by_stem = defaultdict[str, list[str]](list)
+        for last in self._lengths:
+            if len(last) > _STEM and last[-1] in _VOWELS:
+                self._by_stem[last[:-1]].append(last)
 
-    def find(self, text: str) -> Iterator[tuple[set[str], Tokens, Tokens]]:
-        """Yield the tags at each place that names any, with up to two tokens before and after the place."""
-        tokens = tuple(_TOKEN.findall(fold(text)))
-        is_prose = isinstance(text, Sentence) or (len(tokens) > prose.LONG and not isinstance(text, Unclear))
-        for end, last in enumerate(tokens, 1):
-            for stem in (last, last[:-1], last[:-2]) if is_prose else (last,):
-                for length in self._lengths.get(stem, ()) if stem == last or len(stem) >= _SHORT_WORD else ():
-                    if length <= end and (tags := self._tags.get((*tokens[end - length : end - 1], stem))):
-                        yield tags, tokens[max(end - length - 2, 0) : end - length], tokens[end : end + 2]
+    def find(self, text: str) -> Iterator[_Place]:
+        tokens = _tokens(text)
+        is_prose = isinstance(text, Sentence) or len(tokens) > prose.LONG
+        for end, word in enumerate(tokens, 1):
+            stems = [stem for stem in (word[:-1], word[:-2]) if len(stem) >= _STEM]
+            if is_prose:
+                stems += [last for stem in stems for last in self._by_stem.get(stem, ())]
+            for last in (word, *stems):
+                for length in self._lengths.get(last, ()):
+                    start = end - length
+                    if start >= 0 and (tags := self._tags.get((*tokens[start : end - 1], last))):
+                        yield _Place(tags, tokens[max(start - 2, 0) : start], tokens[end : end + 2], last != word)
 
 
 def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) -> None:
@@ -72,7 +113,7 @@ def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) ->
     wanted = frozenset(label for label in wanted if " " not in label)  # A label with a space stands for a folder.
     finder = _Finder(wanted, relations)
     counts = Counter(chain.from_iterable(entry.labels or () for entry in listing.entries))
-    hiding, established = _labels_that_hold_tags(listing, counts, finder, wanted | relations.labels)
+    hiding = _labels_that_hold_tags(listing, counts, finder, wanted | relations.labels)
     caught: list[_Catch] = []
     spared = {}
     for index, entry in enumerate(listing.entries):
@@ -81,14 +122,13 @@ def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) ->
             continue
         inside = [(tag, label) for label in labels for tag in hiding.get(label, ())]
         unclear = [text for text in entry.unknown if isinstance(text, Unclear)]
-        inside += [(tag, text) for text in unclear for tags, *_ in finder.find(text) for tag in tags]
+        inside += [(tag, text) for text in unclear for place in finder.find(text) for tag in place.tags]
         in_the_open = relations.expand(labels) if inside else frozenset()
         found = {}
         for tag, text in sorted(pair for pair in inside if pair[0] not in in_the_open):
-            # A label that is far commoner than the tag is likely how this source spells the tag.
-            if text not in established or counts[text] > 2 * counts[tag]:
+            if isinstance(text, Unclear) or hiding[text][tag] is _Doubt.LEAVE_OUT:
                 found[tag] = _Catch(entry.path, tag, text)
-            elif is_many(counts[text], counts[tag]):
+            elif (tag, text) not in spared:
                 spared[tag, text] = str(_Catch(entry.path, tag, text))
         caught += found.values()
         unknown = [label for label in entry.unknown if not isinstance(label, Unclear)]
@@ -98,30 +138,42 @@ def cast_net(listing: Listing, wanted: Collection[str], relations: Relations) ->
 
 def _labels_that_hold_tags(
     listing: Listing, counts: Counter[str], finder: _Finder, named: frozenset[str]
-) -> tuple[dict[str, set[str]], set[str]]:
-    """Return the tags within each label that is more than a longer name, and which of those labels are established."""
+) -> dict[str, dict[str, _Doubt]]:
+    """Return the tags that each label may mean, with what to do about each."""
     known = counts.keys() | named
-    hiding = defaultdict[str, set[str]](set)
-    long = set()
-    for label in counts.keys() - named:
-        for tags, before, after in finder.find(label):
-            rest = before + after
-            if len(rest) != 1 or unicodedata.category(rest[0][0])[0] in "PS":
-                long.add(label)
-            # `flying_fox` is a longer name. `fox_snow` may lack its comma, and `a_fox` may have an article.
-            if (
-                label in long
-                or rest[0] in known
-                or (before and len(rest[0]) <= _SHORT_WORD and counts[label] < SEVERAL)
-            ):
-                hiding[label] |= tags
-    lists = defaultdict[str, set[tuple[str, ...] | None]](set)  # A caption that is merely repeated is one list.
-    for entry in listing.entries if hiding else ():
-        for label in hiding.keys() & (entry.labels or ()):
+    # A booru's labels come from a vocabulary. They are no phrases, and no comma can be missing in them.
+    is_booru = {style.name for style in listing.styles.values()} == {"spaces"}
+    places = [(label, place) for label in counts.keys() - named for place in finder.find(label)]
+    lists = _lists_with(listing, {label for label, place in places if place.is_long})
+    hiding = defaultdict[str, dict[str, _Doubt]](dict)
+    for label, place in places:
+        tags, before, after, has_ending = place
+        if is_booru and (has_ending or ((before or after) and not place.is_long)):
+            continue
+        is_rare = (len(lists[label]) if place.is_long else counts[label]) < SEVERAL or _joins_labels(label, known)
+        # `fox_ears` is a longer name. But `fox_snow` may lack its comma, and `fox_x2` is hardly a name.
+        if after and not place.is_long and not (is_rare and (after[0] in known or len(after[0]) < _STEM)):
+            continue
+        # `a_fox` may have an article. `flying_fox` is a name, but `sleeping_fox` looks the same.
+        is_name = before and not (place.is_long or has_ending) and len(before[0]) > _ARTICLE
+        for tag in tags:
+            # A phrase that is far commoner than the tag is likely how this source spells the tag.
+            is_spelling = counts[label] > 2 * counts[tag] and not (is_booru or has_ending or is_name)
+            if is_spelling or (is_rare and not (is_name and before[0] not in known)):
+                hiding[label][tag] = _Doubt.LEAVE_OUT
+            elif is_name or is_many(counts[label], counts[tag]):
+                hiding[label].setdefault(tag, _Doubt.WARN)
+    return hiding
+
+
+def _lists_with(listing: Listing, labels: set[str]) -> dict[str, set[tuple[str, ...] | None]]:
+    """Return up to SEVERAL different lists that have each label. A caption that is merely repeated is one list."""
+    lists = defaultdict[str, set[tuple[str, ...] | None]](set)
+    for entry in listing.entries if labels else ():
+        for label in labels.intersection(entry.labels or ()):
             if len(lists[label]) < SEVERAL:
                 lists[label].add(entry.labels)
-    established = {label for label in hiding if len(lists[label]) >= SEVERAL and not _joins_labels(label, known)}
-    return {label: tags for label, tags in hiding.items() if label in long or label not in established}, established
+    return lists
 
 
 def _joins_labels(label: str, known: Collection[str]) -> bool:
@@ -142,7 +194,7 @@ def _report(listing: Listing, caught: Sequence[_Catch], spared: Sequence[str]) -
         )
     if spared:
         listing.warnings.append(
-            f"{listing.root}: common labels that hold a tag are taken for other things, so their images are its "
+            f"{listing.root}: labels that hold a tag are taken for other things, so their images are its "
             f'negatives: {some_of(spared)}. If one means the tag, list both under its "positive". {_IF_ANOTHER_THING}'
         )
 

@@ -2,10 +2,10 @@
 
 import re
 
+from jtp_dist.sources import scores
 from jtp_dist.sources.labels import normalise
-from jtp_dist.sources.nested import DOUBTFUL_SCORE, MIN_SCORE
 
-_SCORE = r"[(\[]?(0?[.,]\d+|1\.0+|\d(?:\.\d+)?e-\d+|\d{1,3}(?:\.\d+)? ?%)[)\]]?"
+_SCORE = r"[(\[]?(0?[.,]\d+|1\.0+|\d(?:\.\d+)?[eE]-\d+|\d{1,3}(?:\.\d+)? ?%)[)\]]?"
 ONLY_A_SCORE = re.compile(rf"\s*{_SCORE}\s*")
 # `fox: 0.95`, `fox (95%)`, `fox=1` and `(0.95) fox`, but neither `16:1` nor `100% cotton`.
 _BESIDE_A_NAME = re.compile(rf"(?:[ :=]|(?=[(\[])){_SCORE}$|(?<=\D)[:=] ?([01]|1\.\d+)$|^[(\[]?([01]\.\d\d+)[)\]]?:? ")
@@ -26,7 +26,7 @@ class Sentence(Unclear):
 
 
 class LowScore(Unclear):
-    cure = f"A label counts from a score of {MIN_SCORE} on. To count this one, remove its number."
+    cure = f"A label counts from a score of {scores.MIN_SCORE} on. To count this one, remove its number."
 
 
 class OtherReading(Unclear):
@@ -34,20 +34,20 @@ class OtherReading(Unclear):
 
 
 def label_of(piece: str, is_prompt: bool) -> str:
-    """Return a piece's label, which is empty if its score says no, or else the piece as `Unclear`.
+    """Return a piece's label, as a `No` if its score says so, or else the piece as `Unclear`.
 
     Outside prompts, one bare pair of brackets is part of the label, as in a booru's `[oshi_no_ko]`.
     """
     name = _without_brackets(piece.removesuffix("::").rstrip())
     weight = _WEIGHT.search(name)
     if weight and (name != piece or weight[1]) and (weighted := _rest(name, weight)):
-        return normalise(weighted) if _number(weight) >= DOUBTFUL_SCORE else LowScore(piece)
+        return normalise(weighted) if _number(weight) >= scores.DOUBTFUL_SCORE else LowScore(piece)
     if not (_WORD.search(name) and (is_prompt or piece[:2] + piece[-2:] in ("(())", "[[]]", "{{}}"))):
         name = piece
     if (score := _BESIDE_A_NAME.search(name)) and _WORD.search(scored := _rest(name, score)):
-        if _number(score) < MIN_SCORE:
-            return LowScore(piece) if _number(score) >= DOUBTFUL_SCORE else ""
         name = scored.strip("_:=")
+        if (kind := scores.verdict(_number(score))) is not scores.Yes:
+            return scores.No(normalise(name)) if kind is scores.No else LowScore(piece)
     # Spaces beside underscores lie between labels, except before a qualifier, as in `hatsune_miku (cosplay)`.
     return Unclear(piece) if is_spaced(name.partition("(")[0].rstrip("\\")) else normalise(name)
 
@@ -74,5 +74,4 @@ def _rest(text: str, number: re.Match[str]) -> str:
 
 
 def _number(found: re.Match[str]) -> float:
-    text = next(filter(None, found.groups())).replace(",", ".")
-    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    return scores.number(next(filter(None, found.groups()))) or 0

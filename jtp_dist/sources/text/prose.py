@@ -25,6 +25,10 @@ def repeats_a_word(text: str) -> bool:
     return len(set(text.split())) < len(text.split())
 
 
+def may_begin_a_sentence(piece: str) -> bool:
+    return (piece[:1].isalpha() and not piece[:1].islower()) or words_in(piece) >= _CLAUSE
+
+
 def is_sentence(pieces: Sequence[str]) -> bool:
     """Whether the pieces of a text, between its separators, are clauses rather than labels."""
     text = ",".join(pieces).strip()
@@ -41,6 +45,10 @@ def is_sentence(pieces: Sequence[str]) -> bool:
 
 def stretches(line: str, is_prose: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
     """Divide a line into its sentences and the lists between them, each with whether it is prose."""
+    if not STOP.search(line):
+        if text := line.strip():
+            yield text, is_prose(text)
+        return
     ends = [0, *(stop.end() for stop in STOP.finditer(line)), len(line)]
     parts = filter(str.strip, (line[start:end] for start, end in pairwise(ends)))
     for are_sentences, run in groupby(parts, lambda part: is_prose(part.strip())):

@@ -4,12 +4,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from jtp_dist.sources.base import TextSource
+from jtp_dist.sources.labels import normalise
 from jtp_dist.sources.listing import Example, Listing, Parsed, Style
-from jtp_dist.sources.nested import Written
+from jtp_dist.sources.nested import ASIDE, BY_CATEGORY, Written
+from jtp_dist.sources.text.pieces import Sentence, Unclear
 from jtp_dist.sources.text.splitter import Splitter
 from jtp_dist.sources.text.styles import guess
 
 _LONGEST_QUOTE = 200  # Characters.
+# The boorus put spaces between labels, and Hydrus line ends.
+_USUAL_STYLES = {"tag_string": "spaces", BY_CATEGORY: "spaces", ".tags.txt": "lines"}
 _WORDS_AS_LABELS = 'To take each word for a label, set "style" on the source to "spaces".'
 
 
@@ -21,23 +25,27 @@ class LabelReader:
         self._source = source
         self._named = named
         self._kinds: dict[str, tuple[Mapping[Any, Written], Splitter]] = {}
+        self._asides: Mapping[Any, Written] = {}
         self._examples: dict[str, Example] = {}
         self._doubts: list[str] = []
         self._without_labels: list[Hashable] = []
 
-    def add(self, lists: Mapping[Any, Written], usual_style: str | None, kind: str) -> None:
+    def add(self, lists: Mapping[Any, Written], kind: str) -> None:
         """Add the lists that one tool wrote, each under its place: a caption's path, or a table's row.
 
         `kind` names these lists among the source's others, such as by their column. The guess is kept under it.
         """
-        style = self._source.given_style or self._guess(lists, usual_style, kind)
+        if kind == ASIDE:
+            self._asides = lists
+            return
+        style = self._source.given_style or self._guess(lists, kind)
         if style:
             self._listing.styles[kind] = style
         self._kinds[kind] = lists, Splitter(style or Style("commas"), self._named)
 
-    def _guess(self, lists: Mapping[Any, Written], usual_style: str | None, kind: str) -> Style | None:
+    def _guess(self, lists: Mapping[Any, Written], kind: str) -> Style | None:
         """Return the style that was kept, or else today's guess. That only advises once there is a kept one."""
-        today, doubtful = guess(lists.values(), usual_style, self._named)
+        today, doubtful = guess(lists.values(), _USUAL_STYLES.get(kind), self._named)
         kept = self._source.kept_style(kind)
         if not today:
             return kept
@@ -56,15 +64,13 @@ class LabelReader:
 
     def labels(self, *places: Hashable) -> Parsed:
         """Return the union of the lists at `places`. A place without a list gives nothing."""
-        found = [self._split(kind, at) for at in places for kind, (lists, _) in self._kinds.items() if at in lists] or [
-            Parsed(())
-        ]
-        parsed = found[0]
-        if len(found) > 1:
-            labels = tuple(dict.fromkeys(label for each in found for label in each.labels))
-            parsed = Parsed(labels, tuple(text for each in found for text in each.unknown))
-        if parsed.unknown and not parsed.labels:
+        parsed = Parsed.union(
+            [self._split(kind, at) for at in places for kind, (lists, _) in self._kinds.items() if at in lists]
+        )
+        if not (parsed.labels or parsed.answered) and any(isinstance(text, Unclear) for text in parsed.unknown):
             self._without_labels.append(places[0])
+        if asides := [text for at in places for text in self._asides.get(at, ())]:
+            return parsed._replace(unknown=(*parsed.unknown, *(_beyond(text, parsed.labels) for text in asides)))
         return parsed
 
     def _split(self, kind: str, place: Hashable) -> Parsed:
@@ -88,3 +94,9 @@ class LabelReader:
                 f"{where}: {len(places):,} caption(s) hold only sentences, such as {places[0]}, or lists in another "
                 f"style, so their images are unlabelled. {cure}"
             )
+
+
+def _beyond(text: str, labels: Sequence[str]) -> Sentence:
+    """Return what a text says beyond an image's labels. A caption often just repeats them."""
+    mark = " " if "_" in text and "," not in text else ","
+    return Sentence(mark.join(piece for piece in text.split(mark) if normalise(piece) not in labels))

@@ -10,6 +10,7 @@ from jtp_dist.sources import nested
 from jtp_dist.sources.labels import NAMESPACES, distinct, normalise, without_entities
 from jtp_dist.sources.listing import Parsed, Style
 from jtp_dist.sources.nested import Written
+from jtp_dist.sources.scores import Maybe, No, Yes
 from jtp_dist.sources.text import prose
 from jtp_dist.sources.text.pieces import ONLY_A_SCORE, Sentence, Unclear, label_of
 
@@ -42,22 +43,28 @@ class Splitter:
         divided = [parts for parts in map(self._between.split, spellings) if len(parts) > 1]
         self._beginnings = {normalise(parts[0]) for parts in divided}
         self._lengths = sorted(set(map(len, divided)), reverse=True)
+        self._is_cut_at_spaces = self._is_spaced and not marks and not divided  # str.split is faster than `re`.
         self._label = functools.cache(self._label_of)
+        self._item = functools.lru_cache(maxsize=None, typed=True)(self._labels_of_item)
 
     def split(self, written: Written) -> Parsed:
         """Return the labels of a text or of a list's items. What is unclear in it is returned as unknown."""
         written = items_or_text(written)
         if not isinstance(written, str):
-            divided = (self._cut(item, self._between_items) for item in written)
-            return Parsed(distinct(chain.from_iterable(divided) if self._style.separators else written))
-        found = dict.fromkeys(chain.from_iterable(labels for _, labels in self._stretches(without_entities(written))))
-        found.pop("", None)
-        unclear = tuple(label for label in found if type(label) is not str)
-        labels = tuple(label for label in found if type(label) is str) if unclear else tuple(found)
-        if self._is_spaced and not labels:  # The words of its sentences are all that such a caption has.
-            words = (word for text in unclear if isinstance(text, Sentence) for word in text.split())
-            labels = distinct(word.strip('.,!?;:"') if word[:-1].strip('"').isalnum() else word for word in words)
-        return Parsed(labels, unclear)
+            return _sorted(list(chain.from_iterable(map(self._item, written))))
+        found: list[str] = []
+        for _, labels in self._stretches(without_entities(written)):
+            found += labels
+        parsed = _sorted(found)
+        if self._is_spaced and not parsed.labels:  # The words of its sentences are all that such a caption has.
+            words = (word for text in parsed.unknown if isinstance(text, Sentence) for word in text.split())
+            bare = (word.strip('.,!?;:"') if word[:-1].strip('"').isalnum() else word for word in words)
+            return parsed._replace(labels=distinct(bare))
+        return parsed
+
+    def _labels_of_item(self, item: str) -> tuple[str, ...]:
+        labels = distinct(self._cut(item, self._between_items) if self._style.separators else [item])
+        return tuple(map(type(item), labels))
 
     def separator_in(self, text: str) -> str:
         """Return what to put between labels that are added to `text`, so that they match it and are read back."""
@@ -111,19 +118,22 @@ class Splitter:
             return False
         if self._is_spaced and not (text[0].isupper() or ", " in text or prose.repeats_a_word(text)):
             return False
+        first = text.partition(",")[0] if self._is_spaced else self._between.split(text, 1)[0]
+        if not prose.may_begin_a_sentence(first):  # Most lists end here, without being cut twice.
+            return False
         pieces = text.split(",") if self._is_spaced else self._cut(text, self._between)
         return prose.is_sentence(pieces) and normalise(pieces[0]) not in self._named
 
     def _list(self, text: str) -> tuple[list[str], list[str]]:
         if self._is_spaced and ", " in text and not self._style.separators:
             return [text], [Unclear(text)]
-        pieces = self._cut(text, self._between)
+        pieces = text.split() if self._is_cut_at_spaces else self._cut(text, self._between)
         last = pieces[-1].strip() if pieces and not self._is_spaced else ""
         # The full stops of `c.c.` and `...` are their own.
         if last[1:].endswith((".", "。")) and "." not in last[-3:-1] and normalise(last) not in self._named:
             pieces[-1] = last[:-1]
-        for scores, names in ((pieces[1::2], pieces[::2]), (pieces[::2], pieces[1::2])):
-            if len(scores) == len(names) and all(map(ONLY_A_SCORE.fullmatch, scores)):
+        for scores, names in () if len(pieces) % 2 else ((pieces[1::2], pieces[::2]), (pieces[::2], pieces[1::2])):
+            if all(map(ONLY_A_SCORE.fullmatch, scores)):
                 return names, [
                     self._label(f"{name.rstrip(':=')}: {score.strip()}")
                     for name, score in zip(names, scores, strict=True)
@@ -146,6 +156,18 @@ class Splitter:
     def _label_of(self, piece: str) -> str:
         is_prompt = self._style.name == "commas" or bool(self._style.separators)
         return normalise(piece) if normalise(piece) in self._named else label_of(piece.strip(), is_prompt)
+
+
+def _sorted(found: Sequence[str]) -> Parsed:
+    """Sort what the pieces gave by its class."""
+    if set(map(type, found)) <= {str}:
+        return Parsed(tuple(filter(None, dict.fromkeys(found))))
+
+    def of(*kinds: type) -> tuple[str, ...]:
+        return distinct(each for each in found if type(each) in kinds)
+
+    unclear = dict.fromkeys(each for each in found if isinstance(each, Unclear))
+    return Parsed(of(str, Yes), (*of(Maybe), *unclear), tuple(sorted(of(Yes, No))))
 
 
 def items_or_text(written: Written) -> Written:
