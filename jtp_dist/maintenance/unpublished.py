@@ -61,7 +61,9 @@ def warn_of_unpublished(manifest: Manifest, release: StoredRelease) -> None:
 def _other_settings(tag: Tag, state: ReleaseState) -> Iterator[str]:
     """The keys that the tag's head was published or trained with another value of."""
     for key, published in state.listed[tag.name]:
-        if key != "built_in" and getattr(tag, key) != published:
+        # A plan adds to a rule's `implies` what the table of implications says.
+        is_completed = key == "implies" and tag.name in state.by_rule and set(tag.implies) <= set(published)
+        if key != "built_in" and not is_completed and getattr(tag, key) != published:
             yield key
     decision = state.tags.get(tag.name)
     if decision is None or decision.head is None:

@@ -64,6 +64,10 @@ def test_a_rules_tags_imply_the_nearest_tags_that_a_client_has_and_never_in_a_cy
     listed = StoredRelease.require(Workspace.of(load_manifest(job.manifest))).state.listed
     assert listed["red_circle"].implies == ("random_2", "blue_square", "random_1")
     assert listed["blue_square"].implies == ("random_2",)
+    # What the table added is no difference between the manifest and the release, and what the rule adds is one.
+    image = job.pictures / "0001.png"
+    assert "differ in" not in job.cli("predict", image).stderr
+    assert "differ in: implies" in job.cli("predict", image, "--set", "tags.1.implies=random_3").stderr
 
 
 def test_a_tag_joins_at_the_line_stays_just_under_it_and_then_leaves(job):
