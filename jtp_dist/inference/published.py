@@ -9,7 +9,7 @@ import numpy as np
 
 from jtp_dist.errors import InputError
 from jtp_dist.features.store import FeatureStore
-from jtp_dist.maintenance.unpublished import some, warn_of_unpublished
+from jtp_dist.maintenance.unpublished import warn_of_unpublished
 from jtp_dist.manifest.chosen_tags import choose_names
 from jtp_dist.manifest.settings import Manifest
 from jtp_dist.model.base import Base
@@ -17,6 +17,7 @@ from jtp_dist.model.locate import BaseId, identify, open_base
 from jtp_dist.release.calibration import Calibration, calibrate
 from jtp_dist.runtime import stop
 from jtp_dist.runtime.world import LocalRank
+from jtp_dist.sources.listing import some_of
 from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.keys import feature_key
 from jtp_dist.workspace.paths import Workspace
@@ -145,5 +146,5 @@ def _without_weak(tags: Sequence[str], release: StoredRelease, strict: bool) -> 
     if not served:
         raise InputError(f"every head of release {release.number} is weak, so it serves none. {cure}")
     if weak:
-        log.info("left out as weak: %s", some(weak))
+        log.info("left out as weak: %s", some_of(weak))
     return served

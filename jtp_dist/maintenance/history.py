@@ -10,10 +10,9 @@ from jtp_dist.manifest.settings import Manifest
 from jtp_dist.storage.documents import FrozenModel
 from jtp_dist.workspace.paths import Workspace
 from jtp_dist.workspace.releases import REPORT, STATE, ReleaseState
-from jtp_dist.workspace.report import HistoryEntry, Report, TagReport
+from jtp_dist.workspace.report import HISTORY_METRICS, HistoryEntry, Report, TagReport
 
 EVENTS = ("promoted", "restored", "pinned", "adjusted", "held", "weak", "failed", "removed")
-_METRICS = {"precision", "recall", "average_precision", "cti"}
 
 
 class ReleaseSummary(FrozenModel):
@@ -93,7 +92,9 @@ def _add_entries(heads: dict[int, ServedHead], entries: Sequence[HistoryEntry], 
         known = heads.get(entry.release)
         why = (known.why if known else None) or (why_last if entry is entries[-1] else None)
         if not known or not known.in_library or why != known.why:
-            heads[entry.release] = ServedHead(release=entry.release, why=why, **entry.model_dump(include=_METRICS))
+            heads[entry.release] = ServedHead(
+                release=entry.release, why=why, **entry.model_dump(include=HISTORY_METRICS)
+            )
 
 
 def _add_reported(heads: dict[int, ServedHead], tag: TagReport, number: int) -> None:
@@ -104,7 +105,7 @@ def _add_reported(heads: dict[int, ServedHead], tag: TagReport, number: int) -> 
             release=number,
             in_library=tag.measured is not None,
             why=(tag.head_reason or tag.why) if promoted else None,
-            **tag.model_dump(include=_METRICS),
+            **tag.model_dump(include=HISTORY_METRICS),
         )
 
 

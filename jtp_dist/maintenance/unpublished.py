@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jtp_dist.manifest.settings import Manifest, Tag
+from jtp_dist.sources.listing import some_of
 from jtp_dist.stages.changes import training_settings
 from jtp_dist.workspace.releases import ReleaseState, StoredRelease, listed_tags
 
 log = logging.getLogger(__name__)
-
-_MOST_NAMED = 3
 
 
 def with_todays_thresholds(manifest: Manifest, release: StoredRelease) -> StoredRelease:
@@ -29,7 +28,7 @@ def with_todays_thresholds(manifest: Manifest, release: StoredRelease) -> Stored
                 listed[name] = settings
                 decisions[name] = decisions[name].model_copy(update={"weak": False})
     if changed:
-        log.info("using the manifest's threshold or min_precision, not the release's, for %s", some(changed))
+        log.info("using the manifest's threshold or min_precision, not the release's, for %s", some_of(changed))
     return replace(release, state=release.state.model_copy(update={"listed": listed, "tags": decisions}))
 
 
@@ -43,13 +42,13 @@ def warn_of_unpublished(manifest: Manifest, release: StoredRelease) -> None:
     if manifest.about != state.about:
         differences.append("about")
     if other_tags := sorted(tags.keys() ^ state.listed.keys()):
-        differences.append(f"tags ({some(other_tags)})")
+        differences.append(f"tags ({some_of(other_tags)})")
     by_key: dict[str, list[str]] = {}
     for name, tag in tags.items():
         for key in _other_settings(tag, state) if name in state.listed else ():
             if key in tag.model_fields_set:  # Another key's value may come from the run's --set, or from a table.
                 by_key.setdefault(key, []).append(name)
-    differences += [f"{key} ({some(names)})" for key, names in by_key.items()]
+    differences += [f"{key} ({some_of(names)})" for key, names in by_key.items()]
     if differences:
         log.warning(
             "release %d is used with its own settings. The manifest's take effect with the next run, and differ in: %s",
@@ -73,8 +72,3 @@ def _other_settings(tag: Tag, state: ReleaseState) -> Iterator[str]:
     elif not tag.pin and decision.trained_with is not None:
         then, now = decision.trained_with, training_settings(tag)
         yield from (key for key in then | now if then.get(key) != now.get(key))
-
-
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

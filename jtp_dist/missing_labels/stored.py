@@ -15,7 +15,7 @@ from jtp_dist.missing_labels.allowance import Allowance, Answers, log_evidence
 from jtp_dist.missing_labels.ceiling import Ceilings, fit_ceilings
 from jtp_dist.missing_labels.priors import own_prior, shared_priors
 from jtp_dist.runtime import stop
-from jtp_dist.workspace.checkpoints import ANSWERS, Checkpoint, Counts
+from jtp_dist.workspace.checkpoints import Checkpoint, Counts
 
 _LINES, _LOG_LIKELIHOODS, _PRIOR = "ceilings.lines", "ceilings.log_likelihoods", "ceilings.prior"
 
@@ -94,7 +94,7 @@ def _ceilings(checkpoint: Checkpoint) -> Ceilings:
 
 def _is_found(checkpoint: Checkpoint) -> np.ndarray:
     """Which answered images are positives that the fair samples leave out, since no source labels them."""
-    answers = checkpoint.split(ANSWERS)
+    answers = checkpoint.answers
     if not answers.images:
         return np.zeros(0, bool)
     fair = {*checkpoint.calibration.images, *checkpoint.fair("test").images}
@@ -102,12 +102,12 @@ def _is_found(checkpoint: Checkpoint) -> np.ndarray:
 
 
 def _found(checkpoint: Checkpoint) -> np.ndarray:
-    return checkpoint.split(ANSWERS).logits[_is_found(checkpoint)]
+    return checkpoint.answers.logits[_is_found(checkpoint)]
 
 
 def _answers(checkpoint: Checkpoint) -> Answers:
     assert checkpoint.record.incomplete
-    answers = checkpoint.split(ANSWERS)
+    answers = checkpoint.answers
     chances = np.array([checkpoint.record.incomplete.audit.get(image, 0.0) for image in answers.images])
     lack_label = _is_found(checkpoint) | (answers.labels == 0) | (chances > 0)
     return Answers(answers.logits[lack_label], answers.labels[lack_label], chances[lack_label])

@@ -12,7 +12,7 @@ from jtp_dist import metrics
 from jtp_dist.features.cache import FeatureCache
 from jtp_dist.release.calibration import NEVER, Sample, calibration_sample, choose_threshold
 from jtp_dist.storage.documents import Document, digest
-from jtp_dist.workspace.checkpoints import ANSWERS, BUILT_IN_LOGITS, Checkpoint, LabelledImages
+from jtp_dist.workspace.checkpoints import BUILT_IN_LOGITS, Checkpoint, LabelledImages
 from jtp_dist.workspace.paths import Workspace
 
 if TYPE_CHECKING:
@@ -121,8 +121,7 @@ def judge_on_accepted_labels(new: Checkpoint, published: Checkpoint) -> Verdict:
     own threshold, whose ratio between two heads does not depend on how many labels are missing (Lee and Liu, 2003).
     """
     then, today, library = published.calibration, new.calibration, published.record.library
-    answered = new.split(ANSWERS).images if f"{ANSWERS}.images" in new.arrays else ()
-    then = then.where(then.among(set(today.images).difference(answered)))
+    then = then.where(then.among(set(today.images).difference(new.answers.images)))
     positives = np.count_nonzero(then.labels)
     # Format 1 recorded no library, and chose its thresholds for none.
     if library is None or positives < _LEAST_OF_A_CLASS or then.labels.all():

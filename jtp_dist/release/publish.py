@@ -28,9 +28,8 @@ from jtp_dist.workspace.releases import (
     StoredRelease,
     extension_folder,
 )
-from jtp_dist.workspace.report import HistoryEntry, MetricsChange, Report, TagReport
+from jtp_dist.workspace.report import HISTORY_METRICS, HistoryEntry, MetricsChange, Report, TagReport
 
-_HISTORY_METRICS = {"precision", "recall", "average_precision", "cti"}
 _LONGEST_HISTORY = 100
 # The figures of a tag's row, each with the format in which people see it.
 _SHOWN = {"threshold": ".4g", "precision": ".2f", "recall": ".2f", "average_precision": ".2f", "cti": ".2f"}
@@ -106,7 +105,7 @@ def _complete(
             learnt["failure"] = number, happened.reason
         if decision.head and of_head and [entry.head for entry in decision.history[-1:]] != [decision.head]:
             since = number if promoted else first_releases().get(decision.head, number)
-            entry = HistoryEntry(release=since, head=decision.head, **{key: of_head[key] for key in _HISTORY_METRICS})
+            entry = HistoryEntry(release=since, head=decision.head, **{key: of_head[key] for key in HISTORY_METRICS})
             learnt["history"] = [*decision.history, entry][-_LONGEST_HISTORY:]
         decisions[name] = decision.model_copy(update=learnt)
         replaced = before.checkpoint(name) if before and promoted and of_head else None

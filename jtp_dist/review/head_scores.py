@@ -10,7 +10,7 @@ from jtp_dist.library.image_table import Images, ImageTable
 from jtp_dist.release.calibration import calibrate
 from jtp_dist.review.ranking import Ranking
 from jtp_dist.storage import arrays
-from jtp_dist.workspace.checkpoints import ANSWERS, Checkpoint
+from jtp_dist.workspace.checkpoints import Checkpoint
 from jtp_dist.workspace.records import TagFindings
 from jtp_dist.workspace.releases import StoredRelease
 
@@ -40,8 +40,7 @@ class HeadScores:
             self._take(list(found), np.array(list(found.values())))
         left_out = left_out_scores(checkpoint)
         self.is_solved = bool(left_out.images)
-        answered = [checkpoint.split(ANSWERS)] if f"{ANSWERS}.images" in checkpoint.arrays else []  # Not before 2.0.0.
-        for scored in (*answered, checkpoint.split("validation").drawn, checkpoint.split("test"), left_out):
+        for scored in (checkpoint.answers, checkpoint.split("validation").drawn, checkpoint.split("test"), left_out):
             self._take(scored.images, scored.logits)
 
     def add(self, logits: Mapping[str, float]) -> None:

@@ -181,6 +181,11 @@ class Checkpoint:
         return LabelledImages.of(self.arrays, name)
 
     @property
+    def answers(self) -> LabelledImages:
+        """Formats 1 and 3 stored none."""
+        return self.split(ANSWERS) if f"{ANSWERS}.images" in self.arrays else LabelledImages([], np.zeros(0, np.uint8))
+
+    @property
     def named_images(self) -> list[str]:
         """The images whose files a release names: the held-out ones, and the training copies that a warning shows."""
         copies = [copy for _, copy in self.record.near_duplicate_pairs]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import ValidationError, model_validator
 
 from jtp_dist.errors import Damaged
+from jtp_dist.metrics import Interval
 from jtp_dist.runtime.phases import PHASES
 from jtp_dist.storage import files
 from jtp_dist.storage.documents import FrozenModel, newer_field, refuse_newer
@@ -20,7 +21,7 @@ Status = Literal["promoted", "unchanged", "held", "weak", "failed"]
 Standing = Literal["newest", "held", "restored", "pinned"]
 # What the figures rest on: absent labels that are known to be no, an estimate of the missing ones, or audit answers.
 Basis = Literal["labels", "estimate", "audit"]
-Interval = tuple[float, float]
+HISTORY_METRICS = {"precision", "recall", "average_precision", "cti"}
 
 
 class Metrics(FrozenModel):
