@@ -27,6 +27,7 @@ VALIDATION_COLUMNS = ("tag", "threshold", "tp", "fp", "tn", "fn")
 VALIDATION = "validation"
 # The older client's default without a calibration file, which it writes as 0.5 on its scale of -1 to 1.
 UNCALIBRATED = 0.75
+_PUBLISHED_STEM = "jtp-3-hydra"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ class BuiltInTags:
             return cls(tags, True, {})
 
         names = {kind: f"{base.path.stem}-{kind}.csv" for kind in ("tags", "val")}
-        found = {kind: _find(base, name, folder) for kind, name in names.items()}
+        found = {kind: _find(base, name, kind, folder) for kind, name in names.items()}
         tags_file, validation_file = found.values()
         described = _read_descriptions(tags_file) if tags_file else {}
         validated = _read_tables(validation_file) if validation_file else {}
@@ -111,12 +112,16 @@ def read_calibration(path: Path) -> dict[str, tuple[float, str]]:
     return found
 
 
-def _find(base: Base, name: str, folder: Path | None) -> Path | None:
+def _find(base: Base, name: str, kind: str, folder: Path | None) -> Path | None:
     places = [folder, folder / "data"] if folder else [base.path.parent, base.path.parent.parent / "data"]
-    if found := next((place / name for place in places if (place / name).is_file()), None):
+    # The user's copy of the base may have another name than the one that the client's files go by.
+    names = dict.fromkeys([name, f"{_PUBLISHED_STEM}-{kind}.csv"] if folder else [name])
+    if found := next((place / own for own in names for place in places if (place / own).is_file()), None):
         return original_of(found) if original_of(found).is_file() else found
     if folder:
-        raise InputError(f"--base-data: {folder} has no {name}. Give the client's folder, or its data folder.")
+        raise InputError(
+            f"--base-data: {folder} has no {' or '.join(names)}. Give the client's folder, or its data folder."
+        )
     if base.address is None:
         return None
     from jtp_dist.model.hub import HubFile

@@ -190,7 +190,7 @@ def files_in(folder):
     ],
 )
 def test_an_app_gets_the_files_that_it_looks_for_with_a_row_for_every_tag(jtp3, tmp_path, app, folder, wanted):
-    assert "Next: " in exported(jtp3, tmp_path, "--for", app).stdout
+    assert "Next: The folder" not in (printed := exported(jtp3, tmp_path, "--for", app).stdout) and "Next: " in printed
     assert files_in(tmp_path / folder) == set(wanted.replace("J", "jtp-3-hydra").split())
     (model,) = tmp_path.rglob("*.safetensors")
     for path in tmp_path.rglob("*-*.csv"):
@@ -206,7 +206,7 @@ def test_an_app_that_cannot_load_the_base_is_refused_with_the_ways_that_work(tmp
     assert files_in(tmp_path) == {"models/tags.safetensors"}
     apps = cli("export", "--for", "list", "--json").json["apps"]
     assert [name for name, app in apps.items() if "Hydra 3.5" in app["bases"]] == ["redrocket", "taggui", "hydrus"]
-    assert "Only JTP-3 serves redrocket-old, comfyui" in cli("init", hydra.pictures, "--model", "builtin:demo").stdout
+    assert "only JTP-3: redrocket-old, comfyui" in cli("init", hydra.pictures, "--model", "builtin:demo").stdout
 
 
 def test_an_apps_own_files_are_kept_and_stay_the_source_of_the_bases_facts(jtp3, tmp_path):
@@ -230,6 +230,25 @@ def test_an_apps_own_files_are_kept_and_stay_the_source_of_the_bases_facts(jtp3,
     assert model.with_suffix(".safetensors.original.1").read_bytes() == before["models/jtp-3-hydra.safetensors"]
     exported(jtp3, app, "--for", "redrocket")
     assert model.read_text() == "the app's update"
+
+
+def test_a_renamed_base_takes_the_clients_csv_files_and_a_new_folder_is_not_called_the_apps(jtp3, tmp_path):
+    for kind in ("tags", "val"):
+        shutil.copy(jtp3.root / f"client/data/base-{kind}.csv", tmp_path / f"jtp-3-hydra-{kind}.csv")
+    result = exported(jtp3, tmp_path / "new", "--for", "comfyui", "--base-data", tmp_path)
+    assert "first copy what it holds into ComfyUI's folder" in result.stdout
+    rows = table(tmp_path / "new/models/RedRocket/tags/jtp-3-hydra-tags.csv")
+    assert {"tag": "fox", "category": "5", "implications": "canid"} in rows
+
+
+def test_the_card_says_which_figures_rest_on_an_estimate(jtp3, tmp_path):
+    job = jtp3.copy(tmp_path / "job")
+    exported(job, tmp_path / "complete")
+    job.manifest.write_text(job.manifest.read_text().replace("complete: true", "complete: false"))
+    assert job.run()["tags"]["stripes"]["basis"] == "estimate"
+    exported(job, tmp_path / "gaps")
+    cards = [(tmp_path / name / "README.md").read_text() for name in ("complete", "gaps")]
+    assert ["Missing labels are estimated" in card for card in cards] == [False, True]
 
 
 def test_merging_extracts_what_the_cache_has_lost_or_says_why_it_cannot(jtp3, tmp_path):

@@ -68,7 +68,7 @@ def main(args: argparse.Namespace, world: World) -> int:
 
 
 def _lines(result: Export, manifest: str) -> list[str]:
-    lines = [f"Release {result.release}: {len(result.tags)} tags exported."]
+    lines = [f"Release {result.release}: {output.counted(len(result.tags), 'tag')} exported."]
     if result.next:
         lines += [f"Wrote {result.folder / name}" for name in result.files]
         lines += [f"Kept the app's own file as {path}" for path in result.kept]

@@ -122,7 +122,7 @@ def advice_on_bases() -> list[str]:
     either = ", ".join(name for name, app in APPS.items() if not app.only_jtp3)
     only = ", ".join(name for name, app in APPS.items() if app.only_jtp3)
     return [
-        f"Either base serves `predict`, and `export --for` {either}.",
-        f"Only JTP-3 serves {only}.",
-        f"Choose now, since each base has features of its own. JTP-3 is {JTP3}",
+        f"`predict` works with either base, and so does `export --for` with these apps: {either}.",
+        f"These apps load only JTP-3: {only}.",
+        f"Choose now, since another base means extracting every image again. JTP-3 is {JTP3}",
     ]

@@ -70,6 +70,9 @@ def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
     merged = Merged(
         published=published, ours=ours, tags=tags, base_rows=base_rows, name=options.name, device=options.device
     )
+    then = app.then.format(name=options.name, seqlen=published.max_seqlen) if app else None
+    if app and not out.exists():  # It was mistyped, or the app is on another machine.
+        then = f"The folder {out} is new, so first copy what it holds into {app.out}. {then}"
     with updating(folder, published.release.number, keep_originals=app is not None) as update:
         for kind, name in names.items():
             merged.write(kind, update.draft(name))
@@ -83,7 +86,7 @@ def export(manifest: Manifest, out: Path, options: ExportOptions) -> Export:
         card=folder / card_name if card_name else None,
         files=sorted(update.names),
         kept=update.kept,
-        next=app.then.format(name=options.name, seqlen=published.max_seqlen) if app else None,
+        next=then,
     )
 
 
