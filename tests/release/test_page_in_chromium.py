@@ -166,7 +166,7 @@ def test_with_test_images_the_galleries_count_the_mistakes_behind_the_metrics(vi
 def test_the_headline_leads_with_precision_and_recall_and_counts_the_tags_with_too_few_images(visit, job):
     served = [tag for tag in job.report()["tags"].values() if tag["extension"]]
     precision, recall = (fmean(tag[name] for tag in served) for name in ("precision", "recall"))
-    assert visit().locator(".tile").all_text_contents()[:3] == [
+    assert visit().locator(".tile").all_text_contents()[1:4] == [
         f"{precision:.2f}mean precision in the library",
         f"{recall:.2f}mean recall",
         "4tags have too few images to tell, marked ?",
@@ -483,6 +483,7 @@ def test_a_row_and_its_panel_say_what_the_figures_rest_on(visit, job, tmp_path, 
     page = visit(rendered(job, tmp_path, basis=basis, audited=20, **share), "<b>")
     assert page.text_content(".open .basis") == cell
     assert words in (text := card(page, "with 95%").text_content()) and "0.60 0.50–0.70" in text
+    assert (card(page, "Tagged without the label").count(), card(page, "Tagged wrongly").count()) == (1, 0)
 
 
 @pytest.mark.parametrize("width", [320, 1280])

@@ -29,7 +29,7 @@ function metricsCard(tag) {
   const rows = [
     ["Precision", ranged("precision")],
     ["Recall", ranged("recall")],
-    ["Its images that have the label", tag.labelled_share !== null && ranged("labelled_share")],
+    ["Share of its images labelled", tag.labelled_share !== null && ranged("labelled_share")],
     ["Share of the library", percent(tag.prevalence)],
     ["False-positive rate", percent(tag.false_positive_rate)],
     ["Average precision", fixed(tag.average_precision, 3)],
@@ -45,7 +45,7 @@ function metricsCard(tag) {
   const { positive, negative } = tag.measured;
   const basis = {
     labels: "The figures rest on the labels as they are, so an absent label counts as a no.",
-    estimate: "The figures allow for missing labels by an estimate. An audit in jtp-dist review settles them.",
+    estimate: "The figures allow for missing labels by an estimate. An audit in jtp-dist review settles the precision.",
     audit: `The figures rest on an audit: ${tag.audited} ${tag.audited === 1 ? "answer" : "answers"} about images that were drawn at random.`,
   }[tag.basis];
   return card(
@@ -194,7 +194,7 @@ function panel(number) {
       html("small", {}, `The counts under Thresholds are estimates for the whole library. Those below are of the ${measuredImages(tag)} alone, by their labels, which may be wrong or missing.`),
       html(
         "div", { class: "columns" },
-        mistakesCard("Tagged wrongly", "negatives", tag.mistakes[0], tag.illustrated),
+        mistakesCard(tag.labelled_share === null ? "Tagged wrongly" : "Tagged without the label", "negatives", tag.mistakes[0], tag.illustrated),
         mistakesCard("Missed", "positives", tag.mistakes[1], tag.illustrated),
       ),
       historyCard(tag),
