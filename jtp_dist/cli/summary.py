@@ -65,6 +65,8 @@ def show_plan(opened: OpenedPlan) -> None:
         f"{images['to_extract']} to extract, which need {output.size(opened.plan.disk_bytes)}."
         + (f"{_skipped(images['skipped'])} plan --skipped names them." if images["skipped"] else "")
     )
+    if unlabelled := sum(max(0, source.images - source.labelled) for source in opened.plan.sources):
+        print(f"Image files without labels: {unlabelled:,}, which are no negatives. plan --skipped names them.")
     if corrections := opened.planning.corrections:
         print(f"Corrections: {corrections:,} in force.")
     if written := opened.planning.written:
@@ -147,10 +149,10 @@ def _legend(report: Report) -> Iterator[str]:
     if means := report.means:
         yield f"In the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}."
     unsure = " A ? marks too few images to tell." if any(t.conclusive is False for t in report.tags.values()) else ""
-    yield f"The precision has a 95% interval.{unsure}"
+    yield f"interval: the precision's, at 95%.{unsure}"
     bases = {tag.basis for tag in report.tags.values()}
     if "estimate" in bases:
-        yield "estimate: the figures allow for missing labels by an estimate. An audit in review settles them."
+        yield "estimate: the figures allow for missing labels. An audit in `jtp-dist review` settles the precision."
     if "audit" in bases:
         yield "audit: the figures rest on this many answers about images that were drawn at random."
 

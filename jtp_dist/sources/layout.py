@@ -100,4 +100,4 @@ def _passed_over(survey: Survey, sources: Recognised) -> list[str]:
     for path in others:
         if (found := _METADATA.search(path.name)) and path not in survey.used and not _NOT_METADATA.match(path.name):
             by_suffix.setdefault(found[0].lower(), []).append(str(path.relative_to(survey.root)))
-    return [f"Passed over: {some_of(names)}." for names in by_suffix.values()]
+    return [f"Not read for labels: {some_of(names)}." for names in by_suffix.values()]

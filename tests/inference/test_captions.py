@@ -105,7 +105,7 @@ def test_a_dry_run_shows_the_changes_and_makes_none(job):
     before = snapshot(job.pictures)
     result = job.cli("predict", job.pictures, "--write", "captions", "--dry-run", *EVERY_IMAGE)
     assert result.stdout.splitlines()[:2] == [f"{job.pictures}/{name}.txt: + stripes" for name in ("0000", "0002")]
-    assert "2 tags would be added" in result.stdout
+    assert "2 tags would be added" in result.stdout and "captions would hold:" in result.stdout
     assert snapshot(job.pictures) == before
     assert not (job.workspace / "written").exists()
 

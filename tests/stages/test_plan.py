@@ -114,3 +114,9 @@ def test_plan_shows_how_a_caption_is_read_and_names_what_is_skipped(job):
     assert [(row["source"], row["name"]) for row in job.plan("--skipped")["skipped"]] == [
         (str(job.pictures), "clip.mp4")
     ]
+
+
+def test_plan_counts_the_images_without_labels(job):
+    assert "without labels" not in job.cli("plan").stdout
+    job.add(1000, ["stripes"]).with_suffix(".txt").unlink()
+    assert "Image files without labels: 1," in job.cli("plan").stdout

@@ -99,7 +99,8 @@ def _write(captioning: Captioning, args: argparse.Namespace, world: World) -> in
             changes.print_in(written.model_dump())
         elif world.rank == 0:
             print(_summary(written))
-            captions.print_counts("Written tags in these captions", written.written)
+            hold = "would hold" if written.dry_run else "hold"
+            captions.print_counts(f"Written tags that these captions {hold}", written.written)
             sys.stdout.flush()
     return int(bool(written.unreadable or written.refused))
 

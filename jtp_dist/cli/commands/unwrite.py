@@ -26,5 +26,5 @@ def main(args: argparse.Namespace, world: World) -> int:
     )
     if done.refused:
         print(f"Captions that were left alone: {len(done.refused):,}")
-    captions.print_counts("Taken out", done.withdrawn)
+    captions.print_counts("By tag", done.withdrawn)
     return int(bool(done.refused))
