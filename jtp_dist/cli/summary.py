@@ -66,7 +66,7 @@ def show_plan(opened: OpenedPlan) -> None:
         + (f"{_skipped(images['skipped'])} plan --skipped names them." if images["skipped"] else "")
     )
     if unlabelled := sum(max(0, source.images - source.labelled) for source in opened.plan.sources):
-        print(f"Image files without labels: {unlabelled:,}, which are no negatives. plan --skipped names them.")
+        print(f"Image files without labels: {unlabelled:,}, which are never negatives. plan --skipped names them.")
     if corrections := opened.planning.corrections:
         print(f"Corrections: {corrections:,} in force.")
     if written := opened.planning.written:
@@ -149,7 +149,7 @@ def _legend(report: Report) -> Iterator[str]:
     if means := report.means:
         yield f"In the library: mean precision {means['precision']:.2f}, mean recall {means['recall']:.2f}."
     unsure = " A ? marks too few images to tell." if any(t.conclusive is False for t in report.tags.values()) else ""
-    yield f"interval: the precision's, at 95%.{unsure}"
+    yield f"interval: the 95% interval of the precision.{unsure}"
     bases = {tag.basis for tag in report.tags.values()}
     if "estimate" in bases:
         yield "estimate: the figures allow for missing labels. An audit in `jtp-dist review` settles the precision."
