@@ -185,7 +185,7 @@ def _combinations_job(folder: Path, images: int, tags: int) -> Path:
         "model": "builtin:demo",
         "sources": [{"kind": "captions", "path": "images"}],
         "cache": {"max_seqlen": 64},
-        "tags": [{"match": "*", "exclude": "drawing", "min_images": 10} | cheap],
+        "tags": [{"match": "*", "exclude": "drawing", "min_images": 10, "min_precision": 0.1} | cheap],
     }
     (folder / "tags.yaml").write_text(json.dumps(settings))
     return folder / "tags.yaml"

@@ -1,5 +1,6 @@
 """Write a release, and point `current` at it."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from jtp_dist.errors import InputError
 from jtp_dist.model.bases import ARCHITECTURES
 from jtp_dist.release import head_metrics
 from jtp_dist.release.calibration import calibrate
@@ -29,6 +31,8 @@ from jtp_dist.workspace.releases import (
     extension_folder,
 )
 from jtp_dist.workspace.report import HISTORY_METRICS, HistoryEntry, MetricsChange, Report, TagReport
+
+log = logging.getLogger(__name__)
 
 _LONGEST_HISTORY = 100
 # The figures of a tag's row, each with the format in which people see it.
@@ -90,7 +94,7 @@ def _complete(
     """Add to the draft's state and report what follows from the heads, and from the release before."""
     first_releases = cache(partial(_first_releases, workspace))
     histories = before.state.histories if before else {}
-    report_before = before and files.if_intact(Report.read, before.path / REPORT)
+    report_before = before and _report_if_readable(before)
     decisions = {
         name: decision.model_copy(update={"history": histories.get(name, [])})
         for name, decision in draft.state.tags.items()
@@ -131,6 +135,15 @@ def _has_the_same_heads(state: ReleaseState, happened: Report, before: StoredRel
     same_settings = all(state.listed[name] == before.state.listed.get(name) for name in state.heads)
     same_metadata = (state.base.title, state.about) == (before.state.base.title, before.state.about)
     return not promoted and same_heads and same_settings and same_metadata
+
+
+def _report_if_readable(release: StoredRelease) -> Report | None:
+    """A report has no checksum, so a damaged name looks like a newer version's field. Neither may stop a release."""
+    try:
+        return files.if_intact(Report.read, release.path / REPORT)
+    except InputError:
+        log.warning("the report of release %d cannot be read, so no figure is compared with it", release.number)
+        return None
 
 
 def _first_releases(workspace: Workspace) -> dict[str, int]:

@@ -146,7 +146,7 @@ def is_abandoned(path: Path, idle_seconds: float) -> bool:
 
 @functools.lru_cache(maxsize=1024)  # Listing a large folder for each file would be slow.
 def _remove_abandoned_drafts(folder: Path) -> None:
-    for path in folder.glob(f"{DRAFT_PREFIX}*"):
+    for path in retried(lambda: list(folder.glob(f"{DRAFT_PREFIX}*")), folder):
         with suppress(OSError):  # It was published meanwhile, or is another user's.
             if _DRAFT.fullmatch(path.name) and is_abandoned(path, _IDLE_SECONDS):
                 remove(path)

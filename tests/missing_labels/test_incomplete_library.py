@@ -24,7 +24,8 @@ def incomplete(first_night, tmp_path_factory):  # noqa: F811
 
 
 @pytest.fixture
-def job(incomplete, tmp_path):
+def job(incomplete, tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "random", random.Random(0))
     return incomplete.copy(tmp_path)
 
 
@@ -101,7 +102,7 @@ def test_examples_from_outside_the_library_get_an_interval_that_holds_the_truth(
     [
         {"name": "lines", "positive": ["stripes"]},
         {"name": "stripes", "ignore": ["blurred"]},
-        {"name": "stripes", "solve": False, "max_epochs": 1, "gate": False},
+        {"name": "stripes", "solve": False, "max_epochs": 1},
     ],
 )
 def test_an_audit_outlasts_a_new_name_an_ignored_question_and_a_head_without_a_solve(job, tag):
@@ -111,5 +112,5 @@ def test_an_audit_outlasts_a_new_name_an_ignored_question_and_a_head_without_a_s
     job.write([(path, [*tags, "blurred"] if path == paths[first] else tags) for path, tags in job.rows()])
     answers = [Correction("stripes", "", "0", image) for image in others]
     corrections.append(table, answers if "ignore" in tag else [*answers, Correction("stripes", "", "skip", first)])
-    job.change(tags=[tag])
+    job.change(tags=[tag | {"gate": False}])  # Some of these answers are wrong.
     assert job.run()["tags"][tag["name"]]["audited"] == 10

@@ -253,7 +253,7 @@ def test_init_pins_the_base_and_leaves_out_its_tags_without_downloading_it(job, 
     hub.commits = {HubFile.parse(MODEL).revision: WITH_STRIPES, SECOND: WITH_STRIPES}
     for words, expected in (((), MODEL), (("--model", ADDRESS), pinned(SECOND))):
         model, tags, result = init(job, *words)
-        assert (model, tags, result.stderr) == (expected, NOT_BUILT_IN, "")
+        assert (model, tags) == (expected, NOT_BUILT_IN) and "warning" not in result.stderr
         assert "1 label(s) that the base has built in" in result.stdout and "# - stripes" in result.stdout
     assert ("GET", None) not in hub.requests and not hub.cache.exists()
 

@@ -63,13 +63,13 @@ def test_scores_and_verify_have_the_drawn_images_and_evaluate_scores_all(screene
 
 
 def test_the_report_shows_drawn_mistakes_and_counts_them_by_their_weights(screened):
-    validation = checkpoint(screened).split("validation")
-    wrong = validation.where((validation.labels == 0) & (metrics.probabilities(validation.logits) >= 0.02))
+    measured = checkpoint(screened).calibration
+    wrong = measured.where((measured.labels == 0) & (metrics.probabilities(measured.logits) >= 0.02))
     assert len(wrong.drawn.images) < len(wrong.images)
     page = (screened.current / "report.html").read_text()
     details = json.loads(re.search(r'id="details-0">(.*?)</script>', page)[1])
     false_positives, _ = details["mistakes"]
-    assert (false_positives["count"], false_positives["of"]) == (len(wrong.images), validation.counts.negative)
+    assert (false_positives["count"], false_positives["of"]) == (len(wrong.images), measured.counts.negative)
     assert {mistake["image"] for mistake in false_positives["worst"]} <= set(wrong.drawn.images)
 
 
