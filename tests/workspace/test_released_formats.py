@@ -1,8 +1,8 @@
-"""What formats 1 and 3 stored still opens.
+"""What formats 1, 3 and 4 stored still opens.
 
 Each fixture is a job with one release, and an unfinished plan. In the first, that plan's tag has saved one epoch. In
-the other, its two parts have not begun. They were made in other folders, so these tests also show that a workspace
-and its images can move. Never make them again.
+the others, its two parts have not begun to train. They were made in other folders, so these tests also show that a
+workspace and its images can move. Never make them again.
 """
 
 import json
@@ -105,6 +105,30 @@ def test_a_write_moves_format_3s_written_tags_into_the_library_and_unwrite_takes
     assert {path.name: path.read_bytes() for path in images.glob("*.txt")} == owned
     (images / "0043.txt").write_text("red_circle, snow")  # Now it is the owner's label, whatever format 3 says.
     assert cli("plan", manifest, "--json").json["written"] == 0
+
+
+def test_a_workspace_of_format_4_keeps_its_audit_its_weak_head_and_its_written_tags(tmp_path, monkeypatch):
+    with tarfile.open(FIXTURES / "workspace-4.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    manifest, workspace = tmp_path / "tags.yaml", tmp_path / "tags.workspace"
+    plan, before = unfinished_plan(workspace), snapshot(workspace / "current" / "extensions")
+    stripes = json.loads((workspace / "current" / "report.json").read_text())["tags"]["stripes"]
+    for summaries in workspace.glob("releases/*/summaries.json"):  # So the figures come from the checkpoints again.
+        summaries.unlink()
+    with monkeypatch.context() as patched:
+        patched.setattr(Trunk, "load", never)
+        for part in (0, 1):
+            assert cli("train", manifest, "--plan", plan, "--part", part).status == 0
+        report = cli("gather", manifest, "--plan", plan, "--json").json
+    kept = {"red_circle": "unchanged", "stripes": "unchanged", "random": "weak"}
+    assert statuses(report) == kept | {"blue_square": "promoted"}
+    assert before.items() <= snapshot(workspace / "current" / "extensions").items()
+    assert (report["tags"]["stripes"]["audited"], report["tags"]["stripes"]["precision"]) == (3, stripes["precision"])
+    today = cli("plan", manifest, "--json").json
+    assert (today["images"]["to_extract"], today["written"], today["corrections"]) == (0, 2, 3)
+    assert cli("verify", manifest).status == 0
+    assert cli("unwrite", manifest, tmp_path / "pictures").status == 0
+    assert (tmp_path / "pictures" / "0100.txt").read_text() == "drawing, snow"
 
 
 def test_a_newer_trainer_extracts_nothing_and_the_old_heads_can_be_had_back(stored, monkeypatch):
