@@ -14,6 +14,7 @@ SHARES = np.exp(-np.concatenate([np.arange(0, 1, 0.05), np.arange(1, 4.1, 0.2)])
 _SLOPE_SPREAD = 2.0  # Of a normal prior around 1, which keeps the slope finite where the scores separate the classes.
 # The sigmoid is only roughly right, and similar images err together. So the labels count half as evidence.
 _TEMPERING = 0.5
+_BINS_PER_SPREAD = 16
 _MOST_STEPS = 40
 _HALVINGS = 6
 _IMPOSSIBLE = -1e4
@@ -33,6 +34,7 @@ class Ceilings:
 
 def fit_ceilings(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, negative_weight: float) -> Ceilings:
     """Fisher's scoring on a case-control sample, in which a negative stands for `negative_weight` positives."""
+    logits, labels, weights = _binned(logits, labels, weights)
     x = np.stack([logits.astype(np.float64), np.ones(len(logits))], 1)
     shares = SHARES[:, None]
     precision = np.array([_SLOPE_SPREAD**-2, 1e-3])
@@ -71,3 +73,11 @@ def fit_ceilings(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, ne
     prevalence = positives / (positives + negative_weight * (weights.sum() - positives))
     best[prevalence / SHARES > (1 + prevalence) / 2] = _IMPOSSIBLE
     return Ceilings(lines, _TEMPERING * (best - best.max()))
+
+
+def _binned(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Merge the images of one label that have nearly equal logits, so that a fit costs the same for any number."""
+    width = max(float(logits.std()), 1e-6) / _BINS_PER_SPREAD
+    keys, bins = np.unique(2 * np.floor(logits / width).astype(np.int64) + (labels > 0), return_inverse=True)
+    totals = np.bincount(bins, weights)
+    return np.bincount(bins, weights * logits) / totals, keys % 2, totals
