@@ -45,6 +45,7 @@ _IMPORTED_AS = (
     "shapes",
     "applications",
 )
+_SERVED: dict[str, Any] = {"min_precision": 0.1}  # Even if it is weak, so that every head can be judged.
 _SOLVE_ONLY: dict[str, Any] = {"solve": True, "query": "even", "max_epochs": 0, "candidates": ()}
 
 
@@ -70,7 +71,7 @@ class _Job:
     def manifest(self, workspace: str, labels: Labels, **settings: Any) -> Manifest:
         rows = [(name, ", ".join(sorted({"image", *own}))) for name, own in labels.items()]
         self._table.path.write_bytes(spreadsheet.dumps([("path", "tags"), *rows], for_people=False))
-        tags = tuple(Tag(name=name, force=True, **settings) for name in self.tags)
+        tags = tuple(Tag(name=name, force=True, **_SERVED | settings) for name in self.tags)
         changes = {"workspace": self._options.folder / workspace, "sources": (self._table,), "tags": tags}
         return self._manifest.model_copy(update=changes)
 
@@ -165,7 +166,7 @@ def _gate(job: _Job, labels: Labels) -> dict[str, Any]:
             imported.pop(name, None)
     job.run("nights-import", imported)
     after_import = job.run("nights-import", imported | kept_back)[1]
-    of_random = job.run("nights-random", _shuffled(labels, 1, generator))[1]
+    of_random = job.run("nights-random", _shuffled(labels, 1, generator), min_precision=None)[1]
     return {
         "stopped_after_bad_import": fmean(tag.status != "promoted" for tag in after_import.tags.values()),
         "random_labels_served": fmean(bool(tag.extension) for tag in of_random.tags.values()),
