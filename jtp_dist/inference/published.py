@@ -1,13 +1,14 @@
 """Open the current release together with its base, as every command that applies the heads does first."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jtp_dist.errors import InputError
+from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.store import FeatureStore
 from jtp_dist.maintenance.unpublished import warn_of_unpublished
 from jtp_dist.manifest.chosen_tags import choose_names
@@ -71,6 +72,18 @@ class ServedHeads:
         base = self.release.state.base
         key = feature_key(base.trunk, base.trunk_heads, base.preprocessing(self.max_seqlen), self.manifest.cache.tag)
         return FeatureStore(self.release.workspace.features(key), bits=bits, read_only=read_only)
+
+    def feature_cache(self, bits: int, local: LocalRank, paths: Callable[[], Mapping[str, str]]) -> FeatureCache:
+        """That store, which extracts what it lacks from the files that `paths` gives by hash."""
+        return FeatureCache(
+            store=self.feature_store(bits),
+            workspace=self.release.workspace,
+            settings=self.manifest.cache,
+            open_base=lambda: self.base,
+            max_seqlen=self.max_seqlen,
+            local=local,
+            paths=paths,
+        )
 
     def scorer(self, local: LocalRank, max_seqlen: int | None = None) -> "Scorer":
         """This imports torch."""

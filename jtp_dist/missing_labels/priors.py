@@ -1,6 +1,7 @@
 """What to expect of a tag's labelled share, before its own scores are seen. A prior is a chance for each of SHARES."""
 
 import itertools
+from functools import cache
 
 import numpy as np
 import scipy
@@ -31,6 +32,7 @@ def shared_priors(log_likelihoods: np.ndarray) -> np.ndarray:
     return scipy.special.softmax(of_others, 1) @ by_habit
 
 
+@cache
 def own_prior(follows_a_source: bool) -> np.ndarray:
     """Without other tags. If a tag's examples come from outside the library, any number may lie there unlabelled."""
     return shared_priors(np.zeros((1, len(SHARES))))[0] if follows_a_source else _ANY_SHARE

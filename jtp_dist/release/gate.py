@@ -25,8 +25,7 @@ _LEAST_TO_VALIDATE = 10  # Images of a class. With fewer, the heads are compared
 _LEAST_OF_A_CLASS = 5
 # Of the loss of a head that knows only the prevalence. Two nearly perfect heads differ surely, but by nothing of note.
 _MARGIN = 0.05
-# Of the published head's precision times recall, on its own labels. Retraining alone moves that by about a tenth.
-_LEAST_KEPT = 0.8
+_LEAST_KEPT = 0.8  # Of the published head's precision times recall, on its own labels.
 _RESAMPLES = 2000
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.missing_labels.stored import missing_labels
-from jtp_dist.release.calibration import Calibration, Sample, calibration_sample
+from jtp_dist.release.calibration import Calibration, Sample
 from jtp_dist.release.intervals import intervals
 from jtp_dist.workspace.checkpoints import Checkpoint, Counts, LabelledImages
 from jtp_dist.workspace.report import Metrics
@@ -27,10 +27,10 @@ def measured_on(checkpoint: Checkpoint) -> Literal["validation", "test"]:
     return "test" if test.positive and test.negative else "validation"
 
 
-def measured_sample(checkpoint: Checkpoint, prevalence: float | None) -> Sample:
+def measured_sample(checkpoint: Checkpoint, calibration: Calibration, prevalence: float | None) -> Sample:
     """What the report's metrics come from. `prevalence` is today's, for a head that recorded no library."""
     if measured_on(checkpoint) == "validation" and checkpoint.record.library:
-        return calibration_sample(checkpoint)
+        return calibration.sample
     sample = in_library(checkpoint.fair(measured_on(checkpoint)), checkpoint, prevalence)
     return replace(sample, missing=missing_labels(checkpoint, "test"))
 

@@ -157,7 +157,7 @@ def extension_files(tag: str, head: np.ndarray, table: np.ndarray, state: Releas
 def _describe(
     name: str, head: Checkpoint, calibration: Calibration, prevalence: float | None, paths: Mapping[str, str]
 ) -> TagReport:
-    sample = head_metrics.measured_sample(head, prevalence)
+    sample = head_metrics.measured_sample(head, calibration, prevalence)
     measured = head_metrics.measure(sample, calibration.threshold)
     return TagReport(
         status="unchanged",

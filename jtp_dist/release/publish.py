@@ -179,14 +179,15 @@ def _tag_report(
     elif decision.weak:
         own |= {"status": "weak", "reason": of_head["reason"]}
     if replaced:
-        sample = head_metrics.measured_sample(replaced, decision.prevalence)
-        old = head_metrics.measure(sample, calibrate(replaced, export).threshold)
+        calibration = calibrate(replaced, export)
+        sample = head_metrics.measured_sample(replaced, calibration, decision.prevalence)
+        old = head_metrics.measure(sample, calibration.threshold)
         own["change"] = {key: round(of_head[key] - getattr(old, key), 6) for key in MetricsChange.model_fields}
     return TagReport.model_validate(dict(happened) | of_head | own)
 
 
 def _with_adjustment(tag: TagReport, before: TagReport) -> TagReport:
-    """Say what has moved for a head that was not trained again, as a new threshold or new audit answers make it."""
+    """Say what has moved for a head that was not trained again, as a new threshold makes it."""
     if not (tag.has_head and before.has_head):
         return tag
     moved = []

@@ -80,10 +80,11 @@ def _train_pack(
 def _awaiting_the_gate(opened: OpenedPlan, names: Sequence[str]) -> Iterator[tuple[Checkpoint, Checkpoint]]:
     """Each new head that has a published one to be compared with, and that one."""
     release = opened.release
-    if release is None or release.state.base.key != opened.plan.base.key:
+    plan = opened.plan
+    if release is None or release.state.base.key != plan.base.key or release.state.max_seqlen != plan.max_seqlen:
         return
-    for name in names if release.state.max_seqlen == opened.plan.max_seqlen else ():
-        if opened.plan.tags[name].tag.gate and (published := release.checkpoint(name)):
+    for name in names:
+        if plan.tags[name].tag.gate and (published := release.checkpoint(name)):
             yield Checkpoint.read(opened.result(name)), published
 
 

@@ -32,6 +32,10 @@ class App:
 
 
 _JTP3_FILES: dict[Kind, str] = {"merged": "models/jtp-3-hydra.safetensors", "tags": "data/jtp-3-hydra-tags.csv"}
+_OLDER_CLIENT_FILES: dict[Kind, str] = _JTP3_FILES | {
+    "val": "data/jtp-3-hydra-val.csv",
+    "calibration": "calibration.csv",
+}
 
 APPS = {
     "redrocket": App(
@@ -43,7 +47,7 @@ APPS = {
     "redrocket-old": App(
         title="RedRocket's older client",
         out="the client's folder",
-        files=_JTP3_FILES | {"val": "data/jtp-3-hydra-val.csv", "calibration": "calibration.csv"},
+        files=_OLDER_CLIENT_FILES,
         only_jtp3=True,
         then="Start the client with --seqlen {seqlen}.",
     ),
@@ -86,7 +90,7 @@ APPS = {
         title="E6AutoTagger",
         out="E6AutoTagger's folder",
         folder="JTP-3",
-        files=_JTP3_FILES | {"val": "data/jtp-3-hydra-val.csv", "calibration": "calibration.csv"},
+        files=_OLDER_CLIENT_FILES,
         only_jtp3=True,
         then="Restart its backend.",
     ),

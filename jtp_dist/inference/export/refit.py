@@ -40,15 +40,7 @@ def moved_heads(published: ServedHeads, moves: Mapping[str, Move], device: str) 
     """Each tag's head [rows, pooled] after its move, rounded to bf16."""
     local = LocalRank(device)
     scorer = published.scorer(local)
-    cache = FeatureCache(
-        store=published.feature_store(published.release.state.bits),
-        workspace=published.release.workspace,
-        settings=published.manifest.cache,
-        open_base=lambda: published.base,
-        max_seqlen=published.max_seqlen,
-        local=local,
-        paths=lambda: published.release.paths,
-    )
+    cache = published.feature_cache(published.release.state.bits, local, lambda: published.release.paths)
     pool = scorer.pool("fp32")
     passes = Passes(cache.store.read, scorer.layout(), budget=0)
 

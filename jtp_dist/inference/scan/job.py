@@ -11,7 +11,6 @@ import numpy as np
 
 from jtp_dist import metrics
 from jtp_dist.errors import InputError
-from jtp_dist.features.cache import FeatureCache
 from jtp_dist.features.costs import balance, extraction_costs, patch_counts
 from jtp_dist.inference.published import ServedHeads
 from jtp_dist.inference.scan.findings import (
@@ -272,15 +271,7 @@ class Scanner:
 
     def __init__(self, published: ServedHeads, tags: list[str], local: LocalRank) -> None:
         self._paths: dict[str, str] = {}
-        self._cache = FeatureCache(
-            store=published.feature_store(published.manifest.cache.bits),
-            workspace=published.release.workspace,
-            settings=published.manifest.cache,
-            open_base=lambda: published.base,
-            max_seqlen=published.max_seqlen,
-            local=local,
-            paths=lambda: self._paths,
-        )
+        self._cache = published.feature_cache(published.manifest.cache.bits, local, lambda: self._paths)
         self._scorer = published.scorer(local)
         heads, thresholds = published.heads(tags)
         self._heads = self._scorer.upload(heads)
